@@ -1,0 +1,1 @@
+"""The `tile-assets` command. Each command imports what it needs when it runs."""

@@ -1,0 +1,1 @@
+"""Arrays and frames in, frames out: no paths and no I/O."""

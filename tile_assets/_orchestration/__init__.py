@@ -1,0 +1,1 @@
+"""The Dagster wiring. Only this package and `definitions` import Dagster."""

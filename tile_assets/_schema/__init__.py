@@ -1,0 +1,1 @@
+"""What the dataset and the tables look like. Everything else imports from here."""

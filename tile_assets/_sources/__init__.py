@@ -1,0 +1,1 @@
+"""Finding, reading and validating npz files, and making synthetic ones."""

@@ -1,0 +1,1 @@
+"""The output folder: its layout, manifest, locks and publishing steps."""
