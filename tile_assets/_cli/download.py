@@ -1,0 +1,74 @@
+"""`tile-assets download`."""
+
+import shlex
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from tile_assets._cli import options
+from tile_assets._download.archives import BASE_URL, CREDIT, Archive
+from tile_assets._errors import plural
+from tile_assets._schema.collections import COLLECTIONS, SPLITS, TILE
+from tile_assets._sizes import format_size
+
+
+@click.command()
+@click.option(
+    "--collection",
+    "collections",
+    type=click.Choice([*COLLECTIONS, "all"]),
+    multiple=True,
+    default=[TILE.name],
+    show_default=True,
+    help="The collection. May be repeated. All together are about 6 GB.",
+)
+@options.splits
+@click.option(
+    "--to",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    default="data/raw",
+    show_default=True,
+    help="Where the npz files go.",
+)
+@click.option(
+    "--base-url",
+    metavar="URL",
+    default=BASE_URL,
+    help="The folder that holds the archives. [default: the official one]",
+)
+@click.option(
+    "--retries",
+    type=click.IntRange(min=0),
+    default=5,
+    show_default=True,
+    help="Times to try again without getting further.",
+)
+def download(
+    collections: tuple[str, ...], splits: tuple[str, ...], to: Path, base_url: str, retries: int
+) -> None:
+    """Fetch the TpuGraphs dataset.
+
+    An interrupted download resumes, and files that are already there are not fetched again.
+    """
+    from tile_assets._download.fetching import fetch
+    from tile_assets._download.progress import Display
+
+    to = to.expanduser()
+    archives = [
+        Archive(collection, split)
+        for name, collection in COLLECTIONS.items()
+        for split in SPLITS
+        if (name in collections or "all" in collections) and split in (splits or SPLITS)
+    ]
+    click.echo(f"{CREDIT}\n")
+    for archive in archives:
+        with closing(Display(archive.name)) as display:
+            fetched = fetch(archive, to, base_url=base_url, retries=retries, progress=display)
+        click.echo(
+            f"{archive.collection.name}/{archive.split}: {plural(fetched.files, 'file')}, "
+            f"{format_size(fetched.bytes)}, {'already ' * fetched.was_present}"
+            f"in {archive.folder_in(to)}"
+        )
+    click.echo(f"\nNext: tile-assets build --source {shlex.quote(str(to))}")

@@ -1,0 +1,1 @@
+"""Fetch the official TpuGraphs archives, and unpack their npz files."""
