@@ -1,0 +1,1 @@
+"""Parquet to NumPy batches: a pure plan says which rows, and a reader fetches them."""

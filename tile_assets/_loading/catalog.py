@@ -1,0 +1,249 @@
+"""What a set of Parquet files holds, from their footers alone."""
+
+import hashlib
+import os
+import re
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tile_assets._errors import TileAssetsError, name_some, suggest
+from tile_assets._loading.files import FolderKeys, Location, find_files
+from tile_assets._loading.lists import leaf_type
+
+_READ_BUFFER = 32 * 1024
+# A parsed footer holds about this much for each column of each row group.
+_FOOTER_BYTES_A_CHUNK = 1000
+_DIGEST_BYTES = 256_000_000
+_DIGEST_BLOCK = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Field:
+    type: pa.DataType
+    leaf: int | None
+    """Its number among the file's Parquet columns. None if it has several, or shares its name."""
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    stamp: tuple[int, int]
+    """Size and modification time when the footer was read."""
+    row_groups: tuple[int, ...]
+    fields: dict[str, Field]
+    keys: dict[str, str | int | None]
+    """The columns that `key=value` folders add."""
+    footer_bytes: int
+
+    @contextmanager
+    def open(self, footer: pq.FileMetaData | None = None) -> Iterator["OpenFile"]:
+        with _opened(self.path, footer) as parquet:
+            self.check_unchanged()
+            yield OpenFile(self, parquet)
+
+    def check_unchanged(self) -> None:
+        if not self.path.exists() or _stamp(self.path) != self.stamp:
+            raise TileAssetsError(
+                f"{self.path} has changed since it was opened. "
+                "Make a new Batches to read the data as it is now."
+            )
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    file: File
+    parquet: pq.ParquetFile
+
+    def chunks(
+        self, row_group: int, names: Sequence[str], rows: int
+    ) -> Generator[tuple[int, list[pa.Array]], None, None]:
+        """The columns of a row group, `rows` at a time, each time with the row count."""
+        fields = self.file.fields
+        stored = [name for name in dict.fromkeys(names) if name in fields]
+        if not stored:
+            total = self.file.row_groups[row_group]
+            for start in range(0, total, rows):
+                count = min(rows, total - start)
+                yield count, [pa.repeat(self.file.keys[name], count) for name in names]
+            return
+        # By number, since PyArrow takes a dot in a name for a path into a struct.
+        leaves = [fields[name].leaf for name in stored]
+        for batch in self.parquet.reader.iter_batches(
+            rows, [row_group], column_indices=leaves, use_threads=False
+        ):
+            count = batch.num_rows
+            columns = [
+                batch.column(name) if name in fields else pa.repeat(self.file.keys[name], count)
+                for name in names
+            ]
+            yield count, columns
+
+
+class Catalog:
+    """The files' rows are numbered through, in file order."""
+
+    def __init__(self, path: Location | Sequence[Location]) -> None:
+        try:
+            found = find_files(path)
+        except OSError as error:
+            raise TileAssetsError(f"{error}. Fix that, or name the files to read.") from error
+        self.all_files: list[File] = []
+        self._stored_bytes: dict[str, float] = {}
+        for file, keys in zip(found, _typed_keys(found.values()), strict=True):
+            self.all_files.append(self._describe(file, keys))
+        # A file without rows has no say in the schema: writers often leave its types open.
+        self.files = [file for file in self.all_files if any(file.row_groups)] or self.all_files
+        self.row_groups = [
+            (file, index)
+            for file in self.files
+            for index, rows in enumerate(file.row_groups)
+            if rows
+        ]
+        sizes = [file.row_groups[index] for file, index in self.row_groups]
+        self.edges = np.cumsum([0, *sizes], dtype=np.int64)
+        self.rows = int(self.edges[-1])
+        self._layouts = list({(id(f.fields), *f.keys): f for f in reversed(self.files)}.values())
+
+    def _describe(self, path: Path, keys: dict[str, str | int | None]) -> File:
+        with _opened(path) as parquet:
+            footer, fields = parquet.metadata, _fields(parquet)
+            if self.all_files and fields == self.all_files[-1].fields:
+                fields = self.all_files[-1].fields
+            groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+            for name, field in fields.items():
+                if field.leaf is not None and not pa.types.is_primitive(field.type):
+                    sizes = (_row_bytes(group, field) for group in groups if group.num_rows)
+                    self._stored_bytes[name] = max([self._stored_bytes.get(name, 0), *sizes])
+            weight = footer.num_columns * (len(groups) + 1) * _FOOTER_BYTES_A_CHUNK
+            rows = tuple(group.num_rows for group in groups)
+            return File(path, _stamp(path), rows, fields, keys, weight)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for f in self.files for name in (*f.fields, *f.keys)))
+
+    def types(self, name: str) -> dict[pa.DataType, Path]:
+        """The types that a column has, each with a file that has it so."""
+        types = {}
+        for file in self._layouts:
+            if field := file.fields.get(name):
+                if field.leaf is None:
+                    raise TileAssetsError(
+                        f"Column {name!r} of {file.path} is a struct, a map, or one of several "
+                        "with that name. Leave it out of columns, or write it as plain columns."
+                    )
+                types[field.type] = file.path
+            elif name in file.keys:
+                numbered = any(isinstance(other.keys.get(name), int) for other in self.files)
+                types[pa.int64() if numbered else pa.string()] = file.path
+            elif name in self.names:
+                raise TileAssetsError(
+                    f"{file.path} has no column {name!r}, which other files have. "
+                    "Leave out that column or that file."
+                )
+            else:
+                raise TileAssetsError(
+                    f"There is no column {name!r} in {file.path}.{suggest(str(name), self.names)} "
+                    f"The columns are {name_some(self.names)}."
+                )
+        return types
+
+    def stored_bytes(self, name: str) -> float:
+        """About what one row of a list or text column takes, in its heaviest row group."""
+        return self._stored_bytes.get(name, 8)
+
+    def chunks(self, name: str, rows: int) -> Generator[pa.Array, None, None]:
+        """One column, from the first row to the last."""
+        for file in self.files:
+            with file.open() as opened:
+                for index in np.flatnonzero(file.row_groups).tolist():
+                    for _, (column,) in opened.chunks(index, [name], rows):
+                        yield column
+
+    @cached_property
+    def stamp(self) -> str:
+        """Equal while these very files are untouched. Costs no reading."""
+        stamps = [(str(file.path), file.stamp) for file in self.files]
+        return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for a copy of the files. Of large data, it covers the footers and a sample."""
+        digest = hashlib.sha256()
+        stride = _DIGEST_BLOCK * -(-sum(file.stamp[0] for file in self.files) // _DIGEST_BYTES)
+        for file in self.files:
+            file.check_unchanged()
+            size = file.stamp[0]
+            digest.update(repr((size, file.keys)).encode())
+            with file.path.open("rb") as stream:
+                stream.seek(-8, os.SEEK_END)
+                footer = size - 8 - int.from_bytes(stream.read(4), "little")
+                for offset in (*range(0, footer, stride), *range(footer, size, _DIGEST_BLOCK)):
+                    digest.update(os.pread(stream.fileno(), _DIGEST_BLOCK, offset))
+        return digest.hexdigest()[:32]
+
+
+@contextmanager
+def _opened(path: Path, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+    try:
+        with pa.OSFile(os.fspath(path)) as source:
+            # With any other settings, PyArrow holds whole column chunks.
+            yield pq.ParquetFile(
+                source, metadata=footer, pre_buffer=False, buffer_size=_READ_BUFFER
+            )
+    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise TileAssetsError(
+            f"{path} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "
+            "Replace the file, or leave it out."
+        ) from error
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _fields(parquet: pq.ParquetFile) -> dict[str, Field]:
+    leaves: dict[str, int | None] = {}
+    for index, (name, *_) in enumerate(parquet.reader.column_paths):
+        leaves[name] = None if name in leaves else index
+    return {
+        field.name: Field(
+            field.type, None if leaf_type(field.type).num_fields else leaves.get(field.name)
+        )
+        for field in parquet.schema_arrow
+    }
+
+
+def _row_bytes(group: pq.RowGroupMetaData, field: Field) -> float:
+    chunk, leaf = group.column(field.leaf), leaf_type(field.type)
+    if pa.types.is_primitive(leaf):
+        return float(chunk.num_values * max(leaf.bit_width // 8, 1) / group.num_rows)
+    size = chunk.total_uncompressed_size
+    # A dictionary hides how long the values are, and the extremes give a hint.
+    if chunk.physical_type == "BYTE_ARRAY" and chunk.is_stats_set and chunk.statistics.has_min_max:
+        longest = max(len(chunk.statistics.min_raw), len(chunk.statistics.max_raw))
+        size = max(size, longest * chunk.num_values)
+    return float((size + 8 * chunk.num_values) / group.num_rows)
+
+
+def _typed_keys(folders: Iterable[FolderKeys]) -> list[dict[str, str | int | None]]:
+    """A key is a number if it is written as one everywhere."""
+    folders = list(folders)
+    textual = {
+        key
+        for keys in folders
+        for key, text in keys.items()
+        if text is not None and not re.fullmatch(r"-?[0-9]{1,18}", text)
+    }
+    return [
+        {key: text if text is None or key in textual else int(text) for key, text in keys.items()}
+        for keys in folders
+    ]

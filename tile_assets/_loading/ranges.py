@@ -1,0 +1,58 @@
+"""A long sequence of numbers, held as a few ranges."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+def edges_of(sizes: Ints) -> Ints:
+    """Where each of consecutive stretches starts, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64, copy=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Ranges:
+    starts: Ints
+    stops: Ints
+
+    @classmethod
+    def between(cls, edges: Ints) -> "Ranges":
+        return cls(edges[:-1], edges[1:])
+
+    @property
+    def sizes(self) -> Ints:
+        return self.stops - self.starts
+
+    @property
+    def total(self) -> int:
+        return int(self.sizes.sum())
+
+    def pick(self, which: Ints | NDArray[np.bool_]) -> "Ranges":
+        return Ranges(self.starts[which], self.stops[which])
+
+    def cut(self, first: int, last: int) -> "Ranges":
+        """The numbers at the positions from `first` up to `last`."""
+        before, sizes = edges_of(self.sizes)[:-1], self.sizes
+        starts = self.starts + np.clip(first - before, 0, sizes)
+        stops = self.starts + np.clip(last - before, 0, sizes)
+        return Ranges(starts, stops).pick(stops > starts)
+
+    def chopped(self, size: int) -> "Ranges":
+        """The same sequence, in ranges of at most `size`."""
+        counts = -(-self.sizes // size)
+        nth = Ranges(np.zeros_like(counts), counts).numbers()
+        starts = np.repeat(self.starts, counts) + nth * size
+        return Ranges(starts, np.minimum(starts + size, np.repeat(self.stops, counts)))
+
+    def merged(self) -> "Ranges":
+        """The same numbers in ascending order, in as few ranges as can be."""
+        starts, stops = np.sort(self.starts), np.sort(self.stops)
+        gap = starts[1:] != stops[:-1]
+        return Ranges(starts[np.r_[True, gap]], stops[np.r_[gap, True]])
+
+    def numbers(self) -> Ints:
+        shifts = self.starts - edges_of(self.sizes)[:-1]
+        return np.repeat(shifts, self.sizes) + np.arange(self.total)

@@ -1,0 +1,126 @@
+"""`Batches` for PyTorch: dicts of tensors, with a rank's share split among DataLoader workers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple
+from typing import TYPE_CHECKING, Any
+
+from tile_assets._errors import TileAssetsError, import_extra
+from tile_assets._loading.batches import Batches
+from tile_assets._loading.finishing import Batch
+from tile_assets._loading.progress import Position
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = import_extra("torch", "torch")
+
+__all__ = ["BatchDataset", "BatchLoader"]
+
+_MOST_WORKERS = 1024
+
+
+class _SharedStart:
+    """Where workers start, in shared memory, since persistent ones keep their copy of the rest."""
+
+    def __init__(self) -> None:
+        self._position = torch.zeros(len(astuple(Position())), dtype=torch.int64).share_memory_()
+        self._claimed = torch.zeros(_MOST_WORKERS, dtype=torch.bool).share_memory_()
+        self.counted = False
+
+    def publish(self, position: Position) -> None:
+        self._position[:] = torch.tensor(astuple(position))
+        self._claimed[:] = False
+        self.counted = False
+
+    def claim(self, worker: int, workers: int) -> Position:
+        """A loaded state holds for one pass, and the next is a whole epoch again."""
+        position = Position(*self._position.tolist())
+        if self._claimed[worker]:
+            return Position(position.epoch)
+        self._claimed[worker::workers] = True
+        return position
+
+    def check_counted(self) -> None:
+        if self._claimed.any() and not self.counted:
+            raise TileAssetsError(
+                "The workers of a plain DataLoader are reading these batches, so it is unknown "
+                "how many have been used. Use tile_assets.torch.BatchLoader, which counts them."
+            )
+
+
+class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
+    """For `DataLoader(dataset, batch_size=None)`. Numbers become tensors, and text stays NumPy.
+
+    Any number of workers gives the same batches. Each worker has the whole `memory` budget.
+    """
+
+    def __init__(self, batches: Batches) -> None:
+        if not isinstance(batches, Batches):
+            raise TileAssetsError(f"{batches!r} is not a Batches. Pass tile_assets.Batches(...).")
+        self.batches = batches
+        if not isinstance(batches._mirror, _SharedStart):
+            batches._mirror = _SharedStart()
+            batches._mirror.publish(batches._start)
+        self._shared = batches._mirror
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        worker = torch.utils.data.get_worker_info()
+        if worker is None:
+            return map(_tensors, self.batches)
+        start = self._shared.claim(worker.id, worker.num_workers)
+        return self._share(start, worker.id, worker.num_workers)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Reaches persistent workers too."""
+        self.batches.set_epoch(epoch)
+
+    def _share(self, start: Position, worker: int, workers: int) -> Iterator[dict[str, Any]]:
+        # A generator, because an error in `__iter__` itself kills a persistent worker.
+        steps = start.remaining(len(self), worker, workers)
+        yield from map(_tensors, self.batches._read(start.epoch, steps))
+
+
+class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
+    """A DataLoader over `BatchDataset(batches)` that can resume. Options are DataLoader's."""
+
+    def __init__(self, batches: Batches, **options: Any) -> None:
+        for name in ("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler"):
+            if options.pop(name, None):
+                raise TileAssetsError(
+                    f"BatchLoader takes no {name}: Batches makes the batches. Set it up there."
+                )
+        if not options.get("in_order", True):
+            raise TileAssetsError("BatchLoader cannot resume with in_order=False. Leave it out.")
+        super().__init__(BatchDataset(batches), batch_size=None, **options)
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        if not self.num_workers:
+            yield from super().__iter__()
+            return
+        batches, shared = self.batches, self.dataset._shared
+        start = batches._start
+        start.remaining(len(batches), 0, self.num_workers)
+        shared.publish(start)
+        shared.counted = True
+        yield from batches._counted(start, super().__iter__(), self.num_workers)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.batches.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Counts the batches handed out, and not those that workers have fetched ahead."""
+        return self.batches.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.batches.load_state_dict(state)
+
+
+def _tensors(batch: Batch) -> dict[str, Any]:
+    return {
+        name: torch.from_numpy(values) if values.dtype.kind in "biuf" else values
+        for name, values in batch.items()
+    }
