@@ -1,0 +1,143 @@
+"""`tile-assets export`."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tile_assets._cli import options
+from tile_assets._errors import TileAssetsError, plural
+from tile_assets._schema.collections import TILE
+from tile_assets._sizes import format_size
+
+if TYPE_CHECKING:
+    from tile_assets._store.output import Output
+    from tile_assets._tfrecord.destination import Written
+
+
+@click.command()
+@click.option(
+    "--to",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    required=True,
+    help="Where the shards go, in a folder for each collection.",
+)
+@options.out
+@options.collections
+@options.splits
+@click.option(
+    "--records",
+    type=click.Choice(["rows", "graphs"]),
+    default="rows",
+    show_default=True,
+    help="A record for each training row, or for each graph.",
+)
+@click.option(
+    "--examples-per-file",
+    type=click.IntRange(min=1),
+    default=100_000,
+    show_default=True,
+    help="Records in a shard.",
+)
+@click.option(
+    "--compression",
+    type=click.Choice(["none", "gzip"]),
+    default="none",
+    show_default=True,
+    help="How shards are compressed.",
+)
+@click.option("--replace", is_flag=True, help="Also replace shards that no export made.")
+@options.workers
+@options.engine
+@options.master
+@options.spark_conf
+def export(
+    to: Path,
+    out: str | None,
+    collections: tuple[str, ...],
+    splits: tuple[str, ...],
+    records: str,
+    examples_per_file: int,
+    compression: str,
+    replace: bool,
+    workers: int | None,
+    engine: str,
+    master: str | None,
+    spark_conf: tuple[str, ...],
+) -> None:
+    """Write the tables as TFRecord shards.
+
+    Exports all that is built, unless --collection or --split narrows it. Shards that are
+    current are left alone. TensorFlow is not needed.
+    """
+    from tqdm import tqdm
+
+    from tile_assets._engines.choice import open_engine
+    from tile_assets._store.output import Output
+    from tile_assets._tfrecord.export import export_split
+
+    output = Output.at(out)
+    chosen = _chosen(output, collections, splits)
+    with open_engine(engine, workers=workers, master=master, spark_conf=spark_conf) as runner:
+        for collection, split in chosen:
+            name = f"{collection}/{split}"
+            with tqdm(desc=name, unit=" records", leave=False, disable=None) as bar:
+                written = export_split(
+                    output,
+                    collection,
+                    split,
+                    to,
+                    records=records,
+                    examples_per_file=examples_per_file,
+                    compression=None if compression == "none" else compression,
+                    replace=replace,
+                    engine=runner,
+                    progress=partial(_advance, bar),
+                )
+            click.echo(f"{name}: {_summary(written)}")
+    if records == "rows":
+        click.echo("\n`features` is rounded to float32.", nl=False)
+    click.echo("\n`label` is stored as float32 and also exactly. A null label is NaN.")
+    click.echo(
+        f"Read it with tile_assets.tfrecord.dataset({str(to)!r}, "
+        f"collection={chosen[0][0]!r}, split={chosen[0][1]!r})"
+    )
+
+
+def _chosen(
+    output: "Output", collections: tuple[str, ...], splits: tuple[str, ...]
+) -> list[tuple[str, str]]:
+    """What was asked for by name must be built. Otherwise we take what there is."""
+    chosen = []
+    for collection in dict.fromkeys(collections or output.built_collections() or [TILE.name]):
+        built = output.built_splits(collection, "training")
+        if not built:
+            raise output.not_built(collection, "training", None)
+        if collections and (lacking := [split for split in splits if split not in built]):
+            raise output.not_built(collection, "training", lacking[0])
+        chosen += [(collection, split) for split in built if split in (splits or built)]
+    if lacking := sorted(set(splits) - {split for _, split in chosen}):
+        raise TileAssetsError(
+            f"No collection in {output.root} has a {lacking[0]} split. Run `tile-assets build`."
+        )
+    return chosen
+
+
+def _advance(bar: Any, done: int, total: int) -> None:
+    bar.total = total
+    bar.update(done - bar.n)
+
+
+def _summary(written: "Written") -> str:
+    if not written.changed:
+        state = "already current"
+    elif written.shards_written < written.shards:
+        state = f"{written.shards_written:,} rewritten"
+    else:
+        state = "written"
+    return (
+        f"{plural(written.records, 'record')} in {plural(written.shards, 'shard')}, "
+        f"{format_size(written.bytes)}, {state}"
+    )

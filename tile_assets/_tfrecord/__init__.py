@@ -1,0 +1,1 @@
+"""TFRecord shards with a description beside them. Only `datasets` needs TensorFlow."""

@@ -1,0 +1,194 @@
+"""One split's files in a folder: whose they are, and how to swap them for new ones.
+
+New shards are staged while the old export stays readable. Then the description is removed, the
+shards are moved in, and the new description is written. A journal in the staging folder records
+which files are ours while there is no description.
+"""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tile_assets._errors import TileAssetsError, name_some
+from tile_assets._tfrecord.description import (
+    SUFFIX,
+    Description,
+    Feature,
+    NewerFormat,
+    Shard,
+    load_description,
+    shard_name,
+    shard_pattern,
+)
+from tile_assets._tfrecord.shards import Staged
+
+
+@dataclass(frozen=True)
+class Written:
+    """What a split holds after a write or an export."""
+
+    records: int
+    shards: int
+    bytes: int
+    shards_written: int
+    """The rest were already right."""
+    changed: bool
+    """False when the output was current, and was left alone."""
+
+    @classmethod
+    def _of(cls, description: Description, shards_written: int, changed: bool) -> "Written":
+        size = sum(shard.bytes for shard in description.shards)
+        return cls(description.records, len(description.shards), size, shards_written, changed)
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    split: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w.-]*", self.split):
+            raise TileAssetsError(
+                f"The split {self.split!r} cannot start a file name. "
+                "Use letters, digits, '_', '.' and '-'."
+            )
+
+    @property
+    def description_path(self) -> Path:
+        return self.folder / f"{self.split}{SUFFIX}"
+
+    @property
+    def staging(self) -> Path:
+        return self.folder / f".{self.split}.staging"
+
+    @property
+    def _journal(self) -> Path:
+        return self.staging / "journal.json"
+
+    @contextmanager
+    def claimed(self, *, is_export: bool, replace: bool) -> Iterator[Description | None]:
+        """Wait for other writers, refuse files that are not ours, and give what is there."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise TileAssetsError(
+                f"{self.folder} cannot be a folder, as a file is in the way. Choose another."
+            ) from None
+        with _locked(self.folder / f".{self.split}.lock"):
+            previous = self._previous(is_export, replace)
+            self._clear_staging()
+            self.staging.mkdir(exist_ok=True)
+            try:
+                yield previous
+            finally:
+                self._clear_staging()
+
+    def intact(self, description: Description | None) -> dict[tuple[int, str], Shard]:
+        """The shards that are there in full, by position and digest."""
+        sizes = self._shard_sizes()
+        return {
+            (index, shard.digest): shard
+            for index, shard in enumerate(description.shards if description else ())
+            if sizes.get(shard.file) == shard.bytes
+        }
+
+    def publish(
+        self,
+        shards: Sequence[Staged | Shard],
+        features: dict[str, Feature],
+        compression: str | None,
+        source: dict[str, Any] | None,
+        previous: Description | None,
+    ) -> Written:
+        """Make these the split's shards. A `Shard` is one that is already in place."""
+        intact, moves, listed = self.intact(previous), {}, []
+        for index, shard in enumerate(shards):
+            shard = intact.get((index, shard.digest), shard)
+            if isinstance(shard, Staged):
+                name = shard_name(self.split, index)
+                moves[name] = shard.path
+                shard = Shard(name, shard.records, shard.path.stat().st_size, shard.digest)
+            listed.append(shard)
+        description = Description(features, tuple(listed), compression, source)
+        names, present = {shard.file for shard in listed}, self._shard_sizes().keys()
+
+        changed = description != previous or bool(moves) or present != names
+        if changed:
+            self._put(self._journal, json.dumps(sorted(names | present)))
+            self.description_path.unlink(missing_ok=True)
+            for name in present - names:
+                (self.folder / name).unlink()
+            for name, path in moves.items():
+                path.replace(self.folder / name)
+            self._put(self.description_path, description.to_json())
+        self._journal.unlink(missing_ok=True)
+        return Written._of(description, len(moves), changed)
+
+    def _previous(self, is_export: bool, replace: bool) -> Description | None:
+        previous = None
+        foreign = set(self._shard_sizes())
+        if self._journal.exists():
+            foreign -= set(json.loads(self._journal.read_bytes()))
+        if self.description_path.exists():
+            try:
+                previous = load_description(self.description_path)
+            except TileAssetsError as error:
+                if isinstance(error, NewerFormat) and not replace:
+                    raise
+            # An export must not replace records that only their owner can write again.
+            if previous and (previous.source is not None) == is_export:
+                foreign -= {shard.file for shard in previous.shards}
+            else:
+                foreign.add(self.description_path.name)
+        if foreign and not replace:
+            writer, flag = ("export", "--replace") if is_export else ("write", "replace=True")
+            raise TileAssetsError(
+                f"{self.folder} holds {name_some(sorted(foreign), 3)}, which no earlier {writer} "
+                f"made. Choose another folder, or pass {flag} to replace them."
+            )
+        return previous
+
+    def _shard_sizes(self) -> dict[str, int]:
+        pattern = shard_pattern(self.split)
+        names = filter(pattern.fullmatch, os.listdir(self.folder))
+        return {name: (self.folder / name).lstat().st_size for name in names}
+
+    def _put(self, path: Path, text: str) -> None:
+        draft = self.staging / "draft"
+        with draft.open("w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+    def _clear_staging(self) -> None:
+        if self._journal.exists():
+            for path in set(self.staging.iterdir()) - {self._journal}:
+                path.unlink()
+        else:
+            # A speculative task that lost its race may still be writing here.
+            shutil.rmtree(self.staging, ignore_errors=True)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Hold a lock that leaves no file behind."""
+    while True:
+        with path.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            is_current = False
+            with suppress(FileNotFoundError):  # The holder that we waited for removed it.
+                is_current = os.path.samestat(os.fstat(file.fileno()), path.stat())
+            if is_current:
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return

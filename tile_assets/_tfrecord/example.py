@@ -1,0 +1,176 @@
+"""The wire format of `tf.train.Example`, to and from flat arrays.
+
+The protobuf library visits each number in Python. Here a list of floats is one copy.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Flat = NDArray[Any]
+"""One feature's values: float32, int64, or objects that are bytes."""
+
+BYTES, FLOATS, INTS = 1, 2, 3
+"""The fields of `tf.train.Feature`."""
+
+MAX_BYTES = 2**31 - 1
+_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_SHIFTS = np.arange(0, 64, 7, dtype=np.uint64)
+_FEW = 24  # Below this many numbers, a loop beats NumPy.
+
+
+class TooLarge(Exception):
+    """The record passes protobuf's limit."""
+
+
+def encode(lists: Mapping[str, Flat | None]) -> bytes:
+    """None stands for an empty list of no known type."""
+    parts: list[Any] = []
+    for key in sorted(lists):
+        values = lists[key]
+        if values is None:
+            parts.append(entry_head(key, None, 0))
+        elif values.dtype == object:
+            body = [part for item in values for part in (_head(1, len(item)), item)]
+            parts += [entry_head(key, BYTES, sum(map(len, body))), *body]
+        else:
+            is_float = values.dtype.kind == "f"
+            data = np.ascontiguousarray(values, "<f4").view("u1") if is_float else _varints(values)
+            parts += [value_head(key, FLOATS if is_float else INTS, len(data)), data]
+    size = sum(map(len, parts))
+    if size + len(example_head(size)) > MAX_BYTES:
+        raise TooLarge
+    return b"".join([example_head(size), *parts])
+
+
+def example_head(size: int) -> bytes:
+    """What precedes entries of this total size."""
+    return _head(1, size)
+
+
+@lru_cache(4096)
+def entry_head(key: str, field: int | None, size: int) -> bytes:
+    """What precedes a list of this size. Nothing follows it."""
+    feature = _head(field, size) if field else b""
+    name = key.encode()
+    entry = _head(1, len(name)) + name + _head(2, len(feature) + size) + feature
+    return _head(1, len(entry) + size) + entry
+
+
+@lru_cache(4096)
+def value_head(key: str, field: int, size: int) -> bytes:
+    """What precedes packed numbers, or a list's only string, of this size."""
+    head = _head(1, size) if size or field == BYTES else b""
+    return entry_head(key, field, len(head) + size) + head
+
+
+def varint_widths(values: NDArray[np.int64]) -> NDArray[np.intp]:
+    return np.searchsorted(np.uint64(1) << _SHIFTS[1:], values.view(np.uint64), side="right") + 1
+
+
+def varint_matrix(values: NDArray[np.int64], widths: NDArray[np.intp]) -> NDArray[np.uint8]:
+    """A row for each value, whose first `widths` bytes are its encoding."""
+    unsigned = values.view(np.uint64)
+    matrix = np.empty((len(values), widths.max()), np.uint8)
+    for place, column in enumerate(matrix.T):
+        column[:] = (unsigned >> _SHIFTS[place]).astype(np.uint8) & 0x7F
+        column[widths > place + 1] |= 0x80
+    return matrix
+
+
+def _varints(values: NDArray[np.int64]) -> bytes:
+    if len(values) < _FEW:
+        return b"".join([_varint(value % 2**64) for value in values.tolist()])
+    widths = varint_widths(values)
+    matrix = varint_matrix(values, widths)
+    return matrix[np.arange(matrix.shape[1]) < widths[:, None]].tobytes()
+
+
+def _varint(value: int) -> bytes:
+    digits = bytearray()
+    while value > 0x7F:
+        digits.append(value & 0x7F | 0x80)
+        value >>= 7
+    digits.append(value)
+    return bytes(digits)
+
+
+def _head(field: int, size: int) -> bytes:
+    return bytes([field << 3 | _SIZED]) + _varint(size)
+
+
+def decode(data: bytes) -> dict[str, Flat]:
+    """Raises ValueError if the data is not an Example. A list of no type comes as floats."""
+    lists = {}
+    try:
+        for field, features in _fields(memoryview(data)):
+            if field != 1:
+                raise ValueError(f"it has a field {field}")
+            for _, entry in _fields(features):
+                parts = dict(_fields(entry))
+                lists[str(parts.get(1, b""), "utf-8")] = _list(parts.get(2, memoryview(b"")))
+    except IndexError:
+        raise ValueError("a field runs past its end") from None
+    return lists
+
+
+def _list(feature: memoryview) -> Flat:
+    field, body = next(_fields(feature), (FLOATS, feature))
+    items = [item for _, item in _fields(body)]
+    if field == BYTES:
+        return np.array([bytes(item) for item in items], object)
+    # Numbers that are not packed come one to an item, so joining packs them.
+    packed = bytearray().join(items)
+    if field == FLOATS:
+        return np.frombuffer(packed, "<f4")
+    if field == INTS:
+        return _integers(packed)
+    raise ValueError(f"a feature has a field {field}")
+
+
+def _integers(packed: bytearray) -> NDArray[np.int64]:
+    if len(packed) < _FEW:
+        values, at = [], 0
+        while at < len(packed):
+            value, at = _read_varint(packed, at)
+            values.append(value % 2**64)
+        return np.array(values, np.uint64).view(np.int64)
+    digits = np.frombuffer(packed, np.uint8)
+    ends = np.flatnonzero(digits < 0x80) + 1
+    widths = np.diff(ends, prepend=0)
+    starts = ends - widths
+    places = np.arange(len(digits)) - np.repeat(starts, widths)
+    shifted = (digits & 0x7F).astype(np.uint64) << _SHIFTS[places]
+    return np.bitwise_or.reduceat(shifted, starts).view(np.int64)
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+    at, length = 0, len(message)
+    while at < length:
+        tag, start = _read_varint(message, at)
+        wire = tag & 7
+        if wire == _SIZED:
+            size, start = _read_varint(message, start)
+            at = start + size
+        elif wire == _VARINT:
+            _, at = _read_varint(message, start)
+        elif wire in (_FIXED32, _FIXED64):
+            at = start + (4 if wire == _FIXED32 else 8)
+        else:
+            raise ValueError(f"it has a field of wire type {wire}")
+        if at > length:
+            raise IndexError
+        yield tag >> 3, message[start:at]
+
+
+def _read_varint(data: memoryview | bytearray, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while (digit := data[at]) > 0x7F:
+        value |= (digit & 0x7F) << shift
+        shift, at = shift + 7, at + 1
+        if shift > 63:
+            raise ValueError("a number is too long")
+    return value | digit << shift, at + 1

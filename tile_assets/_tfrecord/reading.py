@@ -1,0 +1,110 @@
+"""Follow a plan with NumPy."""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tile_assets._errors import TileAssetsError
+from tile_assets._tfrecord import example, union
+from tile_assets._tfrecord.description import Feature
+from tile_assets._tfrecord.framing import FRAME_BYTES, damaged, read_frames
+from tile_assets._tfrecord.plan import Plan, Schedule
+from tile_assets._tfrecord.records import Record, numpy_type, restore
+from tile_assets._tfrecord.sources import Piece, Source
+
+
+def read_plan(plan: Plan) -> Iterator[Record]:
+    if plan.schedule is not None:
+        return _mixed(plan, plan.schedule)
+    if plan.renames is not None:
+        return _chained(plan, plan.renames)
+    return _records(plan.sources[0], plan.shares[0])
+
+
+def files_matching(pattern: Path) -> list[Path]:
+    """The one file, or the files that a pattern matches. None for a folder."""
+    if pattern.exists():
+        return [pattern] if pattern.is_file() else []
+    return [path for path in map(Path, sorted(glob.glob(str(pattern)))) if path.is_file()]
+
+
+def read_as_stored(paths: list[Path]) -> Iterator[Record]:
+    for path in paths:
+        for offset, data in read_frames(path):
+            yield _decode(path, offset, data, None)
+
+
+def piece_frames(piece: Piece) -> Iterator[tuple[int, bytes]]:
+    """Also notices a file that is cut between two records, which no checksum shows."""
+    count = end = 0
+    for offset, data in read_frames(piece.path):
+        if count == piece.shard.records:
+            raise damaged(piece.path, offset, f"more than the {count:,} described records, from")
+        if count == piece.stop:
+            return
+        if count >= piece.start:
+            yield offset, data
+        count, end = count + 1, offset + FRAME_BYTES + len(data)
+    if count < piece.shard.records:
+        cause = f"the file is cut short after {count:,} of {piece.shard.records:,} records,"
+        raise damaged(piece.path, end, cause)
+
+
+def _records(source: Source, share: range) -> Iterator[Record]:
+    for piece in source.pieces(share):
+        for offset, data in piece_frames(piece):
+            yield _decode(piece.path, offset, data, source.description.features)
+
+
+def _decode(path: Path, offset: int, data: bytes, features: dict[str, Feature] | None) -> Record:
+    try:
+        lists = example.decode(data)
+        return lists if features is None else restore(lists, features)
+    except ValueError as error:
+        raise damaged(path, offset, f"not a usable tf.train.Example ({error})") from None
+
+
+def _mixed(plan: Plan, schedule: Schedule) -> Iterator[Record]:
+    def endless(source: Source, share: range) -> Iterator[Record]:
+        fit = union.fit(source, plan.sources, plan.features)
+        columns = {name: np.array(positions) for name, positions in fit.columns.items()}
+        while True:
+            for record in _records(source, share):
+                for name, positions in columns.items():
+                    values = record[name]
+                    spare = _blank(plan.features[name], (*values.shape[:-1], 1))
+                    record[name] = np.concatenate([values, spare], axis=-1)[..., positions]
+                for name, feature in fit.dummies.items():
+                    record[name] = _blank(feature, union.dummy_shape(feature))
+                record |= {name: np.float32(value) for name, value in fit.multipliers.items()}
+                yield {name: record[name] for name in plan.features}
+
+    streams = list(map(endless, plan.sources, plan.shares))
+    for turn in schedule:
+        yield next(streams[turn])
+
+
+def _blank(feature: Feature, shape: tuple[int, ...]) -> Any:
+    value = {"string": "", "bytes": b""}.get(feature.type, 0)
+    return np.full(shape, value, numpy_type(feature))[()]
+
+
+def _chained(plan: Plan, renames: list[dict[str, str]]) -> Iterator[Record]:
+    streams = zip(*map(_records, plan.sources, plan.shares), strict=True)
+    for index, parts in enumerate(streams, plan.shares[0].start):
+        record: Record = {}
+        for source, names, part in zip(plan.sources, renames, parts, strict=True):
+            for name, value in part.items():
+                if not _is_same(record.setdefault(names[name], value), value):
+                    raise TileAssetsError(f"Record {index}: {union.mismatch(source, name)}")
+            record[union.multiplier(source)] = np.float32(1)
+        yield {name: record[name] for name in plan.features}
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if first is second or isinstance(first, str | bytes):
+        return bool(first is second or first == second)
+    return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")

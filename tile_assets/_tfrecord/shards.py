@@ -1,0 +1,51 @@
+"""Write one shard into the staging folder."""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isal import isal_zlib
+
+from tile_assets._errors import TileAssetsError
+
+EXAMPLES_PER_FILE = 100_000
+_GZIP_HEADER = isal_zlib.MAX_WBITS | 16
+
+
+@dataclass(frozen=True)
+class Sharding:
+    examples_per_file: int
+    compression: str | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.examples_per_file, int) or self.examples_per_file < 1:
+            raise TileAssetsError(
+                f"examples_per_file is {self.examples_per_file!r}. Give a positive integer."
+            )
+        if self.compression not in (None, "gzip"):
+            raise TileAssetsError(f"compression is {self.compression!r}. Use 'gzip' or None.")
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A shard that is ready to be published."""
+
+    path: Path
+    records: int
+    digest: str
+
+
+def stage(chunks: Iterable[Any], staging: Path, compression: str | None) -> Path:
+    """Every attempt gets a file of its own, so a task that runs twice harms nothing."""
+    path = staging / f"{uuid.uuid4().hex}.part"
+    with path.open("xb", buffering=1 << 20) as file:
+        if compression:
+            # Unlike `gzip`, this puts no time or name in the header, so output is repeatable.
+            deflater = isal_zlib.compressobj(level=2, wbits=_GZIP_HEADER)
+            file.writelines(map(deflater.compress, chunks))
+            file.write(deflater.flush())
+        else:
+            file.writelines(chunks)
+    return path

@@ -1,0 +1,127 @@
+"""Write and read TFRecord shards, shapes intact. Only `dataset` needs TensorFlow."""
+
+import os as _os
+from collections import abc as _abc
+from typing import Any as _Any
+from typing import Literal as _Literal
+
+from tile_assets._errors import TileAssetsError as _TileAssetsError
+from tile_assets._tfrecord import plan as _plan
+from tile_assets._tfrecord import reading as _reading
+from tile_assets._tfrecord import shards as _shards
+from tile_assets._tfrecord import sources as _sources
+from tile_assets._tfrecord import writing as _writing
+from tile_assets._tfrecord.description import Feature
+from tile_assets._tfrecord.destination import Written
+
+__all__ = ["Feature", "Written", "dataset", "describe", "read", "write"]
+
+
+def write(
+    records: _abc.Iterable[_abc.Mapping[str, _Any]] | _Any,
+    to: _sources.Folder,
+    *,
+    split: str = "train",
+    examples_per_file: int = _shards.EXAMPLES_PER_FILE,
+    compression: _Literal["gzip"] | None = None,
+    float64: _Literal["round", "keep"] = "round",
+    names: _abc.Mapping[str, _abc.Sequence[str]] | None = None,
+    replace: bool = False,
+) -> Written:
+    """Write `to/<split>_00000.tfrecord` and so on, and `to/<split>_feature_desc.json`.
+
+    Args:
+        records: Dicts of arrays, scalars and strings, or a Spark DataFrame. All records have the
+            same features, each of one type and rank. Sizes may vary.
+        float64: An Example holds only float32. "round" rounds to it. "keep" also stores the
+            exact values, which `read` and `dataset` then return.
+        names: For a feature, the name of each position along its last dimension.
+        replace: Also replace files of this split that an earlier `write` did not make.
+    """
+    sharding = _shards.Sharding(examples_per_file, compression)
+    return _writing.write_split(
+        records, _sources.absolute(to), split, sharding, float64, names or {}, replace
+    )
+
+
+def read(
+    source: _sources.Folders,
+    *,
+    split: str | None = None,
+    collection: str | _abc.Sequence[str] | None = None,
+    weights: _plan.Weights | None = None,
+    seed: int = 0,
+    chain: bool | _abc.Sequence[str] = False,
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> _abc.Iterator[dict[str, _Any]]:
+    """Yield each record as a dict of NumPy values in their original shapes, in shard order.
+
+    Args:
+        source: A folder that `write` or `tile-assets export` made. A list of folders, or a dict
+            from names to folders, mixes them. A file or a pattern gives any TFRecord file's
+            features as they are stored, which is flat.
+        split: By default the only one, or else "train".
+        collection: One of an export's collections, or a list of them to mix.
+        weights: Each collection's part of a mix: "size" (the default), "equal", or numbers. A
+            pass holds every record, and repeats collections as the weights require.
+        seed: Decides the order of a mix.
+        chain: Join the collections' records one to one, in place of mixing them. Features with
+            the same name must agree. Given a list, only those must, and the others are kept
+            apart as `<collection>_<name>`.
+        rank, world_size: Read only this worker's share.
+    """
+    if isinstance(source, str | _os.PathLike) and (
+        files := _reading.files_matching(_sources.absolute(source))
+    ):
+        if chain or any(o is not None for o in (split, collection, weights, rank, world_size)):
+            raise _TileAssetsError(
+                f"{source} names files, which are read whole and as they are stored. "
+                "To choose, mix or share records, give the folder that holds their description."
+            )
+        return _reading.read_as_stored(files)
+    return _reading.read_plan(
+        _plan.make_plan(source, collection, split, chain, weights, seed, rank, world_size)
+    )
+
+
+def dataset(
+    source: _sources.Folders,
+    *,
+    split: str | None = None,
+    collection: str | _abc.Sequence[str] | None = None,
+    weights: _plan.Weights | None = None,
+    seed: int = 0,
+    chain: bool | _abc.Sequence[str] = False,
+    rank: int | None = None,
+    world_size: int | None = None,
+    shuffle: int = 0,
+    batch_size: int | None = None,
+    drop_remainder: bool = False,
+) -> _Any:
+    """The records of `read` as a `tf.data.Dataset`, with static shapes where they are fixed.
+
+    Args:
+        shuffle: The records in a shuffle buffer. Shards are then shuffled and interleaved too.
+        batch_size: Make batches. A feature of varying shape is padded with zeros, and
+            `<name>/shape` holds each record's shape before padding.
+        drop_remainder: Leave out a last batch that is short.
+    """
+    from tile_assets._tfrecord.datasets import build_dataset, without_auto_sharding
+
+    plan = _plan.make_plan(source, collection, split, chain, weights, seed, rank, world_size)
+    records = build_dataset(
+        plan, batch_size=batch_size, drop_remainder=drop_remainder, shuffle=shuffle, seed=seed
+    )
+    return records if world_size is None else without_auto_sharding(records)
+
+
+def describe(
+    source: _sources.Folders,
+    *,
+    split: str | None = None,
+    collection: str | _abc.Sequence[str] | None = None,
+    chain: bool | _abc.Sequence[str] = False,
+) -> dict[str, Feature]:
+    """The features of the records that `read` and `dataset` give for these arguments."""
+    return _plan.make_plan(source, collection, split, chain).features
