@@ -216,3 +216,10 @@ def test_writers_of_one_split_take_turns(tmp_path):
         list(pool.map(write, range(0, 8000, 1000)))
     found = ids(tmp_path)
     assert found == list(range(found[0], found[0] + 200))
+
+
+def test_a_url_is_not_mistaken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(TileAssetsError, match="is a URL"):
+        tfrecord.write(numbered(1), "gs://bucket/records")
+    assert os.listdir(tmp_path) == []

@@ -8,7 +8,7 @@ import click
 
 from tile_assets._cli import options
 from tile_assets._errors import TileAssetsError, plural
-from tile_assets._schema.collections import TILE
+from tile_assets._schema.collections import COLLECTIONS, TILE
 from tile_assets._sizes import format_size
 
 if TYPE_CHECKING:
@@ -111,7 +111,8 @@ def _chosen(
 ) -> list[tuple[str, str]]:
     """What was asked for by name must be built. Otherwise we take what there is."""
     chosen = []
-    for collection in dict.fromkeys(collections or output.built_collections() or [TILE.name]):
+    ready = [name for name in COLLECTIONS if output.built_splits(name, "training")]
+    for collection in dict.fromkeys(collections or ready or [TILE.name]):
         built = output.built_splits(collection, "training")
         if not built:
             raise output.not_built(collection, "training", None)

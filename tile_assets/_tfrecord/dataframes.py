@@ -2,18 +2,19 @@
 
 import pickle
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from tile_assets._engines.spark import SparkEngine
 from tile_assets._errors import TileAssetsError
+from tile_assets._tfrecord.description import NULLS
 from tile_assets._tfrecord.records import Encoder, Record
 from tile_assets._tfrecord.shards import Sharding, Staged
-from tile_assets._tfrecord.tensors import Unstorable
+from tile_assets._tfrecord.tensors import RAGGED, Unstorable
 from tile_assets._tfrecord.writing import stage_records
 
 _SCALARS = ("float", "double", "byte", "short", "integer", "long", "boolean", "string", "binary")
@@ -25,7 +26,7 @@ def stage_dataframe(
     """Spark keeps the report of one attempt at each partition, and only its files are published."""
     _check_columns(frame)
     SparkEngine(frame.sparkSession).prepare([], [staging])
-    task = _PartitionWriter(encoder.keep_float64, staging, sharding)
+    task = _PartitionWriter(encoder, staging, sharding)
     reports = frame.mapInArrow(task.run, "partition int, report binary").collect()
     staged = []
     for row in sorted(reports, key=lambda row: row["partition"]):
@@ -54,7 +55,7 @@ def _check_columns(frame: Any) -> None:
 
 @dataclass(frozen=True)
 class _PartitionWriter:
-    keep_float64: bool
+    blank: Encoder
     staging: Path
     sharding: Sharding
 
@@ -62,11 +63,14 @@ class _PartitionWriter:
         from pyspark import TaskContext
 
         partition = TaskContext.get().partitionId()
-        encoder, of = Encoder(self.keep_float64), f" of partition {partition}"
+        encoder, of = deepcopy(self.blank), f" of partition {partition}"
         report: object
+        with_nulls: set[str] = set()
         try:
-            records = _records(batches, of)
+            records = _records(batches, of, with_nulls)
             report = stage_records(records, encoder, self.staging, self.sharding, of), encoder
+            for name in with_nulls:
+                encoder.note(name, NULLS)
         except TileAssetsError as error:
             report = error  # If raised, Spark would retry it and bury it in a Java trace.
         yield pa.record_batch(
@@ -74,26 +78,26 @@ class _PartitionWriter:
         )
 
 
-def _records(batches: Iterator[pa.RecordBatch], of: str) -> Iterator[Record]:
-    rows = ((batch, row) for batch in map(_columns, batches) for row in range(batch[0]))
-    for index, ((_, columns), row) in enumerate(rows):
-        record = {}
-        for name, column in columns.items():
-            try:
-                record[name] = column[row] if isinstance(column, np.ndarray) else _cell(column, row)
-            except Unstorable as error:
-                raise TileAssetsError(
-                    f"In record {index}{of}, the feature {name!r} {error}."
-                ) from None
-        yield record
+def _records(batches: Iterator[pa.RecordBatch], of: str, with_nulls: set[str]) -> Iterator[Record]:
+    index = 0
+    for batch in batches:
+        columns = dict(zip(batch.column_names, batch.columns, strict=True))
+        with_nulls.update(name for name, column in columns.items() if _has_nulls(column))
+        # Converting a column whole is far quicker than cell by cell.
+        plain = {n: _array(c) for n, c in columns.items() if not (c.null_count or _is_list(c.type))}
+        for row in range(len(batch)):
+            record = {}
+            for name, column in columns.items():
+                try:
+                    record[name] = plain[name][row] if name in plain else _cell(column, row)
+                except Unstorable as error:
+                    raise error.at(f"record {index}{of}", name) from None
+            yield record
+            index += 1
 
 
-def _columns(batch: pa.RecordBatch) -> tuple[int, dict[str, Any]]:
-    """Plain columns are converted whole, which is far quicker than cell by cell."""
-    return len(batch), {
-        name: column if column.null_count or _is_list(column.type) else _array(column)
-        for name, column in zip(batch.column_names, batch.columns, strict=True)
-    }
+def _has_nulls(values: pa.Array) -> bool:
+    return bool(values.null_count) or (_is_list(values.type) and _has_nulls(values.flatten()))
 
 
 def _cell(column: pa.Array, row: int) -> Any:
@@ -108,7 +112,7 @@ def _array(values: pa.Array) -> Any:
         return values.to_numpy(zero_copy_only=False)
     lengths = set(values.value_lengths().to_pylist())
     if len(lengths) > 1:
-        raise Unstorable("is ragged. Pad it, or give its values and its row lengths")
+        raise Unstorable(RAGGED)
     inner = _array(values.flatten())
     return inner.reshape(len(values), max(lengths, default=0), *inner.shape[1:])
 

@@ -3,15 +3,17 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import polars as pl
+import pyarrow as pa
 
 from tile_assets._engines.local import Engine
 from tile_assets._errors import TileAssetsError
 from tile_assets._schema.collections import COLLECTIONS, Kind, collection_named
-from tile_assets._store.manifest import part_named
 from tile_assets._store.output import Output
 from tile_assets._tfrecord import graphs, rows
 from tile_assets._tfrecord.description import Shard
@@ -53,7 +55,8 @@ class _Exporter:
         for path in files.values():
             with path.open("rb") as file:
                 hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-        return _Input(files, hashes, *_RECORDS[self.records].measure(self.kind, files))
+        with _naming_damage(files):
+            return _Input(files, hashes, *_RECORDS[self.records].measure(self.kind, files))
 
     def digest(self, slices: Sequence[_Slice]) -> str:
         inputs = [(part.input.hashes, part.start, part.stop) for part in slices]
@@ -61,12 +64,24 @@ class _Exporter:
         return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()
 
     def write(self, slices: Sequence[_Slice]) -> Staged:
-        encode = _RECORDS[self.records].frames
-        frames = chain.from_iterable(
-            encode(self.kind, part.input.files, part.start, part.stop) for part in slices
-        )
-        path = stage(frames, self.staging, self.compression)
+        path = stage(self._frames(slices), self.staging, self.compression)
         return Staged(path, _count(slices), self.digest(slices))
+
+    def _frames(self, slices: Sequence[_Slice]) -> Iterator[Any]:
+        for item, start, stop in slices:
+            with _naming_damage(item.files):
+                yield from _RECORDS[self.records].frames(self.kind, item.files, start, stop)
+
+
+@contextmanager
+def _naming_damage(files: dict[str, Path]) -> Iterator[None]:
+    try:
+        yield
+    except (pl.exceptions.PolarsError, pa.ArrowInvalid) as error:
+        raise TileAssetsError(
+            f"Cannot read {' or '.join(map(str, files.values()))}: {str(error).splitlines()[0]}. "
+            "Run `tile-assets build` to write it anew."
+        ) from None
 
 
 def export_split(
@@ -131,10 +146,23 @@ def _file_groups(
     output: Output, collection: str, split: str, tables: Sequence[str]
 ) -> list[dict[str, Path]]:
     listings = [output.table_files(collection, table, split) for table in tables]
-    # A part's name starts with its shard and sharding, and ends with its table's schema.
-    if len({tuple((part_named(p.name) or ())[:2] for p in paths) for paths in listings}) > 1:
-        raise graphs.out_of_step(output.folder(collection, "training", split))
+    if _is_behind(output, collection, split, joined="config" in tables):
+        raise TileAssetsError(
+            f"The training table of {collection} {split} in {output.root} does not match the "
+            "tables that it is made from. Run `tile-assets build`."
+        )
     return [dict(zip(tables, paths, strict=True)) for paths in zip(*listings, strict=True)]
+
+
+def _is_behind(output: Output, collection: str, split: str, joined: bool) -> bool:
+    """Whether `training` is half built, or is too old to be joined with the base tables."""
+    made, bases = (output.records(collection, split, table) for table in ("training", "config"))
+    if bases and [(p.shard, p.sharding) for p in made] != [(p.shard, p.sharding) for p in bases]:
+        return True
+    return joined and any(
+        record and base and record.made_from != base.key
+        for record, base in zip(made.values(), bases.values(), strict=True)
+    )
 
 
 def _key(files: dict[str, Path]) -> Path:

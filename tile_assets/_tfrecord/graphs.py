@@ -10,7 +10,6 @@ import polars as pl
 
 from tile_assets._errors import TileAssetsError
 from tile_assets._features.arrays import arrays_from_rows
-from tile_assets._features.examples import label
 from tile_assets._schema.collections import Kind
 from tile_assets._schema.names import CONFIG_FEATURES, LAYOUT_SLOTS, NODE_FEATURES
 from tile_assets._sizes import format_size
@@ -71,7 +70,7 @@ def frames(kind: Kind, files: dict[str, Path], start: int, stop: int) -> Iterato
     wanted = _good_files(files)[start:stop]
     is_wanted = pl.col("file_id").is_in(wanted["file_id"].to_list())
     nodes, edges = (scan_parts([files[t]]).filter(is_wanted).collect() for t in ("node", "edge"))
-    groups = [_by_file(rows) for rows in (nodes, edges, _sampled_configs(kind, files, is_wanted))]
+    groups = [_by_file(rows) for rows in (nodes, edges, _sampled_configs(files, is_wanted))]
     for file in wanted.iter_slices(1):
         file_id = file["file_id"].item()
         node, edge, config = (group[file_id] for group in groups)
@@ -87,25 +86,15 @@ def _good_files(files: dict[str, Path]) -> pl.DataFrame:
     return read_part(files["file"]).filter(pl.col("error").is_null())
 
 
-def _sampled_configs(kind: Kind, files: dict[str, Path], is_wanted: pl.Expr) -> pl.DataFrame:
+def _sampled_configs(files: dict[str, Path], is_wanted: pl.Expr) -> pl.DataFrame:
     """Rows of `config` with their labels. The layouts of the others are never all in memory."""
     key = ["file_id", "config_id"]
-    sample = read_part(files["training"], key).filter(is_wanted)
-    configs = scan_parts([files["config"]])
-    keys = configs.select(*key, label(kind)).with_row_index("row").filter(is_wanted).collect()
-    chosen = keys.join(sample, on=key, how="semi", maintain_order="left")
-    if len(chosen) != len(sample) or set(chosen["file_id"].unique()) != set(
-        keys["file_id"].unique()
-    ):
-        raise out_of_step(files["training"].parent)
+    sample = read_part(files["training"], [*key, "label"]).filter(is_wanted)
+    positions = read_part(files["config"], key).with_row_index("row")
+    chosen = positions.join(sample, on=key, maintain_order="left")
     rows = read_rows(files["config"], chosen["row"].to_numpy().astype(np.int64))
-    return pl.concat([configs.clear().collect(), *rows]).with_columns(chosen["label"])
-
-
-def out_of_step(training: Path) -> TileAssetsError:
-    return TileAssetsError(
-        f"{training} does not match the tables that it is made from. Run `tile-assets build`."
-    )
+    none = scan_parts([files["config"]]).clear().collect()
+    return pl.concat([none, *rows]).with_columns(chosen["label"])
 
 
 def _by_file(table: pl.DataFrame) -> dict[str, pl.DataFrame]:

@@ -50,6 +50,7 @@ class Encoder:
     """Encodes records, and checks each against those before it."""
 
     keep_float64: bool
+    names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     _seen: dict[str, _Seen] = field(default_factory=dict)
 
     def encode(self, record: Mapping[str, object], where: str) -> bytes:
@@ -76,7 +77,10 @@ class Encoder:
         if other._seen:
             self._absorb(other._seen)
 
-    def features(self, names: Mapping[str, Sequence[str]]) -> dict[str, Feature]:
+    def note(self, name: str, note: str) -> None:
+        self._seen[name] = replace(self._seen[name], notes=self._seen[name].notes | {note})
+
+    def features(self) -> dict[str, Feature]:
         features = with_side_keys(
             {
                 name: Feature(
@@ -85,7 +89,7 @@ class Encoder:
                 for name, seen in self._seen.items()
             }
         )
-        return features | {name: _named(name, features, names) for name in names if features}
+        return features | {n: _named(n, features, self.names) for n in self.names if features}
 
     def _tensor(self, name: object, value: object, where: str) -> Tensor:
         try:
@@ -93,11 +97,12 @@ class Encoder:
                 raise Unstorable("has a name that is not a string. Rename it")
             return to_tensor(value, self.keep_float64)
         except Unstorable as error:
-            raise TileAssetsError(f"In {where}, the feature {name!r} {error}.") from None
+            raise error.at(where, name) from None
 
     def _absorb(self, seen: dict[str, _Seen]) -> None:
         if not self._seen:
             self._seen = dict(seen)
+            self.features()  # Refuses wrong `names` now, not after the last record.
             return
         if odd := seen.keys() ^ self._seen.keys():
             name = min(odd)

@@ -18,8 +18,8 @@ from tile_assets._tfrecord.framing import frame_rows
 
 TABLES = ("training",)
 
-_BATCH = 1 << 17
-_MEMORY = 100 * 10**6
+_BATCH = 1 << 16
+_MEMORY = 250 * 10**6
 _RUN = 1 << 12
 _LARGEST = float(np.finfo(np.float32).max)
 _EXACT_LABEL = side_key("label", "float64", ())
@@ -44,22 +44,19 @@ def measure(kind: Kind, files: dict[str, Path]) -> tuple[int, int]:
 def frames(kind: Kind, files: dict[str, Path], start: int, stop: int) -> Iterator[Any]:
     for first in range(start, stop, _BATCH):
         rows = scan_parts([files["training"]]).slice(first, min(_BATCH, stop - first))
-        yield from _batch_frames(kind, rows)
+        yield from _batch_frames(kind, rows.collect())
 
 
-def _batch_frames(kind: Kind, rows: pl.LazyFrame) -> Iterator[NDArray[np.uint8]]:
-    own = [column.name for column in config_features(kind)]
-    configs = rows.select("file_id", "config_id", "label", *own).collect()
-    file_ids, graph_of = configs["file_id"], configs["file_id"].rle_id().to_numpy()
-    # Nine tenths of the columns repeat for all of a graph's rows, so only one row of them is read.
+def _batch_frames(kind: Kind, rows: pl.DataFrame) -> Iterator[NDArray[np.uint8]]:
+    names, own = feature_names(kind), len(config_features(kind))
+    file_ids, graph_of = rows["file_id"], rows["file_id"].rle_id().to_numpy()
+    # Nine tenths of the columns are the same in all of a graph's rows, so are converted once.
     firsts = np.flatnonzero(np.diff(graph_of.astype(np.int64), prepend=-1))
-    shared = rows.select(feature_names(kind)[len(own) :]).with_row_index("row")
-    graphs = shared.filter(pl.col("row").is_in(firsts.tolist())).drop("row").collect()
-
-    graph_bytes, config_bytes = _float32_bytes(graphs), _float32_bytes(configs[own])
-    labels = configs["label"].to_numpy()[:, None]
+    graph_bytes = _float32_bytes(rows[names[own:]][firsts])
+    config_bytes = _float32_bytes(rows[names[:own]])
+    labels = rows["label"].to_numpy()[:, None]
     rounded, exact = labels.astype("<f4").view(np.uint8), labels.astype("<f8").view(np.uint8)
-    ids = configs["config_id"].to_numpy().astype(np.int64)
+    ids = rows["config_id"].to_numpy().astype(np.int64)
     widths = example.varint_widths(ids)
     id_bytes = example.varint_matrix(ids, widths)
     vector_size = config_bytes.shape[1] + graph_bytes.shape[1]

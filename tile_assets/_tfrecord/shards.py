@@ -40,7 +40,7 @@ class Staged:
 def stage(chunks: Iterable[Any], staging: Path, compression: str | None) -> Path:
     """Every attempt gets a file of its own, so a task that runs twice harms nothing."""
     path = staging / f"{uuid.uuid4().hex}.part"
-    with path.open("xb", buffering=1 << 20) as file:
+    with path.open("xb", buffering=1 << 16) as file:
         if compression:
             # Unlike `gzip`, this puts no time or name in the header, so output is repeatable.
             deflater = isal_zlib.compressobj(level=2, wbits=_GZIP_HEADER)

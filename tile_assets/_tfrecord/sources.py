@@ -1,6 +1,7 @@
 """Find the described shards that a reader was pointed at."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +74,11 @@ def open_sources(
 
 
 def absolute(folder: Folder) -> Path:
+    if re.match(r"[a-z][a-z0-9]+:/", os.fspath(folder)):
+        raise TileAssetsError(
+            f"{folder} is a URL, and only local or mounted folders work. Mount it, or copy the "
+            "files with another tool."
+        )
     return Path(os.path.abspath(os.path.expanduser(folder)))
 
 

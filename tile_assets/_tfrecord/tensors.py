@@ -5,13 +5,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tile_assets._errors import TileAssetsError
 from tile_assets._tfrecord.description import KEPT, NULLS, ROUNDED, Type
 
+RAGGED = "is ragged. Pad it, or give its values and its row lengths"
 _TOO_LARGE = "holds a number too large for int64. Store it as text"
 
 
 class Unstorable(Exception):
     """The message completes "the feature ..."."""
+
+    def at(self, where: str, name: object) -> TileAssetsError:
+        return TileAssetsError(f"In {where}, the feature {name!r} {self}.")
 
 
 class Tensor(NamedTuple):
@@ -27,7 +32,7 @@ def to_tensor(value: object, keep_float64: bool) -> Tensor:
     try:
         array = np.asarray(value, object if isinstance(value, str | bytes) else None)
     except ValueError:
-        raise Unstorable("is ragged. Pad it, or give its values and its row lengths") from None
+        raise Unstorable(RAGGED) from None
     if array.size == 0 and (array.dtype == object or isinstance(value, list | tuple)):
         return Tensor(None, array)
     kind = array.dtype.kind

@@ -25,7 +25,7 @@ def write_split(
 ) -> Written:
     if float64 not in ("round", "keep"):
         raise TileAssetsError(f"float64 is {float64!r}. Use 'round' or 'keep'.")
-    encoder, destination = Encoder(float64 == "keep"), Destination(folder, split)
+    encoder, destination = Encoder(float64 == "keep", names), Destination(folder, split)
     with destination.claimed(is_export=False, replace=replace) as previous:
         if (spark := sys.modules.get("pyspark.sql")) and isinstance(records, spark.DataFrame):
             from tile_assets._tfrecord.dataframes import stage_dataframe
@@ -37,8 +37,7 @@ def write_split(
             raise TileAssetsError(
                 f"Cannot write a {type(records).__name__}. Give dicts, or a Spark DataFrame."
             )
-        features = encoder.features(names)
-        return destination.publish(staged, features, sharding.compression, None, previous)
+        return destination.publish(staged, encoder.features(), sharding.compression, None, previous)
 
 
 def stage_records(
