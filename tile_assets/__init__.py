@@ -9,8 +9,8 @@ from tile_assets._version import __version__
 if _TYPE_CHECKING:
     from tile_assets._loading.batches import Batches
     from tile_assets._reading.arrays import load_arrays
-    from tile_assets._reading.graphs import load_graph
     from tile_assets._reading.frames import scan
+    from tile_assets._reading.graphs import load_graph
 
 __all__ = ["Batches", "TileAssetsError", "__version__", "load_arrays", "load_graph", "scan"]
 

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import click
 
-from tile_assets._errors import TileAssetsError
+from tile_assets._errors import TileAssetsError, printable
 from tile_assets._version import __version__
 
 # Each is the function of that name in the module of that name.
@@ -31,7 +31,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TileAssetsError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(printable(str(error))) from None
         except OSError as error:
             if error.errno == errno.EPIPE:
                 raise

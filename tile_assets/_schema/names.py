@@ -1,9 +1,10 @@
 """The official names of the feature columns and opcodes, in array order."""
 
 import csv
-from pathlib import Path
+from importlib import resources
 
-_ROWS = list(csv.DictReader(Path(__file__).with_name("names.csv").read_text().splitlines()))
+_TEXT = (resources.files(__package__) / "names.csv").read_text()
+_ROWS = list(csv.DictReader(_TEXT.splitlines()))
 
 
 def _names(kind: str) -> tuple[str, ...]:

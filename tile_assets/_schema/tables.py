@@ -44,16 +44,35 @@ class Table:
         return pl.Schema({column.name: column.dtype for column in self.columns})
 
 
+def _from(*arrays: str) -> tuple[str, ...]:
+    return tuple(f"converted_npz.{array}" for array in arrays)
+
+
+_STRUCTURE = _from("node_feat", "node_opcode", "edge_index")
 _FILE_ID = Column("file_id", _STRING, "The npz file's name without `.npz`.")
 _CONFIG_ID = Column(
-    "config_id", _INT32, "The config's position in its file. A key, never a feature."
+    "config_id",
+    _INT32,
+    "The config's position in its file. A key, never a feature.",
+    _from("config_runtime"),
 )
-_RUNTIME = Column("config_runtime", _INT64, "Nanoseconds. 0 where runtimes are placeholders.")
+_RUNTIME = Column(
+    "config_runtime",
+    _INT64,
+    "Nanoseconds. 0 where runtimes are placeholders.",
+    _from("config_runtime"),
+)
 
 
 def _features(names: Iterable[str], array: str) -> list[Column]:
     return [
-        Column(name, _FLOAT32, f"Column {index} of `{array}`.", family=f"The columns of `{array}`")
+        Column(
+            name,
+            _FLOAT32,
+            f"Column {index} of `{array}`.",
+            _from(array),
+            f"The columns of `{array}`",
+        )
         for index, name in enumerate(names)
     ]
 
@@ -72,7 +91,12 @@ def _file(kind: Kind) -> Table:
     ]
     if kind == "layout":
         columns.append(
-            Column("node_splits", pl.List(_INT32), "The boundaries of the major computations.")
+            Column(
+                "node_splits",
+                pl.List(_INT32),
+                "The boundaries of the major computations.",
+                _from("node_splits"),
+            )
         )
     return Table("file", "One row for each source file.", tuple(columns))
 
@@ -80,16 +104,28 @@ def _file(kind: Kind) -> Table:
 def _node(kind: Kind) -> Table:
     columns = [
         _FILE_ID,
-        Column("node_id", _INT32, "The node's position in its file."),
-        Column("node_opcode", _STRING, "The name of the node's operation."),
+        Column("node_id", _INT32, "The node's position in its file.", _from("node_feat")),
+        Column("node_opcode", _STRING, "The name of the node's operation.", _from("node_opcode")),
         *_features(NODE_FEATURES, "node_feat"),
-        Column("computation_id", _INT32, "The computation that holds the node."),
-        Column("is_output", _BOOLEAN, "True for the one node that is the program's output."),
+        Column("computation_id", _INT32, "The computation that holds the node.", _STRUCTURE),
+        Column(
+            "is_output", _BOOLEAN, "True for the one node that is the program's output.", _STRUCTURE
+        ),
     ]
     if kind == "layout":
         columns += [
-            Column("is_configurable", _BOOLEAN, "True for the nodes in `node_config_ids`."),
-            Column("layout_index", _INT32, "The node's row in a config's `layouts`, else null."),
+            Column(
+                "is_configurable",
+                _BOOLEAN,
+                "True for the nodes in `node_config_ids`.",
+                _from("node_config_ids"),
+            ),
+            Column(
+                "layout_index",
+                _INT32,
+                "The node's row in a config's `layouts`, else null.",
+                _from("node_config_ids"),
+            ),
         ]
     return Table("node", "One row for each node.", tuple(columns), ("file_id", "node_id"))
 
@@ -99,9 +135,14 @@ _EDGE = Table(
     "One row for each row of `edge_index`, repeats included.",
     (
         _FILE_ID,
-        Column("from", _INT32, "The consumer."),
-        Column("to", _INT32, "The operand, or the root of the computation that is called."),
-        Column("is_call", _BOOLEAN, "True when the edge calls another computation."),
+        Column("from", _INT32, "The consumer.", _from("edge_index")),
+        Column(
+            "to",
+            _INT32,
+            "The operand, or the root of the computation that is called.",
+            _from("edge_index"),
+        ),
+        Column("is_call", _BOOLEAN, "True when the edge calls another computation.", _STRUCTURE),
     ),
     key=(),
 )
@@ -116,6 +157,7 @@ def _config(kind: Kind) -> Table:
                 "config_runtime_normalizers",
                 _INT64,
                 "The default config's runtime on the same machine.",
+                _from("config_runtime_normalizers"),
             ),
         ]
     else:
@@ -126,6 +168,7 @@ def _config(kind: Kind) -> Table:
                 pl.Binary(),
                 "The config's slice of `node_config_feat`: 18 int8 values for each configurable "
                 "node, in `layout_index` order.",
+                _from("node_config_feat"),
             ),
         ]
     return Table(
@@ -141,12 +184,19 @@ _COMPUTATION = Table(
     "One row for each computation: the entry, fusion bodies, reducers, loop bodies and so on.",
     (
         _FILE_ID,
-        Column("computation_id", _INT32, "Counts from 0 in node order."),
-        Column("first_node", _INT32, "The first of its consecutive nodes."),
-        Column("node_count", _INT32, "How many nodes it has."),
-        Column("root_node", _INT32, "The node whose value it returns."),
-        Column("is_entry", _BOOLEAN, "True for the computation that the program starts in."),
-        Column("call_depth", _INT32, "0 for the entry, else the longest chain of calls to it."),
+        Column("computation_id", _INT32, "Counts from 0 in node order.", _STRUCTURE),
+        Column("first_node", _INT32, "The first of its consecutive nodes.", _STRUCTURE),
+        Column("node_count", _INT32, "How many nodes it has.", _STRUCTURE),
+        Column("root_node", _INT32, "The node whose value it returns.", _STRUCTURE),
+        Column(
+            "is_entry", _BOOLEAN, "True for the computation that the program starts in.", _STRUCTURE
+        ),
+        Column(
+            "call_depth",
+            _INT32,
+            "0 for the entry, else the longest chain of calls to it.",
+            _STRUCTURE,
+        ),
     ),
     ("file_id", "computation_id"),
 )
@@ -157,7 +207,9 @@ _OPCODE_COUNTS = Table(
     (
         *_copied("node", [_FILE_ID]),
         *(
-            Column(column, _INT32, f"Nodes that are `{name}`.", ("node.node_opcode",), "Opcode counts")
+            Column(
+                column, _INT32, f"Nodes that are `{name}`.", ("node.node_opcode",), "Opcode counts"
+            )
             for column, name in zip(OPCODE_COLUMNS, OPCODES, strict=True)
         ),
     ),
@@ -252,20 +304,22 @@ def _training(kind: Kind) -> Table:
     )
 
 
-_COLUMN_STATS = Table(
-    "column_stats",
-    "Statistics of each feature and of the label, over the rows of `training` in train alone.",
-    (
-        Column("column", _STRING, "A column of `training`."),
-        Column("count", _INT64, "Values that are not null."),
-        Column("min", _FLOAT64, "The smallest value."),
-        Column("max", _FLOAT64, "The largest value."),
-        Column("mean", _FLOAT64, "The mean."),
-        Column("std", _FLOAT64, "The population standard deviation."),
-        Column("is_constant", _BOOLEAN, "True when train holds at most one value."),
-    ),
-    ("column",),
-)
+def _column_stats(kind: Kind) -> Table:
+    described = tuple(f"training.{column.name}" for column in _training(kind).columns[2:])
+    return Table(
+        "column_stats",
+        "Statistics of each feature and of the label, over the rows of `training` in train alone.",
+        (
+            Column("column", _STRING, "A column of `training`."),
+            Column("count", _INT64, "Values that are not null.", described),
+            Column("min", _FLOAT64, "The smallest value.", described),
+            Column("max", _FLOAT64, "The largest value.", described),
+            Column("mean", _FLOAT64, "The mean.", described),
+            Column("std", _FLOAT64, "The population standard deviation.", described),
+            Column("is_constant", _BOOLEAN, "True when train holds at most one value.", described),
+        ),
+        ("column",),
+    )
 
 
 @cache
@@ -273,7 +327,7 @@ def tables_of(kind: Kind) -> dict[str, Table]:
     """A collection's stored tables, each after those it is made from."""
     tables = (
         *(_file(kind), _node(kind), _EDGE, _config(kind), _COMPUTATION),
-        *(_OPCODE_COUNTS, _NODE_SUMS, _GRAPH_FEATURES, _training(kind), _COLUMN_STATS),
+        *(_OPCODE_COUNTS, _NODE_SUMS, _GRAPH_FEATURES, _training(kind), _column_stats(kind)),
     )
     return {table.name: table for table in tables}
 

@@ -1,0 +1,56 @@
+import click
+
+from tile_assets._cli import options
+from tile_assets._schema.collections import SPLITS
+
+
+@click.command()
+@click.argument("table")
+@options.out
+@options.collection
+@click.option("--split", type=click.Choice(SPLITS), help="[default: the first that is built]")
+@click.option(
+    "-n", "--rows", type=click.IntRange(min=0), default=10, show_default=True, help="Rows to print."
+)
+@click.option("--columns", metavar="A,B", help="The columns to print. [default: those that fit]")
+def peek(
+    table: str, out: str | None, collection: str, split: str | None, rows: int, columns: str | None
+) -> None:
+    """Print the first rows of a table, or of `examples`."""
+    import shutil
+
+    import polars as pl
+
+    from tile_assets._cli.terminal import say, say_table
+    from tile_assets._errors import TileAssetsError, suggest
+    from tile_assets._reading.frames import scan
+    from tile_assets._store.output import Output
+
+    frame = scan(table, split, collection, out)
+    known = frame.collect_schema().names()
+    wanted = [name.strip() for name in columns.split(",")] if columns else known
+    for name in wanted:
+        if name not in known:
+            raise TileAssetsError(f"{table} has no column {name!r}.{suggest(name, known)}")
+    head = frame.select(list(dict.fromkeys(wanted))).head(rows).collect()
+
+    def text(value: object) -> str:
+        if isinstance(value, bytes):
+            return f"<{len(value):,} bytes>"
+        return (
+            "null" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+        )
+
+    shown: dict[str, list[str]] = {}
+    room = max(shutil.get_terminal_size((120, 0)).columns, 100)
+    for column in head.get_columns():
+        cells = [text(value) for value in column.to_list()]
+        room -= max([len(column.name) + 2, *map(len, cells)]) + 2
+        if room < 0 and len(shown) > 3 and not columns:
+            break
+        shown[column.name] = cells
+    align = "".join("l" if head.schema[name] == pl.String else "r" for name in shown)
+    say_table(list(shown), zip(*shown.values(), strict=True), align)
+    synthetic = " of synthetic data" if Output.at(out).is_synthetic else ""
+    hint = ". Choose others with --columns" if len(shown) < len(known) else ""
+    say(f"\nThe first {len(head)} rows{synthetic}, and {len(shown)} of {len(known)} columns{hint}.")

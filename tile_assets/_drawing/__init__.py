@@ -1,0 +1,1 @@
+"""Pictures and pages: graphs, charts and the dataset report."""

@@ -1,0 +1,32 @@
+"""From the user's words to an engine."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tile_assets._engines.local import DEFAULT_MEMORY, Engine, LocalEngine
+from tile_assets._errors import TileAssetsError
+from tile_assets._sizes import parse_size
+
+
+@contextmanager
+def open_engine(
+    name: str,
+    *,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    master: str | None = None,
+    spark_conf: Sequence[str] = (),
+) -> Iterator[Engine]:
+    if name == "spark":
+        from tile_assets._engines.spark import SparkEngine, spark_session
+
+        with spark_session(master, spark_conf) as session:
+            yield SparkEngine(session)
+        return
+    if name != "local":
+        raise TileAssetsError(f"There is no engine {name!r}. Use local or spark.")
+    if master or spark_conf:
+        raise TileAssetsError("--master and --spark-conf apply to Spark. Add --engine spark.")
+    if workers is not None and workers < 1:
+        raise TileAssetsError(f"workers is {workers}. Give 1 or more.")
+    yield LocalEngine(workers, DEFAULT_MEMORY if memory is None else parse_size(memory))

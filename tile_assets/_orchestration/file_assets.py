@@ -1,0 +1,128 @@
+"""A collection's two assets that are partitioned by file."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import dagster as dg
+
+from tile_assets._drawing.charts import markdown_image
+from tile_assets._errors import TileAssetsError
+from tile_assets._orchestration.resources import EngineResource, WarehouseResource
+from tile_assets._orchestration.steps import STEP_POLICIES, key_of, scope_of, working
+from tile_assets._pipeline.files import converted_records, files_named, validate
+from tile_assets._pipeline.outcome import bad_files_error
+from tile_assets._pipeline.stages import BASE_TABLES, code_version
+from tile_assets._schema.collections import SPLITS, Collection
+from tile_assets._schema.graph import ARRAYS
+from tile_assets._sources.discovery import SourceFile
+from tile_assets._store.manifest import FileRecord
+
+FILE_ASSETS = ("raw_npz", "converted_npz")
+DATA_VERSION_TAG = "dagster/data_version"
+
+
+def file_partitions(collection: Collection) -> dg.DynamicPartitionsDefinition:
+    return dg.DynamicPartitionsDefinition(name=f"{collection.name}_files")
+
+
+def file_event(
+    collection: Collection,
+    asset: str,
+    key: str,
+    file: FileRecord,
+    extra: dict[str, Any] | None = None,
+) -> dg.AssetMaterialization:
+    """An event for each file, because one result would give a whole range one data version."""
+    counts = {"bytes": file.size, "nodes": file.nodes, "edges": file.edges, "configs": file.configs}
+    return dg.AssetMaterialization(
+        key_of(collection, asset),
+        partition=key,
+        metadata={"content_hash": file.hash, **counts, **(extra or {})},
+        tags={
+            DATA_VERSION_TAG: str(file.hash),
+            "dagster/data_version_is_user_provided": "true",
+            "dagster/code_version": code_version(BASE_TABLES, collection.kind),
+        },
+    )
+
+
+def file_assets(collection: Collection) -> dg.AssetsDefinition:
+    raw, converted = (key_of(collection, name) for name in FILE_ASSETS)
+
+    @dg.multi_asset(
+        name=f"{collection.name}__files",
+        specs=[
+            _spec(collection, raw, [], "Validates and fingerprints one npz file."),
+            _spec(
+                collection,
+                converted,
+                [raw],
+                "Brings one file's rows in the base tables up to date.",
+            ),
+        ],
+        can_subset=True,
+        **STEP_POLICIES,
+    )
+    def refresh(
+        context: dg.AssetExecutionContext, warehouse: WarehouseResource, engine: EngineResource
+    ) -> Iterator[dg.AssetMaterialization]:
+        with working(context, warehouse, engine, None) as opened:
+            files = files_named(opened, collection, context.partition_keys)
+            if converted in context.selected_asset_keys:
+                splits = [split for split in SPLITS if any(key.startswith(split) for key in files)]
+                scope = replace(scope_of(context, warehouse), only=frozenset(files))
+                outcomes = opened.refresh(collection, BASE_TABLES, splits, scope)
+                records = converted_records(collection, outcomes, files)
+            else:
+                records = validate(opened, collection.kind, files)
+            bad = {key: file for key, file in records.items() if file.error}
+            for key in (key for key in files if key not in bad):
+                if raw in context.selected_asset_keys:
+                    alone = _structure(collection, files[key]) if len(files) == 1 else None
+                    yield file_event(collection, "raw_npz", key, records[key], alone)
+                if converted in context.selected_asset_keys:
+                    yield file_event(collection, "converted_npz", key, records[key])
+            if bad and opened.settings.on_bad_file == "fail":
+                raise bad_files_error(collection.name, bad)
+            for key, file in bad.items():
+                context.log.warning(f"Skipped {key}.npz: {file.error}.")
+
+    return refresh
+
+
+def _spec(
+    collection: Collection, key: dg.AssetKey, deps: list[dg.AssetKey], description: str
+) -> dg.AssetSpec:
+    arrays = [dg.TableColumn(name, *about) for name, about in ARRAYS[collection.kind].items()]
+    metadata: dict[str, Any] = {"dagster/column_schema": dg.TableSchema(arrays)}
+    if deps:
+        lineage = {array.name: [dg.TableColumnDep(deps[0], array.name)] for array in arrays}
+        metadata["dagster/column_lineage"] = dg.TableColumnLineage(lineage)
+    return dg.AssetSpec(
+        key,
+        deps=deps,
+        description=description,
+        group_name=f"{collection.name}_files",
+        partitions_def=file_partitions(collection),
+        code_version=code_version(BASE_TABLES, collection.kind),
+        kinds={"numpy"},
+        skippable=True,
+        metadata=metadata,
+    )
+
+
+def _structure(collection: Collection, file: SourceFile) -> dict[str, Any]:
+    # NetworkX and Graphviz are slow to import, and no other step needs them.
+    from tile_assets._drawing.pictures import draw, to_svg
+    from tile_assets._drawing.structure import Structure
+
+    structure = Structure.of_file(file)
+    shown = {
+        "computations": len(structure.computations),
+        "structure": dg.MetadataValue.md(f"```\n{structure.text()}\n```"),
+    }
+    with suppress(TileAssetsError):  # Without Graphviz, the text has to do.
+        shown["picture"] = dg.MetadataValue.md(markdown_image(to_svg(draw(structure))))
+    return shown

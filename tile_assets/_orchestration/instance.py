@@ -1,0 +1,91 @@
+"""The Dagster instance that commands and the UI share."""
+
+import os
+import socket
+from pathlib import Path
+
+import dagster as dg
+
+from tile_assets._engines.local import available_cores
+from tile_assets._errors import TileAssetsError
+from tile_assets._sources.discovery import absolute
+from tile_assets._store.locks import locked
+from tile_assets._store.output import Output
+
+PROCESS_TAG = "tile_assets/process"
+
+_SETTINGS = """\
+# Written once by tile-assets. Edit it freely.
+telemetry:
+  enabled: false
+nux:
+  enabled: false
+concurrency:
+  runs:
+    max_concurrent_runs: {runs}
+run_monitoring:
+  enabled: true
+retention:
+  sensor:
+    purge_after_days:
+      skipped: 1
+"""
+_ACTIVE = [dg.DagsterRunStatus[name] for name in ("QUEUED", "STARTING", "STARTED", "CANCELING")]
+
+
+def instance_home(output: Output) -> Path:
+    """DAGSTER_HOME, or else a folder under the output. Its settings are made if it has none."""
+    given = os.environ.get("DAGSTER_HOME")
+    home = absolute(given) if given else output.state / "dagster"
+    home.mkdir(parents=True, exist_ok=True)
+    if not given and not (settings := home / "dagster.yaml").exists():
+        # Each run keeps every core busy. A few at once let small ones overtake a large one.
+        draft = home / f"dagster.{os.getpid()}.draft"
+        draft.write_text(_SETTINGS.format(runs=min(max(2, available_cores() // 2), 6)))
+        draft.replace(settings)
+    return home
+
+
+def open_instance(output: Output) -> dg.DagsterInstance:
+    os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
+    # Two processes that create one SQLite database at once can each fail.
+    with locked(output.state / "locks" / "instance"):
+        home = instance_home(output)
+        try:
+            return dg.DagsterInstance.from_config(str(home))
+        except OSError:
+            raise
+        except Exception as error:  # Each storage has errors of its own.
+            raise TileAssetsError(
+                f"The Dagster instance in {home} cannot be opened: {error}\nFix its dagster.yaml "
+                "or its database. Deleting the folder loses the run history, and no table."
+            ) from error
+
+
+def this_process() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def active_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
+    """The runs at work. One whose command was killed is failed here, to free its place in the queue."""
+    runs = []
+    for run in instance.get_runs(dg.RunsFilter(statuses=_ACTIVE)):
+        # A re-execution inherits the tag, but not the process.
+        if run.parent_run_id is None and _has_died(run.tags.get(PROCESS_TAG, "")):
+            instance.report_run_failed(run, "The command that was executing this run was killed.")
+        else:
+            runs.append(run)
+    return runs
+
+
+def _has_died(process: str) -> bool:
+    host, _, pid = process.rpartition(":")
+    if host != socket.gethostname():
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return False
