@@ -19,10 +19,7 @@ SETTINGS = {
     "spark.ui.enabled": "false",
     # Far less than the rows take, so they cannot pass through the driver.
     "spark.driver.maxResultSize": "1m",
-    "spark.sql.execution.arrow.maxRecordsPerBatch": "20",
-    "spark.speculation": "true",
-    "spark.speculation.quantile": "0.5",
-    "spark.speculation.multiplier": "2",
+    "spark.ui.showConsoleProgress": "false",
 }
 COLUMNS = [
     "id",
@@ -43,23 +40,22 @@ BAD_COLUMNS = {
 
 
 def drive(root, tables):
-    def fail_once(batches):
+    def fail_once(rows):
         """Partition 1 dies in its first attempt, after it has written shards."""
         task = TaskContext.get()
-        for index, batch in enumerate(batches):
-            if (task.partitionId(), task.attemptNumber(), index) == (1, 0, 4):
-                while len(list(root.glob("retried/.*/*.part"))) < 6:
+        for index, row in enumerate(rows):
+            if (task.partitionId(), task.attemptNumber(), index) == (1, 0, 95):
+                while len(list(root.glob("retried/.*/*.part"))) < 9:  # The others make eight.
                     time.sleep(0.05)
                 (root / "failed").touch()
                 os._exit(1)
-            yield batch
+            yield row
 
     spark = SparkSession.builder.master(MASTER).config(map=SETTINGS).getOrCreate()
     frame = spark.range(0, 300, 1, 3).selectExpr(*COLUMNS)
     options = {"examples_per_file": 30, "float64": "keep"}
     tfrecord.write(frame, root / "plain", **options)
-    plain = frame.withColumnRenamed("a.name", "name")
-    unlucky = plain.mapInArrow(fail_once, plain.schema).withColumnRenamed("name", "a.name")
+    unlucky = spark.createDataFrame(frame.rdd.mapPartitions(fail_once), frame.schema)
     tfrecord.write(unlucky, root / "retried", **options)
     tfrecord.write(frame.where("id % 1000 > 500"), root / "empty")
 

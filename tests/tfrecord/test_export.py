@@ -1,6 +1,8 @@
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -22,14 +24,11 @@ TILE, LAYOUT = "tile_xla", "layout_xla_random"
 TILE_TRAIN = ("--collection", TILE, "--split", "train")
 
 
-def run(*arguments, fails=False):
+def export(out, to, *options, fails=False):
+    arguments = ["export", "--out", out, "--to", to, *options]
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == fails, result.output
     return result.output
-
-
-def export(out, to, *options, fails=False):
-    return run("export", "--out", out, "--to", to, *options, fails=fails)
 
 
 def training(out, collection, split):
@@ -147,7 +146,8 @@ def test_a_graph_record_holds_its_npz_with_the_sampled_configs(sample_out, tmp_p
 
 def test_real_files_export_exactly(tmp_path):
     source, out = needs.real_files() / "npz", tmp_path / "tables"
-    run("build", "--source", source, "--out", out, "--max-configs", 15)
+    build = ["build", "--source", source, "--out", out, "--max-configs", "15"]
+    subprocess.run([sys.executable, "-m", "tile_assets", *build], check=True)
     check_graphs(source, out, tmp_path / "to")
 
 

@@ -1,13 +1,13 @@
 """Write a Spark DataFrame. Its executors write the shards, and report only what they wrote."""
 
-import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
+from numpy.typing import NDArray
 
 from tile_assets._engines.spark import SparkEngine
 from tile_assets._errors import TileAssetsError
@@ -17,20 +17,24 @@ from tile_assets._tfrecord.shards import Sharding, Staged
 from tile_assets._tfrecord.tensors import RAGGED, Unstorable
 from tile_assets._tfrecord.writing import stage_records
 
-_SCALARS = ("float", "double", "byte", "short", "integer", "long", "boolean", "string", "binary")
+_DTYPES = {
+    "float": "float32",
+    "double": "float64",
+    "boolean": "bool",
+    **dict.fromkeys(("byte", "short", "integer", "long"), "int64"),
+    **dict.fromkeys(("string", "binary"), "object"),
+}
 
 
 def stage_dataframe(
     frame: Any, encoder: Encoder, staging: Path, sharding: Sharding
 ) -> list[Staged]:
     """Spark keeps the report of one attempt at each partition, and only its files are published."""
-    _check_columns(frame)
+    task = _PartitionWriter(_columns(frame), encoder, staging, sharding)
     SparkEngine(frame.sparkSession).prepare([], [staging])
-    task = _PartitionWriter(encoder, staging, sharding)
-    reports = frame.mapInArrow(task.run, "partition int, report binary").collect()
     staged = []
-    for row in sorted(reports, key=lambda row: row["partition"]):
-        report = pickle.loads(row["report"])
+    # Not mapInArrow, which needs pandas. Records are encoded one at a time either way.
+    for report in frame.rdd.mapPartitionsWithIndex(task.run).collect():
         if isinstance(report, TileAssetsError):
             raise report
         shards, seen = report
@@ -39,83 +43,75 @@ def stage_dataframe(
     return staged
 
 
-def _check_columns(frame: Any) -> None:
-    for column in frame.schema.fields:
-        element = column.dataType
+@dataclass(frozen=True)
+class _Column:
+    name: str
+    dtype: str
+    rank: int
+
+    def array(self, cell: Any) -> tuple[NDArray[Any], bool]:
+        """The cell with its column's type and rank, and whether a null became NaN."""
+        items, shape = [cell], []
+        for _ in range(self.rank):
+            if None in items:
+                raise Unstorable("is or holds a null array. Fill it, or drop the row")
+            if len(lengths := set(map(len, items))) > 1:
+                raise Unstorable(RAGGED)
+            shape.append(max(lengths, default=0))
+            items = items[0] if len(items) == 1 else [item for row in items for item in row]
+        if (has_null := None in items) and not self.dtype.startswith("float"):
+            raise Unstorable("is or holds a null, which only a float can be. Fill or drop it")
+        if self.dtype == "object":
+            items = [bytes(item) if isinstance(item, bytearray) else item for item in items]
+        return np.array(items, self.dtype).reshape(shape), has_null
+
+
+def _columns(frame: Any) -> list[_Column]:
+    columns = []
+    for field in frame.schema.fields:
+        element, rank = field.dataType, 0
         while element.typeName() == "array":
-            element = element.elementType
-        if element.typeName() not in _SCALARS:
+            element, rank = element.elementType, rank + 1
+        if element.typeName() not in _DTYPES:
             raise TileAssetsError(
-                f"The column {column.name!r} is {column.dataType.simpleString()}, which an Example "
+                f"The column {field.name!r} is {field.dataType.simpleString()}, which an Example "
                 "cannot hold. Cast it to numbers, strings or arrays of them, or drop it."
             )
-        if frame.columns.count(column.name) > 1:
-            raise TileAssetsError(f"Several columns are named {column.name!r}. Rename them.")
+        if frame.columns.count(field.name) > 1:
+            raise TileAssetsError(f"Several columns are named {field.name!r}. Rename them.")
+        columns.append(_Column(field.name, _DTYPES[element.typeName()], rank))
+    return columns
 
 
 @dataclass(frozen=True)
 class _PartitionWriter:
+    columns: list[_Column]
     blank: Encoder
     staging: Path
     sharding: Sharding
 
-    def run(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        from pyspark import TaskContext
-
-        partition = TaskContext.get().partitionId()
+    def run(self, partition: int, rows: Iterable[Any]) -> Iterator[object]:
         encoder, of = deepcopy(self.blank), f" of partition {partition}"
-        report: object
         with_nulls: set[str] = set()
-        try:
-            records = _records(batches, of, with_nulls)
-            report = stage_records(records, encoder, self.staging, self.sharding, of), encoder
-            for name in with_nulls:
-                encoder.note(name, NULLS)
-        except TileAssetsError as error:
-            report = error  # If raised, Spark would retry it and bury it in a Java trace.
-        yield pa.record_batch(
-            {"partition": pa.array([partition], pa.int32()), "report": [pickle.dumps(report)]}
+        records = (
+            self._record(row, f"record {index}{of}", with_nulls) for index, row in enumerate(rows)
         )
+        try:
+            shards = stage_records(records, encoder, self.staging, self.sharding, of)
+        except TileAssetsError as error:
+            yield error  # If raised, Spark would retry it and bury it in a Java trace.
+            return
+        for name in with_nulls:
+            encoder.note(name, NULLS)
+        yield shards, encoder
 
-
-def _records(batches: Iterator[pa.RecordBatch], of: str, with_nulls: set[str]) -> Iterator[Record]:
-    index = 0
-    for batch in batches:
-        columns = dict(zip(batch.column_names, batch.columns, strict=True))
-        with_nulls.update(name for name, column in columns.items() if _has_nulls(column))
-        # Converting a column whole is far quicker than cell by cell.
-        plain = {n: _array(c) for n, c in columns.items() if not (c.null_count or _is_list(c.type))}
-        for row in range(len(batch)):
-            record = {}
-            for name, column in columns.items():
-                try:
-                    record[name] = plain[name][row] if name in plain else _cell(column, row)
-                except Unstorable as error:
-                    raise error.at(f"record {index}{of}", name) from None
-            yield record
-            index += 1
-
-
-def _has_nulls(values: pa.Array) -> bool:
-    return bool(values.null_count) or (_is_list(values.type) and _has_nulls(values.flatten()))
-
-
-def _cell(column: pa.Array, row: int) -> Any:
-    return _array(column.slice(row, 1))[0, ...]
-
-
-def _array(values: pa.Array) -> Any:
-    """Nested lists as one array. A null float becomes NaN."""
-    if values.null_count and not pa.types.is_floating(values.type):
-        raise Unstorable("is or holds a null, which only a float can be. Fill it, or drop the row")
-    if not _is_list(values.type):
-        return values.to_numpy(zero_copy_only=False)
-    lengths = set(values.value_lengths().to_pylist())
-    if len(lengths) > 1:
-        raise Unstorable(RAGGED)
-    inner = _array(values.flatten())
-    return inner.reshape(len(values), max(lengths, default=0), *inner.shape[1:])
-
-
-def _is_list(type_: pa.DataType) -> bool:
-    return bool(pa.types.is_list(type_) or pa.types.is_large_list(type_))
+    def _record(self, row: Any, where: str, with_nulls: set[str]) -> Record:
+        record = {}
+        for column, cell in zip(self.columns, row, strict=True):
+            try:
+                record[column.name], has_null = column.array(cell)
+            except Unstorable as error:
+                raise error.at(where, column.name) from None
+            if has_null:
+                with_nulls.add(column.name)
+        return record

@@ -31,7 +31,7 @@ def build_dataset(
     # Chained collections must stay in step.
     shard_seed = seed if shuffle and plan.renames is None else None
     parts = [
-        _records(source, share, shard_seed)
+        _records(plan, source, share, shard_seed)
         for source, share in zip(plan.sources, plan.shares, strict=True)
     ]
     count = len(plan.shares[0])
@@ -57,7 +57,7 @@ def without_auto_sharding(records: Any) -> Any:
     return records.with_options(options)
 
 
-def _records(source: Source, share: range, shard_seed: int | None) -> Any:
+def _records(plan: Plan, source: Source, share: range, shard_seed: int | None) -> Any:
     description, pieces = source.description, list(source.pieces(share))
     if not description.features:
         raise TileAssetsError(f"{source.folder} has no records, so it has no features to parse.")
@@ -81,7 +81,12 @@ def _records(source: Source, share: range, shard_seed: int | None) -> Any:
         runs = runs.shuffle(max(len(pieces), 1), seed=shard_seed)
         examples = runs.interleave(_as_is(read), cycle_length=_OPEN_SHARDS)
 
-    parse = _as_is(partial(_parse, description.features))
+    @_as_is
+    def parse(serialized: Any) -> Tensors:
+        own = _parse(description.features, serialized)
+        batch = tf.unstack(tf.shape(serialized))
+        return own if plan.schedule is None else _fitted(plan, source, own, batch)
+
     if not all(map(_is_dense, description.features.values())):
         return examples.map(parse)
     values = sum(tf.TensorShape(f.shape).num_elements() for f in description.features.values())
@@ -146,22 +151,18 @@ def _mixed(plan: Plan, schedule: Schedule, parts: list[Any]) -> Any:
         order = tf.argsort(tf.gather(keys, places % len(schedule.keys)), stable=True)
         return tf.gather(ordered, order)
 
-    endless = [
-        part.map(_as_is(partial(_fitted, plan, source))).repeat()
-        for source, part in zip(plan.sources, parts, strict=True)
-    ]
     choices = tf.data.Dataset.range(schedule.blocks).map(_as_is(turns)).unbatch()
-    return tf.data.Dataset.choose_from_datasets(endless, choices)
+    return tf.data.Dataset.choose_from_datasets([part.repeat() for part in parts], choices)
 
 
-def _fitted(plan: Plan, source: Source, own: Tensors) -> Tensors:
+def _fitted(plan: Plan, source: Source, own: Tensors, batch: list[Any]) -> Tensors:
     fit, tensors = union.fit(source, plan.sources, plan.features), dict(own)
     for name, positions in fit.columns.items():
         padded = tf.concat([own[name], tf.zeros_like(own[name][..., :1])], axis=-1)
         tensors[name] = tf.gather(padded, positions, axis=-1)
     for name, feature in fit.dummies.items():
-        tensors[name] = tf.zeros(union.dummy_shape(feature), _dtype(feature))
-    tensors |= {name: tf.constant(value) for name, value in fit.multipliers.items()}
+        tensors[name] = tf.zeros([*batch, *union.dummy_shape(feature)], _dtype(feature))
+    tensors |= {name: tf.fill(batch, value) for name, value in fit.multipliers.items()}
     return {name: tensors[name] for name in plan.features}
 
 
