@@ -86,7 +86,7 @@ class Batches:
                 "ranks take equal steps without it."
             )
         self._memory = parse_size(memory)
-        self._catalog = catalog = Catalog(path)
+        self._catalog = catalog = Catalog(path, self._memory)
         self._columns = name_outputs(catalog.names if columns is None else columns)
         self._finisher = Finisher(
             describe_outputs(catalog, self._columns, dtype, pad),
@@ -218,6 +218,9 @@ class Batches:
             )
         # The caller still holds one batch while the next is made.
         room = self._memory * _WINDOW_SHARE - 2 * batch_rows * row_bytes
+        # A wide file's footer is more than decoding has room for.
+        excess = self._catalog.footer_bytes - self._memory * _DECODING_SHARE
+        room -= min(max(excess, 0), room / 2)
         rows = int(room / (row_bytes + _ORDER_BYTES_A_ROW))
         return max(1, min(max(rows, batch_rows), self._catalog.rows))
 

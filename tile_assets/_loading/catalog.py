@@ -15,10 +15,11 @@ import pyarrow.parquet as pq
 
 from tile_assets._errors import TileAssetsError, name_some, suggest
 from tile_assets._loading.files import FolderKeys, Location, find_files
+from tile_assets._loading.footers import Section, sections
 from tile_assets._loading.lists import leaf_type
 
 _READ_BUFFER = 32 * 1024
-# A parsed footer holds about this much for each column of each row group.
+# A parsed footer holds about this much for each column of each row group, and twice for the schema.
 _FOOTER_BYTES_A_CHUNK = 1000
 _DIGEST_BYTES = 256_000_000
 _DIGEST_BLOCK = 64 * 1024
@@ -31,9 +32,12 @@ class Field:
     """Its number among the file's Parquet columns. None if it has several, or shares its name."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class File:
+    """A Parquet file, or the row groups of one section of its footer."""
+
     path: Path
+    section: Section | None
     stamp: tuple[int, int]
     """Size and modification time when the footer was read."""
     row_groups: tuple[int, ...]
@@ -44,9 +48,9 @@ class File:
 
     @contextmanager
     def open(self, footer: pq.FileMetaData | None = None) -> Iterator["OpenFile"]:
-        with _opened(self.path, footer) as parquet:
-            self.check_unchanged()
-            yield OpenFile(self, parquet)
+        self.check_unchanged()
+        with _opened(self.path, footer or self.section) as (parquet, descriptor):
+            yield OpenFile(self, parquet, descriptor)
 
     def check_unchanged(self) -> None:
         if not self.path.exists() or _stamp(self.path) != self.stamp:
@@ -60,6 +64,7 @@ class File:
 class OpenFile:
     file: File
     parquet: pq.ParquetFile
+    descriptor: int
 
     def chunks(
         self, row_group: int, names: Sequence[str], rows: int
@@ -89,7 +94,7 @@ class OpenFile:
 class Catalog:
     """The files' rows are numbered through, in file order."""
 
-    def __init__(self, path: Location | Sequence[Location]) -> None:
+    def __init__(self, path: Location | Sequence[Location], memory: int = 256_000_000) -> None:
         try:
             found = find_files(path)
         except OSError as error:
@@ -97,7 +102,11 @@ class Catalog:
         self.all_files: list[File] = []
         self._stored_bytes: dict[str, float] = {}
         for file, keys in zip(found, _typed_keys(found.values()), strict=True):
-            self.all_files.append(self._describe(file, keys))
+            with _explained(file), file.open("rb") as stream:
+                parts = sections(stream.fileno(), _footer_limit(memory))
+            for section in parts or (None,):
+                self.all_files.append(self._describe(file, section, keys))
+        self.stamps = {file.path: file.stamp for file in self.all_files}
         # A file without rows has no say in the schema: writers often leave its types open.
         self.files = [file for file in self.all_files if any(file.row_groups)] or self.all_files
         self.row_groups = [
@@ -109,10 +118,13 @@ class Catalog:
         sizes = [file.row_groups[index] for file, index in self.row_groups]
         self.edges = np.cumsum([0, *sizes], dtype=np.int64)
         self.rows = int(self.edges[-1])
+        self.footer_bytes = max(file.footer_bytes for file in self.files)
         self._layouts = list({(id(f.fields), *f.keys): f for f in reversed(self.files)}.values())
 
-    def _describe(self, path: Path, keys: dict[str, str | int | None]) -> File:
-        with _opened(path) as parquet:
+    def _describe(
+        self, path: Path, section: Section | None, keys: dict[str, str | int | None]
+    ) -> File:
+        with _opened(path, section) as (parquet, _):
             footer, fields = parquet.metadata, _fields(parquet)
             if self.all_files and fields == self.all_files[-1].fields:
                 fields = self.all_files[-1].fields
@@ -121,9 +133,9 @@ class Catalog:
                 if field.leaf is not None and not pa.types.is_primitive(field.type):
                     sizes = (_row_bytes(group, field) for group in groups if group.num_rows)
                     self._stored_bytes[name] = max([self._stored_bytes.get(name, 0), *sizes])
-            weight = footer.num_columns * (len(groups) + 1) * _FOOTER_BYTES_A_CHUNK
+            weight = footer.num_columns * (len(groups) + 2) * _FOOTER_BYTES_A_CHUNK
             rows = tuple(group.num_rows for group in groups)
-            return File(path, _stamp(path), rows, fields, keys, weight)
+            return File(path, section, _stamp(path), rows, fields, keys, weight)
 
     @cached_property
     def names(self) -> list[str]:
@@ -170,15 +182,15 @@ class Catalog:
     @cached_property
     def stamp(self) -> str:
         """Equal while these very files are untouched. Costs no reading."""
-        stamps = [(str(file.path), file.stamp) for file in self.files]
-        return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr(self.stamps).encode()).hexdigest()[:32]
 
     @cached_property
     def digest(self) -> str:
         """Equal for a copy of the files. Of large data, it covers the footers and a sample."""
         digest = hashlib.sha256()
-        stride = _DIGEST_BLOCK * -(-sum(file.stamp[0] for file in self.files) // _DIGEST_BYTES)
-        for file in self.files:
+        files = {file.path: file for file in self.files}.values()
+        stride = _DIGEST_BLOCK * -(-sum(file.stamp[0] for file in files) // _DIGEST_BYTES)
+        for file in files:
             file.check_unchanged()
             size = file.stamp[0]
             digest.update(repr((size, file.keys)).encode())
@@ -190,14 +202,29 @@ class Catalog:
         return digest.hexdigest()[:32]
 
 
+def _footer_limit(memory: int) -> int:
+    """The most footer to parse at once. Parsed, it is about ten times as large."""
+    return max(2_000_000, memory // 50)
+
+
 @contextmanager
-def _opened(path: Path, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+def _opened(
+    path: Path, footer: pq.FileMetaData | Section | None
+) -> Iterator[tuple[pq.ParquetFile, int]]:
+    with _explained(path), pa.OSFile(os.fspath(path)) as source:
+        if isinstance(footer, Section):
+            footer = footer.parse(source.fileno())
+        # With any other settings, PyArrow holds whole column chunks.
+        parquet = pq.ParquetFile(
+            source, metadata=footer, pre_buffer=False, buffer_size=_READ_BUFFER
+        )
+        yield parquet, source.fileno()
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with pa.OSFile(os.fspath(path)) as source:
-            # With any other settings, PyArrow holds whole column chunks.
-            yield pq.ParquetFile(
-                source, metadata=footer, pre_buffer=False, buffer_size=_READ_BUFFER
-            )
+        yield
     except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise TileAssetsError(
             f"{path} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "

@@ -109,11 +109,11 @@ def inspect_data(path: Location) -> dict[str, Any]:
         for name, column in columns.items()
     ]
     return {
-        "files": len(catalog.all_files),
+        "files": len(catalog.stamps),
         "rows": catalog.rows,
         "row_groups": sum(len(file.row_groups) for file in catalog.all_files),
         "largest_row_group": int(np.diff(catalog.edges).max(initial=0)),
-        "bytes_on_disk": sum(file.stamp[0] for file in catalog.all_files),
+        "bytes_on_disk": sum(size for size, _ in catalog.stamps.values()),
         "bytes_in_memory": sum(column.bytes for column in columns.values()),
         "numbers_as": {
             name: {

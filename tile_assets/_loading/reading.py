@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ import pyarrow.parquet as pq
 from tile_assets._errors import TileAssetsError
 from tile_assets._loading import lists
 from tile_assets._loading.catalog import Catalog, File, OpenFile
+from tile_assets._loading.constants import Constants
 from tile_assets._loading.holding import Held, Parked, Tile, parking
 from tile_assets._loading.outputs import Dense, Output, Source
 from tile_assets._loading.plan import Window
@@ -47,11 +47,12 @@ class _Piece(NamedTuple):
 class Reader:
     def __init__(self, catalog: Catalog, outputs: Sequence[Output], budget: int) -> None:
         self._catalog, self._outputs = catalog, outputs
-        footer = max(file.footer_bytes for file in catalog.files)
+        footer = catalog.footer_bytes
         self._threads = max(1, min(_MOST_THREADS, _cores(), budget // (_THREAD_BYTES + footer)))
         self._thread_bytes = max(budget // self._threads - footer, _THREAD_BYTES // 2)
-        self._footers: dict[Path, pq.FileMetaData] = {}
+        self._footers: dict[File, pq.FileMetaData] = {}
         self._lock = threading.Lock()
+        self._constants = Constants()
 
     def fill(self, pool: Sequence[Window], held: Held) -> Generator[Window, None, None]:
         """Yield each window while `held` has its rows."""
@@ -81,6 +82,11 @@ class Reader:
                     pieces[group].append(_Piece(start - base, end - base, target, row))
                     row, start = row + end - start, end
         groups = sorted(pieces)
+        if self._threads == 1:
+            # Another thread would have a heap of its own, and not reuse what this one has freed.
+            for group in groups:
+                self._read_row_group(group, pieces[group])
+            return
         # The threads end before a batch is handed out, so the caller is free to fork.
         with ThreadPoolExecutor(self._threads) as threads:
             list(threads.map(self._read_row_group, groups, map(pieces.get, groups)))
@@ -99,12 +105,12 @@ class Reader:
     def _footer(self, file: File) -> pq.FileMetaData:
         """Row groups are read in file order, so a footer for each thread is enough to keep."""
         with self._lock:
-            if file.path not in self._footers:
+            if file not in self._footers:
                 if len(self._footers) >= self._threads:
                     del self._footers[next(iter(self._footers))]
                 with file.open() as opened:
-                    self._footers[file.path] = opened.parquet.metadata
-            return self._footers[file.path]
+                    self._footers[file] = opened.parquet.metadata
+            return self._footers[file]
 
     def _bands(self, output: Output, rows: int) -> Iterator[list[Source]]:
         """As many columns as half of a thread's memory has room for the pages of."""
@@ -133,22 +139,21 @@ class Reader:
         rows = max(1, int(min(_CHUNK_ROWS, pieces[-1].stop, self._thread_bytes / 2 / row_bytes)))
         waiting = pieces[::-1]
         stop = 0
-        with closing(opened.chunks(row_group, [source.name for source in band], rows)) as chunks:
+        constants = self._constants.among(opened, row_group, (source.name for source in band))
+        names = [source.name for source in band if source.name not in constants]
+        with closing(opened.chunks(row_group, names, rows)) as chunks:
             for count, arrays in chunks:
                 start, stop = stop, stop + count
                 if waiting[-1].start >= stop:
                     continue
                 try:
-                    tile = _tile(output, band, arrays, count)
+                    tile = _tile(
+                        output, band, constants | dict(zip(names, arrays, strict=True)), count
+                    )
                 except TileAssetsError as error:
                     raise TileAssetsError(f"{opened.file.path}: {error}") from None
-                while waiting and (piece := waiting[-1]).start < stop:
-                    first, last = max(piece.start, start), min(piece.stop, stop)
-                    part = tile[first - start : last - start]
-                    piece.target.put(output.name, piece.row + first - piece.start, column, part)
-                    if piece.stop > stop:
-                        break
-                    waiting.pop()
+                for target, row, rows_of_target in _divide(tile, start, waiting):
+                    target.put(output.name, row, column, rows_of_target)
                 if not waiting:
                     return
         raise TileAssetsError(
@@ -156,7 +161,30 @@ class Reader:
         )
 
 
-def _tile(output: Output, band: list[Source], arrays: list[pa.Array], rows: int) -> Tile:
+def _divide(
+    tile: Tile, start: int, waiting: list[_Piece]
+) -> Iterator[tuple[Held | Parked, int, Tile]]:
+    """Each target's rows of a tile, and where they go. Finished pieces leave `waiting`.
+
+    A window keeps the stored order, so its pieces join up into one stretch of it.
+    """
+    stop = start + len(tile)
+    parts: dict[Held | Parked, tuple[int, list[Tile]]] = {}
+    while waiting and (piece := waiting[-1]).start < stop:
+        first, last = max(piece.start, start), min(piece.stop, stop)
+        _, tiles = parts.setdefault(piece.target, (piece.row + first - piece.start, []))
+        tiles.append(tile[first - start : last - start])
+        if piece.stop > stop:
+            break
+        waiting.pop()
+    join = np.concatenate if isinstance(tile, np.ndarray) else pa.concat_arrays
+    for target, (row, tiles) in parts.items():
+        yield target, row, tiles[0] if len(tiles) == 1 else join(tiles)
+
+
+def _tile(output: Output, band: list[Source], found: dict[str, pa.Array], rows: int) -> Tile:
+    """A constant column is a single value, which NumPy spreads over the rows."""
+    arrays = [found[source.name] for source in band]
     if not isinstance(output, Dense):
         return lists.plain(arrays[0]).cast(output.type)
     if any(source.shape for source in band):
