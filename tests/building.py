@@ -80,4 +80,6 @@ def stamps(out):
 
 def rewritten(out, before):
     """The tables of the files written since `stamps`, once for each file."""
-    return sorted(name.split("/")[1] for name, now in stamps(out).items() if before.get(name) != now)
+    return sorted(
+        name.split("/")[1] for name, now in stamps(out).items() if before.get(name) != now
+    )

@@ -36,7 +36,7 @@ def say_summary(warehouse: Warehouse, terminal: Terminal, seconds: float) -> Non
         for split, outcome in by_split.items():
             if stage == BASE_STAGE and outcome.reasons.keys() - {NOT_BUILT}:
                 say(f"{collection} {split}: {describe(outcome.reasons)}")
-    lines = {}
+    lines: dict[str, tuple[int, ...]] = {}
     for collection, tables in sorted(totals.items(), key=lambda item: item[0] != "tile_xla"):
         if lines:
             lines[f"{collection}/*"] = tuple(map(sum, zip(*tables.values(), strict=True)))
@@ -58,7 +58,8 @@ def say_summary(warehouse: Warehouse, terminal: Terminal, seconds: float) -> Non
                 say(f"Skipped {collection} {key}.npz: {error}.")
         else:
             say(
-                f"Note: {collection} has {plural(len(findings), 'file')} {warnings[check]}: {name_some(findings, 1)}."
+                f"Note: {collection} has {plural(len(findings), 'file')} {warnings[check]}: "
+                f"{name_some(findings, 1)}."
             )
     say_settings(warehouse)
     if not terminal.problems:
@@ -79,7 +80,8 @@ def say_stale(surveys: Sequence[Survey]) -> None:
                 if plan.reasons:
                     name = "base tables" if stage == BASE_STAGE else stage
                     say(
-                        f"  {name}, {len(plan.stale)} of {plural(len(plan.keys), 'shard')}: {describe(plan.reasons)}"
+                        f"  {name}, {len(plan.stale)} of {plural(len(plan.keys), 'shard')}: "
+                        f"{describe(plan.reasons)}"
                     )
         for name, file in found.bad.items():
             say(f"Bad file in {found.collection.name}: {found.split}/{name}.npz: {file.error}.")

@@ -34,7 +34,8 @@ def sync(source: str | None, out: str | None) -> None:
             done = sync_partitions(instance, collection, files, spared)
             if files or done.removed:
                 say(
-                    f"{name}: {plural(done.total, 'partition')}, {done.added:,} added, {done.removed:,} removed"
+                    f"{name}: {plural(done.total, 'partition')}, "
+                    f"{done.added:,} added, {done.removed:,} removed"
                 )
             for key in files:
                 if not can_be_partition(key):

@@ -3,7 +3,8 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Never
 
 import click
 from tabulate import tabulate
@@ -24,6 +25,18 @@ def say_table(headers: Sequence[str], rows: Iterable[Sequence[object]], align: s
         say(tabulate(rows, headers, colalign=sides, disable_numparse=True))
 
 
+def say_scores(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
+    def cell(name: str, value: float | None) -> str:
+        style = ".1%" if name.endswith("slowdown") else "," if name == "graphs" else ".3f"
+        return "-" if value is None else format(value, style)
+
+    names = list(next(iter(rows.values())))
+    headers = [name.replace("top_", "top-").replace("_", " ") for name in names]
+    lines = [(label, *(cell(name, row[name]) for name in names)) for label, row in rows.items()]
+    say_table((title, *headers), lines, "l" + "r" * len(names))
+    say()
+
+
 def hush(verbose: bool) -> None:
     if not verbose:
         warnings.simplefilter("ignore")
@@ -38,7 +51,7 @@ class Terminal:
         """By collection and stage, and then by split."""
         self.problems: list[str] = []
         self.cautions: dict[tuple[str, str], dict[str, str]] = {}
-        self._bar: tqdm[None] | None = None
+        self._bar: tqdm[Never] | None = None
 
     def note(self, message: str) -> None:
         tqdm.write(printable(message), file=sys.stderr)

@@ -28,7 +28,8 @@ def ui(source: str | None, out: str | None, port: int, verbose: bool) -> None:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         raise TileAssetsError(
-            f"Port {port} cannot be used: {os.strerror(error.errno or 0)}. Choose another with --port."
+            f"Port {port} cannot be used: {os.strerror(error.errno or 0)}. "
+            "Choose another with --port."
         ) from None
 
     from tile_assets._orchestration.automation import Automation

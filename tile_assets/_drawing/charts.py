@@ -9,7 +9,7 @@ from html import escape
 from itertools import pairwise
 
 _CONFIG_BINS = (0, 1, 5, 20, 100, 500, 2000, 10_000)
-_WIDTH, _LABELS, _BARS, _ROW = 440, 140, 225, 20
+_WIDTH, _LABELS, _BARS, _ROW = 440, 190, 175, 20
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Chart:
         for row, (name, count) in enumerate(self.bars.items()):
             y, length = 30 + row * _ROW, max(_BARS * count / longest, bool(count))
             marks.append(
-                f'<text x="{_LABELS - 8}" y="{y + 12}" text-anchor="end">{escape(name)}</text>'
+                f'<text x="{_LABELS - 8}" y="{y + 12}" text-anchor="end">{escape(name[:30])}</text>'
                 f'<rect x="{_LABELS}" y="{y}" width="{length:.1f}" height="16" fill="#4f6bed"/>'
                 f'<text x="{_LABELS + length + 6:.1f}" y="{y + 12}">{count:,}</text>'
             )
@@ -31,7 +31,8 @@ class Chart:
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
             f'viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" font-size="12" fill="#222" '
             f'role="img"><rect width="100%" height="100%" fill="#fff"/>'
-            f'<text x="8" y="18" font-weight="bold">{escape(self.title)}</text>{"".join(marks)}</svg>'
+            f'<text x="8" y="18" font-weight="bold">{escape(self.title)}</text>'
+            f"{''.join(marks)}</svg>"
         )
 
 

@@ -16,6 +16,7 @@ FORMATS = (".svg", ".html", ".dot")
 _CALL = {"style": "dashed", "color": "#c2410c", "fontcolor": "#c2410c", "penwidth": "1.5"}
 _ROOT = {"fillcolor": "#fde68a", "penwidth": "1.5"}
 _OUTPUT = {"fillcolor": "#86efac", "peripheries": "2"}
+_ROLES = {"root": _ROOT, "output": _OUTPUT}
 _LEGEND = "Data flows down. Yellow: a root. Green: the output. Dashed: a call."
 
 
@@ -61,11 +62,8 @@ def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> gra
             box.attr(style="rounded,filled", fillcolor="#f1f5f9", color="#94a3b8")
             for node in found.nodes:
                 facts = structure.graph.nodes[node]
-                mark, style = "", {}
-                if facts["is_output"] or facts["is_root"]:
-                    mark, style = (
-                        (" (output)", _OUTPUT) if facts["is_output"] else (" (root)", _ROOT)
-                    )
+                role = "output" if facts["is_output"] else "root" if facts["is_root"] else ""
+                mark, style = f" ({role})" if role else "", _ROLES.get(role, {})
                 box.node(
                     str(node),
                     rf"{node} {structure.opcode(node)}{mark}\n{structure.tensor(node)}",

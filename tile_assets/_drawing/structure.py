@@ -116,7 +116,7 @@ class Structure:
 
     def text(self) -> str:
         """The output, the roots and the call tree. It holds nothing that a user typed."""
-        roots = [node for node, is_root in self.graph.nodes(data="is_root") if is_root]
+        roots = [node for node in self.graph if self.graph.nodes[node]["is_root"]]
         listed = ", ".join(map(str, roots[:_MAX_LISTED])) or "none"
         more = f" and {len(roots) - _MAX_LISTED:,} more" if len(roots) > _MAX_LISTED else ""
         tree = list(self._tree())

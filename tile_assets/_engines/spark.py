@@ -34,7 +34,7 @@ def spark_session(master: str | None, conf: Sequence[str]) -> Iterator[Any]:
     home = os.environ.get("JAVA_HOME")
     if not shutil.which(os.path.join(home, "bin", "java") if home else "java"):
         raise TileAssetsError(
-            f"Spark needs Java 17 or newer, and there is none {'in JAVA_HOME' if home else 'on PATH'}. "
+            f"Spark needs Java 17 or newer, and {'JAVA_HOME' if home else 'PATH'} has none. "
             "Install it, for example with `apt-get install default-jre-headless`."
         )
     from pyspark import SparkContext
@@ -139,7 +139,7 @@ class SparkEngine:
             self._context.cancelJobGroup(group)
             raise TileAssetsError(
                 f"No executor of {self._context.master} answered in {patience:g} s. Check that it "
-                f"has free cores and memory, or wait longer with --spark-conf {_PATIENCE_SETTING}=N."
+                f"has free cores and memory, or wait with --spark-conf {_PATIENCE_SETTING}=N."
             ) from None
 
 

@@ -48,7 +48,7 @@ def _shape(dimensions: list[float]) -> tuple[int, ...]:
 
 def near_configurable(graph: DiGraph, hops: int) -> DiGraph:
     """The configurable nodes, and those within `hops` edges of one in either direction."""
-    kept = frontier = {node for node, flag in graph.nodes(data="is_configurable") if flag}
+    kept = frontier = {node for node in graph if graph.nodes[node]["is_configurable"]}
     for _ in range(min(hops, len(graph))):
         frontier = {other for node in frontier for other in nx.all_neighbors(graph, node)} - kept
         kept.update(frontier)

@@ -1,6 +1,6 @@
 """Column statistics that are taken shard by shard and then merged.
 
-Sums are rounded file by file and then added in double precision twice over, so the result does
+Sums are rounded file by file and then added with twice float64's precision, so the result does
 not depend on how files are grouped into shards.
 """
 
@@ -18,7 +18,7 @@ from tile_assets._schema.graph import Ints
 from tile_assets._schema.tables import feature_names, tables_of
 
 Moments = dict[str, list[float]]
-"""For each column with any value: count, min, max, then sum and sum of squares as two parts each."""
+"""For each column with any value: count, min, max, and the sum and sum of squares in two parts."""
 
 
 def moments(configs: pl.DataFrame, graphs: pl.DataFrame, counts: Ints) -> Moments:
@@ -70,4 +70,4 @@ def _merged(parts: NDArray[np.float64]) -> tuple[object, ...]:
     mean, mean_square = (
         Fraction(math.fsum(parts[:, at : at + 2].ravel())) / count for at in (3, 5)
     )
-    return count, low, high, float(mean), math.sqrt(max(mean_square - mean**2, 0)), False
+    return count, low, high, float(mean), math.sqrt(max(float(mean_square - mean**2), 0)), False

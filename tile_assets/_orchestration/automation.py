@@ -113,7 +113,7 @@ def source_sensor(automation: Automation, jobs: Sequence[object]) -> dg.SensorDe
     def source_changes(
         context: dg.SensorEvaluationContext, warehouse: WarehouseResource
     ) -> dg.SensorResult:
-        """Keeps the file partitions in step with the source, and rebuilds the splits that are stale."""
+        """Keeps the file partitions in step with the source, and rebuilds stale splits."""
         try:
             opened = _usable(warehouse)
         except TileAssetsError as error:
@@ -159,7 +159,7 @@ def file_state_sensor(automation: Automation) -> dg.SensorDefinition:
     def file_partition_states(
         context: dg.SensorEvaluationContext, warehouse: WarehouseResource
     ) -> dg.SensorResult:
-        """Shows each file as current or bad in the partition view, a batch a tick, between builds."""
+        """Marks each file's partition as current or bad, a batch a tick, between builds."""
         try:
             opened = _usable(warehouse)
         except TileAssetsError as error:

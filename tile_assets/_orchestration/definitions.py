@@ -9,7 +9,9 @@ from tile_assets._orchestration.automation import (
     nightly_schedule,
     source_sensor,
 )
+from tile_assets._orchestration.export_assets import FOLLOWER, tfrecord_asset
 from tile_assets._orchestration.file_assets import file_assets
+from tile_assets._orchestration.model_assets import model_assets, submission_asset
 from tile_assets._orchestration.resources import EngineResource, WarehouseResource
 from tile_assets._orchestration.table_assets import table_assets
 from tile_assets._pipeline.stages import STAGES
@@ -41,6 +43,7 @@ def build_definitions(
     for name, collection in COLLECTIONS.items():
         assets.append(file_assets(collection))
         assets += [table_assets(collection, stage, None) for stage in STAGES.values()]
+        assets += [*model_assets(collection, None), tfrecord_asset(collection)]
         tables = dg.define_asset_job(
             job_name(collection),
             dg.AssetSelection.groups(name),
@@ -56,9 +59,9 @@ def build_definitions(
         )
         schedules.append(nightly_schedule(automation, collection, tables))
     return dg.Definitions(
-        assets=assets,
+        assets=[*assets, submission_asset(list(COLLECTIONS.values()), None)],
         jobs=[*table_jobs, *file_jobs],
-        sensors=[source_sensor(automation, table_jobs), file_state_sensor(automation)],
+        sensors=[source_sensor(automation, table_jobs), file_state_sensor(automation), FOLLOWER],
         schedules=schedules,
         resources={
             "warehouse": warehouse or WarehouseResource(),

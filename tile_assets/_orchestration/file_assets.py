@@ -10,7 +10,7 @@ import dagster as dg
 from tile_assets._drawing.charts import markdown_image
 from tile_assets._errors import TileAssetsError
 from tile_assets._orchestration.resources import EngineResource, WarehouseResource
-from tile_assets._orchestration.steps import STEP_POLICIES, key_of, scope_of, working
+from tile_assets._orchestration.steps import RETRIES, SINGLE_RUN, key_of, scope_of, working
 from tile_assets._pipeline.files import converted_records, files_named, validate
 from tile_assets._pipeline.outcome import bad_files_error
 from tile_assets._pipeline.stages import BASE_TABLES, code_version
@@ -63,7 +63,8 @@ def file_assets(collection: Collection) -> dg.AssetsDefinition:
             ),
         ],
         can_subset=True,
-        **STEP_POLICIES,
+        backfill_policy=SINGLE_RUN,
+        retry_policy=RETRIES,
     )
     def refresh(
         context: dg.AssetExecutionContext, warehouse: WarehouseResource, engine: EngineResource

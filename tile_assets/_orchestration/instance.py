@@ -67,7 +67,7 @@ def this_process() -> str:
 
 
 def active_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
-    """The runs at work. One whose command was killed is failed here, to free its place in the queue."""
+    """The runs at work. One whose command was killed is failed here, or it would clog the queue."""
     runs = []
     for run in instance.get_runs(dg.RunsFilter(statuses=_ACTIVE)):
         # A re-execution inherits the tag, but not the process.

@@ -7,6 +7,7 @@ from threading import Thread
 
 import dagster as dg
 
+from tile_assets._orchestration.event_log import kept_connections
 from tile_assets._orchestration.instance import PROCESS_TAG, active_runs, this_process
 
 
@@ -15,6 +16,7 @@ def launch(
     assets: Sequence[dg.AssetsDefinition],
     resources: Mapping[str, object],
     tags: Mapping[str, str],
+    step_config: Mapping[str, object] | None = None,
     *,
     verbose: bool,
 ) -> bool:
@@ -27,13 +29,14 @@ def launch(
 
     def execute() -> None:
         try:
-            result = job.execute_in_process(
-                {"loggers": {"console": console}},
-                instance=instance,
-                raise_on_error=False,
-                tags={**tags, PROCESS_TAG: this_process()},
-                run_id=run_id,
-            )
+            with kept_connections(instance):
+                result = job.execute_in_process(
+                    {"loggers": {"console": console}, "ops": step_config or {}},
+                    instance=instance,
+                    raise_on_error=False,
+                    tags={**tags, PROCESS_TAG: this_process()},
+                    run_id=run_id,
+                )
             succeeded.set_result(result.success)
         except BaseException as error:
             succeeded.set_exception(error)

@@ -81,7 +81,7 @@ def table_value(rows: pl.DataFrame) -> dg.TableMetadataValue:
 def check_result(
     key: dg.AssetCheckKey, findings: Mapping[str, str], severity: dg.AssetCheckSeverity
 ) -> dg.AssetCheckResult:
-    """`findings` says what is wrong with each offending `<split>/<file_id>`, if there is more to say."""
+    """`findings` has each offending `<split>/<file_id>`, with any detail."""
     listed = list(findings)[:LISTED]
     metadata: dict[str, Any] = {
         "offending_files": len(findings),

@@ -17,21 +17,28 @@ class WarehouseResource(dg.ConfigurableResource[Any]):
     """Where the npz files and the tables are, and the settings that shape the tables."""
 
     source: str | None = Field(
-        None,
-        description="The npz files. Null means TILE_ASSETS_SOURCE, the last source, or data/sample.",
+        default=None,
+        description="The npz files. Null means TILE_ASSETS_SOURCE, the last one, or data/sample.",
     )
     out: str | None = Field(
-        None, description="The tables. Null means TILE_ASSETS_OUT or data/tables."
+        default=None, description="The tables. Null means TILE_ASSETS_OUT or data/tables."
     )
-    seed: int | None = Field(None, description=f"Seeds the draw of configs. {_REMEMBERED}, or 0.")
+    seed: int | None = Field(
+        default=None, description=f"Seeds the draw of configs. {_REMEMBERED}, or 0."
+    )
     max_configs: int | None = Field(
-        None, description=f"Configs a file in `training`, 0 for all. {_REMEMBERED}, or 500."
+        default=None, description=f"Configs a file in `training`, 0 for all. {_REMEMBERED}, or 500."
     )
     dedupe: bool | None = Field(
-        None, description=f"Merge identical configs before the draw. {_REMEMBERED}, or false."
+        default=None,
+        description=f"Merge identical configs before the draw. {_REMEMBERED}, or false.",
     )
-    on_bad_file: str | None = Field(None, description=f"`fail` or `skip`. {_REMEMBERED}, or fail.")
-    force: bool = Field(False, description="Rebuild the selected assets even if they are current.")
+    on_bad_file: str | None = Field(
+        default=None, description=f"`fail` or `skip`. {_REMEMBERED}, or fail."
+    )
+    force: bool = Field(
+        default=False, description="Rebuild the selected assets even if they are current."
+    )
 
     def open(self) -> Warehouse:
         return Warehouse.open(
@@ -47,11 +54,13 @@ class WarehouseResource(dg.ConfigurableResource[Any]):
 class EngineResource(dg.ConfigurableResource[Any]):
     """Where shards are worked on: this machine, or a Spark cluster."""
 
-    engine: str = Field("local", description="`local` or `spark`.")
-    workers: int | None = Field(None, description="Shards at once, locally. Null means the cores.")
-    memory: str | None = Field(None, description="A budget for those shards, such as 2GB.")
-    master: str | None = Field(None, description="The Spark master's URL.")
-    spark_conf: list[str] = Field([], description="Spark settings, each as KEY=VALUE.")
+    engine: str = Field(default="local", description="`local` or `spark`.")
+    workers: int | None = Field(
+        default=None, description="Shards at once, locally. Null means the cores."
+    )
+    memory: str | None = Field(default=None, description="A budget for those shards, such as 2GB.")
+    master: str | None = Field(default=None, description="The Spark master's URL.")
+    spark_conf: list[str] = Field(default=[], description="Spark settings, each as KEY=VALUE.")
 
     def open(self) -> AbstractContextManager[Engine]:
         return open_engine(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import dagster as dg
 
@@ -17,10 +17,8 @@ from tile_assets._pipeline.warehouse import Warehouse
 from tile_assets._schema.collections import SPLITS, Collection
 
 SPLIT_PARTITIONS = dg.StaticPartitionsDefinition(list(SPLITS))
-STEP_POLICIES: dict[str, Any] = {
-    "backfill_policy": dg.BackfillPolicy.single_run(),
-    "retry_policy": dg.RetryPolicy(max_retries=3, delay=1, backoff=dg.Backoff.EXPONENTIAL),
-}
+RETRIES = dg.RetryPolicy(max_retries=3, delay=1, backoff=dg.Backoff.EXPONENTIAL)
+SINGLE_RUN = dg.BackfillPolicy.single_run()
 SETTLE_TAG = "tile_assets/settle_seconds"
 """Marks a run that automation asked for, and says how long a file must have been still."""
 
@@ -99,7 +97,7 @@ def working(
             message = str(error)
         elif isinstance(error, OSError):
             message = f"{error}. Finished shards are kept, so fix that and build again."
-            if error.errno not in _LASTING and context.retry_number < 3:
+            if error.errno not in _LASTING and context.retry_number < RETRIES.max_retries:
                 Log(context, audience).note(f"Trying again after: {error}")
                 raise
         else:

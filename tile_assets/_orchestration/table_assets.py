@@ -8,9 +8,10 @@ from tile_assets._errors import name_some
 from tile_assets._orchestration import metadata
 from tile_assets._orchestration.resources import EngineResource, WarehouseResource
 from tile_assets._orchestration.steps import (
+    RETRIES,
     SETTLE_TAG,
+    SINGLE_RUN,
     SPLIT_PARTITIONS,
-    STEP_POLICIES,
     Audience,
     key_of,
     scope_of,
@@ -38,7 +39,8 @@ def table_assets(
         specs=[_spec(collection, stage, table, documented=audience is None) for table in tables],
         check_specs=[spec for table in tables for spec in _check_specs(collection, table)],
         can_subset=True,
-        **STEP_POLICIES,
+        backfill_policy=SINGLE_RUN,
+        retry_policy=RETRIES,
     )
     def refresh(
         context: dg.AssetExecutionContext, warehouse: WarehouseResource, engine: EngineResource

@@ -172,7 +172,7 @@ class _Planner:
 
         resigned = {
             name: plan.current[name]
-            if name in plan.current and plan.current[name].hash == file.hash
+            if name in plan.current and plan.current[name].same_as(file)
             else file
             for name, file in published.items()
         }
@@ -191,6 +191,7 @@ class _Planner:
     def _changes(
         self, members: list[str], published: Mapping[str, FileRecord]
     ) -> list[tuple[str, str]]:
+        skipping = self.settings.on_bad_file == "skip"
         changes = [
             (REMOVED, name) for name in published if name not in self.files and self._chosen(name)
         ]
@@ -200,9 +201,8 @@ class _Planner:
             now, then = self.result.current.get(name), published.get(name)
             if now is None or (self.scope.force and now.error):
                 changes.append((CHANGED if then else ADDED, name))
-            elif now.error and self.settings.on_bad_file == "skip":
-                if not then or (then.hash, then.error) != (now.hash, now.error):
-                    changes.append((SKIPPED, name))
+            elif now.error and skipping and not (then and then.same_as(now)):
+                changes.append((SKIPPED, name))
         return changes
 
     def _task(
@@ -227,7 +227,7 @@ class _Planner:
 
         def reads(name: str) -> bool:
             known = self.result.current.get(name)
-            if known and name in published and known.hash == published[name].hash:
+            if known and name in published and known.same_as(published[name]):
                 return True  # As good as carrying its rows over, and possible in more cases.
             needed = lost_track or (name in published and not usable)
             return self._settled(name) and (self._chosen(name) or needed)

@@ -21,7 +21,7 @@ _ONLY_SHARD = _SINGLE.shard_of("")
 def standing_plans(
     output: Output, collection: Collection, split: str, stages: Sequence[Stage], settings: Settings
 ) -> dict[str, Plan[Any]]:
-    """Whether the stages, from the base on, are sound as they stand. The source is not consulted."""
+    """Whether the stages, from the base on, are sound as they stand, whatever the source has."""
     kind, record = collection.kind, output.split_record(collection.name, split)
     sharding = record.sharding if record else _SINGLE
     ledger = Ledger(output, collection.name, split, BASE_TABLES.tables(kind), sharding.id)

@@ -336,7 +336,8 @@ def table_named(name: str, kind: Kind) -> Table:
     tables = tables_of(kind)
     if name not in tables:
         raise TileAssetsError(
-            f"There is no table {name!r}.{suggest(name, tables)} The tables are {', '.join(tables)}."
+            f"There is no table {name!r}.{suggest(name, tables)} "
+            f"The tables are {', '.join(tables)}."
         )
     return tables[name]
 

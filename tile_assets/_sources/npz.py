@@ -156,7 +156,7 @@ def _inflated(key: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
             while not inflater.eof and (data := inflater.decompress(block, _BLOCK)):
                 yield data
                 block = inflater.unconsumed_tail
-    except isal_zlib.error as error:
+    except isal_zlib.error as error:  # type: ignore[misc]
         raise BadFileError(f"{key} is damaged: it cannot be inflated") from error
     if not inflater.eof:
         raise BadFileError(f"{key} is damaged: its compressed data ends early")

@@ -55,6 +55,9 @@ class FileRecord(NamedTuple):
     unconventional: bool = False
     implausible: bool = False
 
+    def same_as(self, other: "FileRecord") -> bool:
+        return (self.hash, self.error) == (other.hash, other.error)
+
 
 class PartRecord(NamedTuple):
     name: str

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export DAGSTER_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint ui bench extras docs
+
+demo: .venv/.runtime  ## Build the synthetic sample into data/tables
+	$(BIN)/tile-assets build --source data/sample
+
+ui: .venv/.runtime  ## Start Dagster's UI and daemon
+	$(BIN)/tile-assets ui
+
+test: .venv/.dev  ## Run the tests. Those that lack an extra or a program skip
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+extras: .venv/.extras  ## Install LightGBM, PySpark, TensorFlow and PyTorch
+
+bench: .venv/.bench  ## Measure. ARGS="--help" lists the choices
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/.runtime  ## Write the table reference from the schema
+	$(BIN)/python -m tile_assets._schema.reference > docs/tables.md
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tile-assets needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+TARGET_runtime := .
+TARGET_dev := .[dev]
+TARGET_extras := .[dev,model,spark,tensorflow,torch]
+TARGET_bench := .[bench,tensorflow]
+
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '$(TARGET_$*)'
+	@touch $@

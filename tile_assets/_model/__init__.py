@@ -1,0 +1,1 @@
+"""The baseline ranker, its predictions and the submission."""

@@ -1,0 +1,75 @@
+"""A LightGBM ranker, trained on the train split of `training` and on nothing else."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tile_assets._engines.local import available_cores
+from tile_assets._errors import TileAssetsError, import_extra
+from tile_assets._schema.collections import Collection, Kind
+from tile_assets._store.output import Output
+from tile_assets._store.parquet import read_part, scan_parts
+
+_GRADES = 31
+_ROUNDS = 200
+_LARGEST_GROUP = 10_000  # LightGBM's limit.
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def matrix(rows: pl.DataFrame, features: Sequence[str]) -> NDArray[np.float32]:
+    values = rows.select(pl.col(features).cast(pl.Float32)).to_numpy(order="c", writable=True)
+    return values.clip(-_FLOAT32_MAX, _FLOAT32_MAX, out=values)
+
+
+def _relevance(kind: Kind) -> pl.Expr:
+    """Tile is scored on finding the fastest configs, and layout on the whole order."""
+    label = pl.col("label")
+    merit = label.min() / label if kind == "tile" else 1 - (label.rank() - 1) / pl.len()
+    return (merit * _GRADES).round().over("file_id").alias("relevance")
+
+
+def fit(output: Output, collection: Collection, seed: int) -> Any:
+    lightgbm = import_extra("lightgbm", "model")
+    stats = scan_parts(output.table_files(collection.name, "column_stats", "train")).collect()
+    features = stats.filter(~pl.col("is_constant"), pl.col("column") != "label")["column"].to_list()
+    matrices: list[NDArray[np.float32]] = []
+    grades, groups = [], []
+    for path in output.table_files(collection.name, "training", "train"):
+        rows = read_part(path, ["file_id", "label", *features]).drop_nulls("label")
+        if len(rows) and features:
+            # Shuffled within each graph, since LambdaRank breaks ties by position.
+            order = np.random.default_rng([seed % 2**32, len(matrices)]).random(len(rows))
+            rows = rows.sort("file_id", pl.Series(order))
+            matrices.append(matrix(rows, features))
+            grades.append(rows.select(_relevance(collection.kind)).to_numpy().ravel())
+            for count in rows["file_id"].rle().struct.field("len"):
+                groups += [
+                    min(_LARGEST_GROUP, count - at) for at in range(0, count, _LARGEST_GROUP)
+                ]
+    if not matrices:
+        raise TileAssetsError(
+            f"{collection.name} train has no labelled rows that differ, so there is nothing to "
+            "learn from. Build from files with real runtimes."
+        )
+    parameters = {
+        "objective": "lambdarank",
+        "label_gain": list(range(_GRADES + 1)),
+        "lambdarank_truncation_level": 30 if collection.kind == "tile" else 500,
+        "learning_rate": 0.1,
+        "num_leaves": 31,
+        "max_bin": 63,
+        "feature_fraction": 0.9,
+        "seed": seed % 2**31,
+        "deterministic": True,
+        "force_col_wise": True,
+        "num_threads": available_cores(),
+        "verbosity": -1,
+        "feature_pre_filter": False,
+    }
+    data = lightgbm.Dataset(
+        matrices, np.concatenate(grades), group=groups, feature_name=features, params=parameters
+    )
+    return lightgbm.train(parameters, data, _ROUNDS)

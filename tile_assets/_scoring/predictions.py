@@ -1,0 +1,167 @@
+"""Reading anyone's predictions: a submission, or a table of predicted costs."""
+
+import re
+from pathlib import Path
+
+import polars as pl
+
+from tile_assets._errors import TileAssetsError, name_some
+from tile_assets._schema.collections import COLLECTIONS
+from tile_assets._scoring.spreadsheet import Sheet, numbers, plain_name, read_sheet
+
+_SUBMISSION = ("ID", "TopConfigs")
+_TABLE = ("file_id", "config_id", "prediction")
+_SCHEMA = {
+    "collection": pl.String,
+    "file_id": pl.String,
+    "config_id": pl.Int64,
+    "prediction": pl.Float64,
+}
+
+
+def read_predictions(path: Path) -> pl.DataFrame:
+    """`collection` (null where the file does not say), `file_id`, `config_id` and `prediction`."""
+    if not path.exists():
+        raise TileAssetsError(f"There is no file {path}. Give the path of a CSV or Parquet file.")
+    rows = _from_parquet(path) if _is_parquet(path) else _from_csv(path)
+    if rows is None:
+        raise TileAssetsError(
+            f"{path} lacks the columns of predictions. It needs {' and '.join(_SUBMISSION)}, "
+            f"or {', '.join(_TABLE)}."
+        )
+    if rows.is_empty():
+        raise TileAssetsError(f"{path} has a header and no rows. Add the predictions.")
+    return _validated(path, rows)
+
+
+def _is_parquet(path: Path) -> bool:
+    if path.is_dir():
+        return True
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+def _from_parquet(path: Path) -> pl.DataFrame | None:
+    paths = sorted(path.rglob("[!_.]*.parquet")) if path.is_dir() else [path]
+    if not paths:
+        raise TileAssetsError(
+            f"The folder {path} holds no Parquet file. Name a CSV or Parquet file."
+        )
+    try:
+        rows = pl.scan_parquet(paths, glob=False)
+        names = {plain_name(name): name for name in rows.collect_schema()}
+        if not all(plain_name(name) in names for name in _TABLE):
+            return None
+        wanted = {name: names.get(plain_name(name)) for name in _SCHEMA}
+        return rows.select(
+            (pl.col(found) if found else pl.lit(None))
+            .cast(pl.Float64 if name in _TABLE[1:] else pl.String, strict=False)
+            .alias(name)
+            for name, found in wanted.items()
+        ).collect()
+    except pl.exceptions.PolarsError as error:
+        raise TileAssetsError(
+            f"{path} cannot be read as Parquet: {error}. Write it again."
+        ) from None
+
+
+def _from_csv(path: Path) -> pl.DataFrame | None:
+    sheet = read_sheet(path, (_SUBMISSION, _TABLE))
+    if sheet is None:
+        return None
+    for name in (*_SUBMISSION, *_TABLE):
+        if sheet.header.count(plain_name(name)) > 1:
+            raise TileAssetsError(f"{path} has two columns called {name}. Remove one.")
+    return _submission(path, sheet) if "topconfigs" in sheet.header else _table(path, sheet)
+
+
+def _table(path: Path, sheet: Sheet) -> pl.DataFrame:
+    for line, row in zip(sheet.lines, sheet.rows, strict=True):
+        if any(row[len(sheet.header) :]):
+            raise TileAssetsError(
+                f"{path}, line {line} has more cells than the header. "
+                "Quote any number that has a comma, or write it with a decimal point."
+            )
+    columns = {"collection": pl.repeat(None, len(sheet.rows), dtype=pl.String, eager=True)}
+    for name in _SCHEMA:
+        if plain_name(name) in sheet.header:
+            index = sheet.header.index(plain_name(name))
+            columns[name] = pl.Series([row[index] for row in sheet.rows], dtype=pl.String)
+    # Beside plain ids, 1.000 is a thousand and not a one with decimals.
+    if columns["config_id"].str.contains(r"^\d+$").any():
+        columns["config_id"] = columns["config_id"].str.replace(
+            r"^([1-9]\d{0,2})[.,](\d{3})$", "$1$2"
+        )
+    for name in _TABLE[1:]:
+        texts = columns[name]
+        try:
+            columns[name] = numbers(texts, sheet.delimiter)
+        except ValueError as error:
+            raise TileAssetsError(
+                f"{path}: the comma in {name} {error} could mark decimals or thousands. "
+                "Save the numbers with a decimal point and no grouping."
+            ) from None
+        for row in columns[name].is_null().arg_true():
+            raise TileAssetsError(
+                f"{path}, line {sheet.lines[row]}: the {name} of {columns['file_id'][row]} is "
+                f"{texts[row]!r}, which is not a number. Give every row one."
+            )
+    return pl.DataFrame(columns)
+
+
+def _submission(path: Path, sheet: Sheet) -> pl.DataFrame:
+    at_id, at_configs = (sheet.header.index(plain_name(name)) for name in _SUBMISSION)
+    rows: list[tuple[str, str, int, int]] = []
+    for line, row in zip(sheet.lines, sheet.rows, strict=True):
+        name, where = row[at_id], f"{path}, line {line}"
+        found = [c for c in COLLECTIONS.values() if name.lower().startswith(c.submission_prefix)]
+        if not found:
+            raise TileAssetsError(
+                f"{where}: the ID {name!r} names no collection. Start it with one of "
+                f"{', '.join(c.submission_prefix for c in COLLECTIONS.values())}"
+            )
+        # Where semicolons also part the columns, an unquoted list spills into further cells.
+        end = at_configs + 1 if any(sheet.header[at_configs + 1 :]) else None
+        configs = re.findall(r"[^;\s]+", ";".join(row[at_configs:end]))
+        if not configs or not all(
+            re.fullmatch(r"\d{1,9}(\.0+)?", config, re.ASCII) for config in configs
+        ):
+            raise TileAssetsError(
+                f"{where}: TopConfigs of {name} is {';'.join(configs)[:60]!r}. "
+                "Give config ids joined by semicolons, best first."
+            )
+        file_id = name[len(found[0].submission_prefix) :]
+        rows += [
+            (found[0].name, file_id, int(float(config)), rank)
+            for rank, config in enumerate(configs)
+        ]
+        rows.append((found[0].name, file_id, -1, -1))  # Marks the line, to find repeated graphs.
+    frame = pl.DataFrame(rows, _SCHEMA, orient="row")
+    lines = frame.filter(pl.col("config_id") < 0)
+    if len(repeated := lines.filter(lines.is_duplicated())["file_id"].unique(maintain_order=True)):
+        raise TileAssetsError(f"{path} has several lines for {name_some(repeated)}. Keep one each.")
+    return frame.filter(pl.col("config_id") >= 0)
+
+
+def _validated(path: Path, rows: pl.DataFrame) -> pl.DataFrame:
+    config, prediction = pl.col("config_id"), pl.col("prediction")
+    faults = {
+        "no file_id": pl.col("file_id").fill_null("") == "",
+        "a config_id that is not a whole number": (
+            config != config.cast(pl.Int64, strict=False)
+        ).fill_null(True),
+        "NaN or no prediction": prediction.is_nan().fill_null(True),
+    }
+    for fault, test in faults.items():
+        if len(wrong := rows.filter(test)):
+            cases = wrong.select(
+                pl.format(
+                    "{} config {}",
+                    pl.col("file_id").fill_null(""),
+                    config.cast(pl.String).str.strip_suffix(".0").fill_null("?"),
+                )
+            )
+            raise TileAssetsError(
+                f"{path} has {fault} for {name_some(cases.to_series())}. Fix those rows."
+            )
+    return rows.with_columns(config.cast(pl.Int64), pl.col("collection").str.to_lowercase())
