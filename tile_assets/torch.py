@@ -25,23 +25,24 @@ class _SharedStart:
     def __init__(self) -> None:
         self._position = torch.zeros(len(astuple(Position())), dtype=torch.int64).share_memory_()
         self._claimed = torch.zeros(_MOST_WORKERS, dtype=torch.bool).share_memory_()
-        self.counted = False
 
     def publish(self, position: Position) -> None:
         self._position[:] = torch.tensor(astuple(position))
         self._claimed[:] = False
-        self.counted = False
+
+    def position(self) -> Position:
+        return Position(*self._position.tolist())
 
     def claim(self, worker: int, workers: int) -> Position:
         """A loaded state holds for one pass, and the next is a whole epoch again."""
-        position = Position(*self._position.tolist())
+        position = self.position()
         if self._claimed[worker]:
             return Position(position.epoch)
         self._claimed[worker::workers] = True
         return position
 
     def check_counted(self) -> None:
-        if self._claimed.any() and not self.counted:
+        if self._claimed.any():
             raise TileAssetsError(
                 "The workers of a plain DataLoader are reading these batches, so it is unknown "
                 "how many have been used. Use tile_assets.torch.BatchLoader, which counts them."
@@ -62,6 +63,7 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
             batches._mirror = _SharedStart()
             batches._mirror.publish(batches._start)
         self._shared = batches._mirror
+        self._is_counted = False
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -70,7 +72,10 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         worker = torch.utils.data.get_worker_info()
         if worker is None:
             return map(_tensors, self.batches)
-        start = self._shared.claim(worker.id, worker.num_workers)
+        shared = self._shared
+        start = (
+            shared.position() if self._is_counted else shared.claim(worker.id, worker.num_workers)
+        )
         return self._share(start, worker.id, worker.num_workers)
 
     def set_epoch(self, epoch: int) -> None:
@@ -96,17 +101,16 @@ class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             raise TileAssetsError("BatchLoader cannot resume with in_order=False. Leave it out.")
         super().__init__(BatchDataset(batches), batch_size=None, **options)
         self.batches = batches
+        self.dataset._is_counted = True
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if not self.num_workers:
-            yield from super().__iter__()
-            return
-        batches, shared = self.batches, self.dataset._shared
-        start = batches._start
-        start.remaining(len(batches), 0, self.num_workers)
-        shared.publish(start)
-        shared.counted = True
-        yield from batches._counted(start, super().__iter__(), self.num_workers)
+            in_process: Iterator[dict[str, Any]] = super().__iter__()
+            return in_process
+        start = self.batches._start
+        start.check_workers(len(self.batches), self.num_workers)
+        self.batches._move(start)
+        return self.batches._counted(start, super().__iter__(), self.num_workers)
 
     def set_epoch(self, epoch: int) -> None:
         self.batches.set_epoch(epoch)

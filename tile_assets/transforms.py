@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tile_assets._errors import TileAssetsError
-from tile_assets._loading.casting import limits
+from tile_assets._loading.casting import assign, limits
 
 __all__ = ["BlockReduce", "Invert", "MinMax", "SignedLog", "Standardize", "Threshold"]
 
@@ -50,7 +50,11 @@ class _Scaling:
                 f"{type(self).__name__} has statistics of the shape {self._origin.shape}, and a "
                 f"row has the shape {values.shape[1:]}. Give one number, or one for each column."
             ) from None
-        return result.astype(result_type, copy=False)
+        if working == result_type:
+            return result
+        narrowed = np.empty(result.shape, result_type)
+        assign(result, narrowed, f"The result of {type(self).__name__}")
+        return narrowed
 
 
 class MinMax(_Scaling):

@@ -93,3 +93,9 @@ def test_a_damaged_page_is_named(tmp_path):
 def test_a_path_without_data_is_refused(tmp_path, name):
     with pytest.raises(TileAssetsError, match="no Parquet file at"):
         Batches(tmp_path / name)
+
+
+@pytest.mark.parametrize("path", [None, pl.DataFrame({"a": [1]})])
+def test_what_is_not_a_path_is_refused(path):
+    with pytest.raises(TileAssetsError, match="reads paths"):
+        Batches(path)

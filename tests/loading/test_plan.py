@@ -103,6 +103,13 @@ def test_a_rank_touches_little_more_than_its_share_of_row_groups(world):
         assert len({row // 100 for row in flat(planned(plan, rank))}) <= 140 / world + 1
 
 
+@pytest.mark.parametrize(("group", "excess"), [(20, 1.05), (7, 1.4)], ids=["aligned", "across"])
+def test_a_rank_touches_little_more_than_its_share_with_groups(group, excess):
+    packs = Packs(edges([1000] * 280), 128, 4, edges([group] * (280_000 // group)))
+    rows = flat(planned(Plan(packs, 4, 20_000, 0), 1))
+    assert len({row // 1000 for row in rows}) <= 70 * excess
+
+
 @pytest.mark.parametrize("window", [64, 500, 3000])
 def test_a_window_stays_within_its_rows(window):
     plan = Plan(Rows(edges([10_000, 3, 700, 700]), 32, 1, False), 1, window, 0)

@@ -26,6 +26,14 @@ def test_training_gives_features_and_label_and_nothing_that_leaks(sample_out, co
     assert_array_equal(joined(batches, "y"), expected[:, -1], strict=True)
 
 
+@pytest.mark.parametrize("collection", ["tile_xla", "layout_nlp_random"])
+@pytest.mark.parametrize("table", ["node", "edge", "config"])
+def test_other_tables_load_with_no_options(sample_out, table, collection):
+    files = str(sample_out / collection / table / "split=train" / "*.parquet")
+    found = joined(Batches.from_table(table, collection=collection, out=sample_out), "file_id")
+    assert sorted(found) == sorted(duckdb.read_parquet(files).fetchnumpy()["file_id"])
+
+
 def test_placeholder_labels_are_nan(sample_out):
     assert np.isnan(joined(Batches.from_table(split="test", out=sample_out), "y")).all()
 

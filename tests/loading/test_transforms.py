@@ -79,6 +79,8 @@ def test_scaling_lets_large_values_into_float16(load):
     assert_array_equal(found, np.array([[0.05, 0], [1, 1]], np.float16), strict=True)
     with pytest.raises(TileAssetsError, match=r"column 'big' holds .* overflow float16"):
         load(["small", "big"], MinMax(0, 10), "float16")
+    with pytest.raises(TileAssetsError, match=r"MinMax holds .* overflow float16"):
+        load(["small"], [Invert(), MinMax(0, 1e-3)], "float16")
 
 
 @pytest.mark.parametrize(

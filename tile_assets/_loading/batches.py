@@ -166,7 +166,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         """The epoch from its start, or once from where `load_state_dict` left it."""
-        start = self._start
+        start = self._position = self._start
         return self._counted(start, self._read(start.epoch, start.remaining(len(self))), 1)
 
     def set_epoch(self, epoch: int) -> None:

@@ -148,8 +148,9 @@ class Catalog:
             if field := file.fields.get(name):
                 if field.leaf is None:
                     raise TileAssetsError(
-                        f"Column {name!r} of {file.path} is a struct, a map, or one of several "
-                        "with that name. Leave it out of columns, or write it as plain columns."
+                        f"Column {name!r} of {file.path} is {field.type}. A struct, a map, a list "
+                        "view or a repeated name cannot be read. Leave it out of columns, or "
+                        "write it as plain columns."
                     )
                 types[field.type] = file.path
             elif name in file.keys:

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -20,7 +20,12 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 def find_files(path: Location | Sequence[Location]) -> dict[Path, FolderKeys]:
     """Each file once, in a fixed order, with the `key=value` folders on the way to it."""
     found: dict[Path, tuple[Path, FolderKeys]] = {}
-    for location in [path] if isinstance(path, str | os.PathLike) else path:
+    for location in [path] if isinstance(path, str) or not isinstance(path, Iterable) else path:
+        if not isinstance(location, str | os.PathLike):
+            raise TileAssetsError(
+                f"Batches reads paths, and got a {type(path).__name__} that is not made of them. "
+                "Write the data as Parquet, and pass a file, folder or glob."
+            )
         text = os.path.expanduser(location)
         if re.match(r"\w+://", text):
             raise TileAssetsError(f"{text} is a URL. Mount or copy the files, and pass their path.")

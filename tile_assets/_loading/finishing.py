@@ -118,7 +118,7 @@ class Finisher:
             values = values.reshape(len(values), *row.shape)
         if name in self._axes:
             axes, count = self._axes[name], values.ndim - 1
-            if sorted(axes) != list(range(count)):
+            if np.ndim(axes) != 1 or sorted(axes) != list(range(count)):
                 raise TileAssetsError(
                     f"axes {axes} for {name!r} is not an order of {tuple(range(count))}. "
                     "Number the axes of one row, without the batch axis."

@@ -70,7 +70,7 @@ Output = Dense | Loose
 
 
 def name_outputs(columns: Columns) -> dict[str, str | list[str]]:
-    if isinstance(columns, str):
+    if isinstance(columns, str) or not isinstance(columns, Iterable):
         columns = [columns]
     pairs = columns.items() if isinstance(columns, Mapping) else ((name, name) for name in columns)
     named: dict[str, str | list[str]] = {}
@@ -80,6 +80,11 @@ def name_outputs(columns: Columns) -> dict[str, str | list[str]]:
             raise TileAssetsError(
                 f"columns has {names!r} for the output {output!r}. Pass a list of column names, "
                 'or a mapping such as {"x": ["a", "b"], "y": "label"}.'
+            )
+        if isinstance(names, set | frozenset):
+            raise TileAssetsError(
+                f"The columns of {output!r} are a set, whose order differs from run to run. "
+                "Pass a list."
             )
         named[output] = names if isinstance(names, str) else listed
     if not named:

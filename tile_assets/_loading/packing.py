@@ -2,17 +2,17 @@
 
 import bisect
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 Packing = list[list[int]]
 
 
-def pack_in_order(sizes: Sequence[int], capacity: int) -> Packing:
-    """Neighbours stay together."""
+def pack_in_order(sizes: Sequence[int], capacity: int, breaks: Container[int]) -> Packing:
+    """Neighbours stay together, but each group in `breaks` starts a batch."""
     batches: Packing = []
     room = 0
     for group, size in enumerate(sizes):
-        if size > room:
+        if size > room or group in breaks:
             batches.append([])
             room = capacity
         batches[-1].append(group)

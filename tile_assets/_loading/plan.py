@@ -5,6 +5,7 @@ is cut into pools of several row groups, which are decoded together. A pool is o
 rows that are in memory at once, or is dealt out to several. A window is shuffled into batches.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -84,7 +85,8 @@ class Plan:
         rows = self.units.row_edges(share, step_edges)
         ends = np.searchsorted(step_edges, np.cumsum(share.sizes))
         end_rows = rows[ends]
-        fewest = 1 if self.seed is None else _MIXED_ROW_GROUPS
+        mixed = math.ceil(_MIXED_ROW_GROUPS / self.units.row_groups_a_block)
+        fewest = 1 if self.seed is None else mixed
         edges = [0]
         while edges[-1] < self.steps:
             done = int(np.searchsorted(ends, edges[-1], "right"))

@@ -20,7 +20,6 @@ class Position:
     taken: int = 0
 
     def after(self, steps: int, workers: int) -> "Position":
-        self._check(workers)
         if workers == 1:
             return Position(self.epoch, self.step + steps)
         return Position(self.epoch, self.step, workers, self.taken + steps)
@@ -29,15 +28,15 @@ class Position:
         """A worker's steps. They are consecutive, so that workers read different rows."""
         if self.step + self.taken >= total:
             return range(0)
-        self._check(workers)
+        self.check_workers(total, workers)
         # A DataLoader asks worker 0 first, so it takes over from the one whose turn it was.
         done, lane = divmod(self.taken + worker, workers)
         size, longer = divmod(total - self.step, workers)
         start = self.step + lane * size + min(lane, longer)
         return range(start + done, start + size + (lane < longer))
 
-    def _check(self, workers: int) -> None:
-        if self.taken and workers != self.workers:
+    def check_workers(self, total: int, workers: int) -> None:
+        if 0 < self.taken < total - self.step and workers != self.workers:
             raise TileAssetsError(
                 f"The state was saved from a DataLoader with {self.workers} workers. "
                 f"Finish its epoch with num_workers={self.workers}."

@@ -31,7 +31,7 @@ def table_arguments(
 ) -> Iterator[tuple[list[Path], dict[str, Any]]]:
     """The files and the options for `Batches`. No build replaces the files meanwhile."""
     kind = collection_named(collection).kind
-    table_named(table, kind)
+    schema = table_named(table, kind).schema
     if len(splits_named(split)) > 1:
         raise TileAssetsError("split is None. Name one: train, valid or test.")
     if scale is not None and scale not in _SCALINGS:
@@ -45,6 +45,9 @@ def table_arguments(
     filled, features = dict(options), feature_names(kind)
     if table == "training" and filled.get("columns") is None:
         filled["columns"] = {"x": features, "y": "label"}
+    if "layout_index" in schema and filled.get("columns") is None:
+        # It is null for most nodes.
+        filled.setdefault("dtype", {"layout_index": "float32"})
     output = Output.at(out)
     tables, splits = (
         ([table, "column_stats"], {split, "train"}) if needs_stats else ([table], {split})
@@ -68,7 +71,12 @@ def _feature_stats(output: Output, collection: str, features: set[str]) -> _Stat
     for path in output.table_files(collection, "column_stats", "train"):
         with pq.ParquetFile(path) as file:
             stats |= {row["column"]: row for row in file.read(use_threads=False).to_pylist()}
-    return {name: row for name, row in stats.items() if name in features}
+    # Rounding can leave a constant column a trace of spread, which scaling would blow up.
+    return {
+        name: row | {"std": 0} if row["is_constant"] else row
+        for name, row in stats.items()
+        if name in features
+    }
 
 
 def _without_constants(

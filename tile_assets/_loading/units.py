@@ -12,6 +12,10 @@ from tile_assets._loading.ranges import Ints, Ranges, edges_of
 
 Random = np.random.RandomState
 
+# A row group that has room for fewer batches is not worth a short batch at its end.
+_BATCHES_A_BREAK = 4
+_MOST_ROW_GROUPS_A_BLOCK = 3
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -21,6 +25,10 @@ class Step:
 
 
 class Rows:
+    """`blocks` are the stretches of units that are shuffled whole: here, the row groups."""
+
+    row_groups_a_block = 1.0
+
     def __init__(self, row_groups: Ints, batch_size: int, world_size: int, drop_last: bool) -> None:
         self.count = int(row_groups[-1])
         self.blocks = Ranges.between(row_groups)
@@ -65,7 +73,7 @@ class Packs:
         self._batch_size = batch_size
         sizes = self._groups.sizes.tolist()
         most = len(sizes) // world_size * world_size
-        packs = pack_in_order(sizes, batch_size)
+        packs = pack_in_order(sizes, batch_size, _breaks(row_groups, groups, batch_size))
         if len(packs) > most:
             by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
             tries = (pack_tightly(sizes, batch_size, order) for order in (by_size, by_size[::-1]))
@@ -85,8 +93,9 @@ class Packs:
         self._packs = Ranges.between(member_edges)
         self._pack_rows = np.diff(edges_of(self._groups.sizes[self._members])[member_edges])
         first_rows = self._groups.starts[self._members[self._packs.starts]]
-        block_edges = np.searchsorted(np.maximum.accumulate(first_rows), row_groups)
-        self.blocks = Ranges.between(np.unique(block_edges))
+        self.blocks = _blocks(row_groups, np.maximum.accumulate(first_rows))
+        joined = (len(row_groups) - 1) / max(1, len(self.blocks.starts))
+        self.row_groups_a_block = min(max(1, joined), _MOST_ROW_GROUPS_A_BLOCK)
 
     def step_edges(self, share: int) -> Ints:
         return np.arange(share + 1)
@@ -122,3 +131,26 @@ class Packs:
             if len(batches) <= count:
                 return split_up(batches, count)
         return None
+
+
+def _breaks(row_groups: Ints, groups: Ints, batch_size: int) -> set[int]:
+    """The groups that start a row group, and so had best start a pack."""
+    rows, _, numbers = np.intersect1d(row_groups, groups, assume_unique=True, return_indices=True)
+    breaks, last = set(), 0
+    for row, number in zip(rows.tolist(), numbers.tolist(), strict=True):
+        if row - last >= _BATCHES_A_BREAK * batch_size:
+            breaks.add(number)
+            last = row
+    return breaks
+
+
+def _blocks(row_groups: Ints, first_rows: Ints) -> Ranges:
+    """A pack that lies across two row groups has both decoded, so those are kept together."""
+    packs = np.searchsorted(first_rows, row_groups).tolist()
+    clean = np.isin(row_groups, first_rows)
+    edges, last = {0, len(first_rows)}, 0
+    for index, pack in enumerate(packs):
+        if clean[index] or index - last == _MOST_ROW_GROUPS_A_BLOCK:
+            edges.add(pack)
+            last = index
+    return Ranges.between(np.array(sorted(edges)))
