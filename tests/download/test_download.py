@@ -122,7 +122,7 @@ def test_a_dropped_connection_resumes_with_a_range(server, download, raw):
         {"shift": -1000},
         {"shift": 1000},
         {"most": 100_000},
-        {"gzip": True, "ignores_range": True},
+        {"gzip": True},
     ],
     ids=str,
 )
@@ -203,6 +203,21 @@ def test_a_killed_download_leaves_no_npz_and_the_next_run_resumes(server, downlo
     assert found(raw) == {}
     download()
     assert server.requests[-1] == (TRAIN, f"bytes={CUT}-")
+    assert found(raw) == members()
+
+
+def test_two_runs_at_once_fetch_an_archive_once(server, raw):
+    server.faults.append({"stall": True, "no_length": True})
+    command = [sys.executable, "-m", "tile_assets", "download", "--base-url", server.url]
+    command += ["--to", raw, "--split", "train"]
+    with subprocess.Popen(command) as first:
+        while first.poll() is None and not server.requests:
+            time.sleep(0.02)
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as second:
+            said = second.stderr.readline()
+            server.release.set()
+    assert "waiting for another download" in said
+    assert (first.returncode, second.returncode, len(server.requests)) == (0, 0, 1)
     assert found(raw) == members()
 
 

@@ -103,6 +103,7 @@ def test_a_record_is_a_training_row(sample_out, exported, collection, split):
     assert [s["records"] for s in description["shards"]] == [700] * full + [rest] * bool(rest)
     names = list(training(sample_out, collection, split)[0])[3:]
     assert description["features"]["features"]["names"] == names
+    assert description["source"]["synthetic"] is True
     assert "null is stored as NaN" in description["features"]["label"]["note"]
 
 

@@ -97,9 +97,12 @@ def export(
                     progress=partial(_advance, bar),
                 )
             click.echo(f"{name}: {_summary(written)}")
+    click.echo()
+    if output.is_synthetic:
+        click.echo("These records come from the synthetic sample, not from TpuGraphs.")
     if records == "rows":
-        click.echo("\n`features` is rounded to float32.", nl=False)
-    click.echo("\n`label` is stored as float32 and also exactly. A null label is NaN.")
+        click.echo("`features` is rounded to float32.")
+    click.echo("`label` is stored as float32 and also exactly. A null label is NaN.")
     click.echo(
         f"Read it with tile_assets.tfrecord.dataset({str(to)!r}, "
         f"collection={chosen[0][0]!r}, split={chosen[0][1]!r})"

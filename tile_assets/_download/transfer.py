@@ -152,9 +152,9 @@ class Transfer:
                     self.progress.say("the server sent the whole file. Starting over.")
                 self.discard()
                 length = _length(response)
-                save_note(
-                    self._note, url=self._address, total=length, validator=_validator(response)
-                )
+                if not _is_encoded(response):  # Without a note, nothing is resumed.
+                    tag = _validator(response)
+                    save_note(self._note, url=self._address, total=length, validator=tag)
                 self._receive(response, 0, 0, length)
 
     def _check_status(self, response: requests.Response) -> None:

@@ -109,6 +109,7 @@ def export_split(
         groups = _file_groups(output, collection, split, tables)
         source = {
             "collection": collection,
+            "synthetic": output.is_synthetic,
             "records": records,
             "examples_per_file": examples_per_file,
             "encoding": ENCODING_VERSION,

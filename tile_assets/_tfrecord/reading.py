@@ -25,7 +25,7 @@ def read_plan(plan: Plan) -> Iterator[Record]:
 
 
 def files_matching(pattern: Path) -> list[Path]:
-    """The one file, or the files that a pattern matches. None for a folder."""
+    """The one file, or the files that a pattern matches. A folder gives no files."""
     if pattern.exists():
         return [pattern] if pattern.is_file() else []
     return [path for path in map(Path, sorted(glob.glob(str(pattern)))) if path.is_file()]

@@ -123,7 +123,7 @@ def _describe(folder: Path, split: str) -> Description:
     if place.staging.exists():
         cause = "its writing is under way or was interrupted. Let it finish, or run it again"
     elif not folder.is_dir():
-        cause = "it is not a folder. Give one that `tile-assets export` or `write` made"
+        cause = "there is no such folder. Give one that `tile-assets export` or `write` made"
     elif others := _splits(folder):
         cause = f"it has only {name_some(others)}. Pass one of those as `split`"
     else:

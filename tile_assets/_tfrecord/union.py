@@ -93,11 +93,11 @@ def _common(name: str, owners: Sequence[Source], align: bool = True) -> Feature:
                 f"{owners[0].name}, but {other.type} of rank {len(other.shape)} in {owner.name}. "
                 "Write them alike, or under different names."
             )
-    shape, names = common_shape(version.shape for version in versions), None
-    if all(version.names for version in versions):
+    shape = common_shape(version.shape for version in versions)
+    names = first.names if all(version.names == first.names for version in versions) else None
+    if align and all(version.names for version in versions):
         names = tuple(dict.fromkeys(n for version in versions for n in version.names or ()))
-        if align:
-            shape = (*shape[:-1], len(names))
+        shape = (*shape[:-1], len(names))
     return replace(first, shape=shape, names=names, shape_key=None, exact_key=None)
 
 
