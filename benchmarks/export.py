@@ -3,7 +3,8 @@
 python -m benchmarks.export --out TABLES
 
 Each contender runs in a process of its own, timed from opening the training table to closing the
-last shard. Memory is that process's peak resident size, the interpreter and libraries included.
+last shard. Memory is the peak resident size of that process and its workers,
+ the interpreter and libraries included.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from benchmarks.loading import peak_bytes
+from benchmarks.measure import peak_bytes
 from tile_assets import TileAssetsError, tfrecord
 from tile_assets._schema.tables import feature_names
 from tile_assets._store.output import Output
@@ -106,12 +107,11 @@ CONTENDERS: dict[str, Callable[[], Writer]] = {
 
 def run_here(name: str, out: str, to: str) -> dict[str, float]:
     write = CONTENDERS[name]()
-    start, cpu_start = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
     rows = write(Output.at(out), Path(to))
     return {
         "rows": rows,
         "speed": rows / (time.perf_counter() - start),
-        "cpu_speed": rows / (time.process_time() - cpu_start),
         "peak_bytes": peak_bytes(),
         "row_bytes": sum(path.stat().st_size for path in Path(to).rglob("*.tfrecord")) / rows,
     }
@@ -153,7 +153,6 @@ def compare(output: Output, repeats: int) -> str:
             "Rows": f"{median(name, 'rows'):,.0f}",
             "Rows a second": f"{round(median(name, 'speed'), -2):,.0f}",
             "Times TensorFlow": f"{median(name, 'speed') / median(TENSORFLOW, 'speed'):.1f}",
-            "Rows a CPU second": f"{round(median(name, 'cpu_speed'), -2):,.0f}",
             "Bytes a row": f"{median(name, 'row_bytes'):,.0f}",
             "Peak memory": f"{max(run['peak_bytes'] for run in runs[name]) / 1e6:,.0f} MB",
         }

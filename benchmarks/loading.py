@@ -10,7 +10,6 @@ import argparse
 import importlib.util
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -18,10 +17,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from benchmarks.measure import peak_bytes
 
 BATCH_SIZE = 1024
 BUDGETS = ("64MB", "256MB", "1GB")
@@ -100,13 +100,6 @@ def run_here(name: str, files: list[str], features: list[str]) -> dict[str, floa
         "labels": labels,
         "features": feature_sum,
     }
-
-
-def peak_bytes() -> int:
-    # Linux's ru_maxrss starts from the parent's size.
-    if (status := Path("/proc/self/status")).exists():
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def run_apart(name: str, files: list[str], features: list[str]) -> dict[str, float]:

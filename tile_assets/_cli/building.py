@@ -1,17 +1,20 @@
 """What `tile-assets build` does: check the request, run the assets, and sum up."""
 
+import gc
 import time
 from dataclasses import dataclass, replace
 
 from tile_assets._cli.summary import say_settings, say_stale, say_summary
 from tile_assets._cli.terminal import Terminal, hush, say
 from tile_assets._engines.choice import open_engine
+from tile_assets._engines.local import LocalEngine
 from tile_assets._errors import TileAssetsError
 from tile_assets._pipeline.base_plan import Scope
 from tile_assets._pipeline.stages import STAGES
 from tile_assets._pipeline.survey import survey
 from tile_assets._pipeline.warehouse import Warehouse
 from tile_assets._schema.collections import COLLECTIONS, SPLITS
+from tile_assets._store.sharding import SHARD_FILES
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ def run_build(request: Request) -> None:
         if request.prune:
             warehouse.prune(collections, splits)
         warehouse.remember()
+        _warm_up(warehouse, found, request.force)
         succeeded = _run_assets(request, warehouse, found, terminal)
     if terminal.outcomes:
         say_summary(warehouse, terminal, time.monotonic() - started)
@@ -97,10 +101,20 @@ def _dry_run(warehouse: Warehouse, collections: list[str], splits: list[str], fo
     say_stale([found for found in surveys if found.in_source])
 
 
+def _warm_up(warehouse: Warehouse, found: dict[str, list[str]], force: bool) -> None:
+    """Before a large build, let the workers start while Dagster is being imported."""
+    unbuilt = force or warehouse.replaces_everything or not warehouse.output.built_collections()
+    if unbuilt and isinstance(engine := warehouse.engine, LocalEngine):
+        files = sum(warehouse.source.count(name, split) for name in found for split in found[name])
+        engine.expect(files // SHARD_FILES, preload=Warehouse.__module__)
+
+
 def _run_assets(
     request: Request, warehouse: Warehouse, found: dict[str, list[str]], terminal: Terminal
 ) -> bool:
     """One run for all the collections that have the same splits."""
+    # Dagster's imports make many lasting objects, which the collector would scan in vain.
+    gc.disable()
     from tile_assets._orchestration.instance import open_instance
     from tile_assets._orchestration.launch import launch
     from tile_assets._orchestration.resources import EngineResource, WarehouseResource
@@ -132,6 +146,8 @@ def _run_assets(
         ),
     }
     instance, succeeded = open_instance(warehouse.output), True
+    gc.freeze()
+    gc.enable()
     for span, names in runs.items():
         assets = [
             table_assets(COLLECTIONS[name], stage, terminal)

@@ -4,13 +4,16 @@ from html import escape
 from pathlib import Path
 
 import graphviz
+import networkx as nx
 
 from tile_assets._drawing.structure import Computation, Structure
-from tile_assets._errors import TileAssetsError, plural, printable
+from tile_assets._errors import TileAssetsError, name_some, plural, printable
 
 WHOLE_GRAPH_LIMIT = 300
 """A graph with more nodes is drawn as its call tree."""
-_DOT_LIMIT = 1000
+_LONGEST_EDGE = 3
+_MOST_NODES = 2500
+"""Graphviz takes seconds for this many, and far over a minute for 17,000."""
 FORMATS = (".svg", ".html", ".dot")
 
 _CALL = {"style": "dashed", "color": "#c2410c", "fontcolor": "#c2410c", "penwidth": "1.5"}
@@ -48,36 +51,53 @@ def _canvas(structure: Structure, subtitle: str, legend: str) -> graphviz.Digrap
 
 
 def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> graphviz.Digraph:
-    picture = _canvas(structure, subtitle, _LEGEND)
-    inside = {found.id for found in shown}
-    if sum(len(found.nodes) for found in shown) > _DOT_LIMIT:
-        # Bounds on the slow phases, and straight edges: minutes of layout become seconds.
-        picture.attr(
-            nslimit="0.05", nslimit1="0.05", mclimit="0.02", splines="line", searchsize="5"
-        )
+    graph, inside = structure.graph, {found.id for found in shown}
+    large = sum(len(found.nodes) for found in shown) > WHOLE_GRAPH_LIMIT
+    undrawn, far = _simplified(structure, shown[0]) if large else (set(), {})
+    if undrawn:
+        subtitle += f", without the {len(undrawn):,} nodes that are furthest from its end"
+    picture = _canvas(structure, subtitle, _LEGEND + " Distant operands are listed." * bool(far))
+    if large:
+        picture.attr(nslimit="0.1", nslimit1="1", mclimit="0.1", splines="line")
     for found in shown:
-        with picture.subgraph(name=f"cluster_{found.id}") as box:
-            role = "entry" if found is structure.entry else f"call depth {found.depth}"
-            box.attr(label=f"computation {found.id} ({role})", labeljust="l")
+        drawn = [node for node in found.nodes if node not in undrawn]
+        # A box costs Graphviz dearly at this size, and a large computation is alone anyway.
+        with picture.subgraph(name=f"{'nodes' if large else 'cluster'}_{found.id}") as box:
+            place = "entry" if found is structure.entry else f"call depth {found.depth}"
+            box.attr(label=f"computation {found.id} ({place})", labeljust="l")
             box.attr(style="rounded,filled", fillcolor="#f1f5f9", color="#94a3b8")
-            for node in found.nodes:
-                facts = structure.graph.nodes[node]
+            for node in drawn:
+                facts = graph.nodes[node]
                 role = "output" if facts["is_output"] else "root" if facts["is_root"] else ""
-                mark, style = f" ({role})" if role else "", _ROLES.get(role, {})
-                box.node(
-                    str(node),
-                    rf"{node} {structure.opcode(node)}{mark}\n{structure.tensor(node)}",
-                    **style,
-                )
-        for node in found.nodes:
-            for operand, edge in structure.graph.pred[node].items():
-                callee = structure.graph.nodes[operand]["computation_id"]
-                tail = str(operand)
+                lines = [f"{node} {structure.opcode(node)}", structure.tensor(node)]
+                lines[0] += f" ({role})" if role else ""
+                lines += [f"from {name_some(far[node], 4)}"] if node in far else []
+                box.node(str(node), r"\n".join(lines), **_ROLES.get(role, {}))
+        for node in drawn:
+            listed = set(far.get(node, ()))
+            for operand, edge in graph.pred[node].items():
+                callee, tail = graph.nodes[operand]["computation_id"], str(operand)
                 if callee not in inside:
                     tail = f"callee_{node}_{callee}"
                     picture.node(tail, f"computation {callee}", style="dashed,rounded")
-                picture.edge(tail, str(node), **(_CALL if edge["is_call"] else {}))
+                if operand not in listed:
+                    picture.edge(tail, str(node), **(_CALL if edge["is_call"] else {}))
     return picture
+
+
+def _simplified(
+    structure: Structure, computation: Computation
+) -> tuple[set[int], dict[int, list[int]]]:
+    """The nodes to leave out, and the operands to list rather than join by a slow, long edge."""
+    graph = structure.graph.subgraph(computation.nodes)
+    levels = nx.topological_generations(graph.reverse(copy=False))
+    height = {node: level for level, nodes in enumerate(levels) for node in nodes}
+    undrawn = set(list(height)[_MOST_NODES:]) - {computation.root}
+    far: dict[int, list[int]] = {}
+    for operand, consumer in graph.edges:
+        if operand in undrawn or height[operand] - height[consumer] > _LONGEST_EDGE:
+            far.setdefault(consumer, []).append(operand)
+    return undrawn, far
 
 
 def _call_tree(structure: Structure) -> graphviz.Digraph:

@@ -79,7 +79,8 @@ class Structure:
         return f"{facts['element_type']}[{','.join(map(str, facts['shape']))}]"
 
     def describe(self, node: int) -> str:
-        return f"node {node}, {self.opcode(node)} {self.tensor(node)}"
+        words = dict.fromkeys((self.opcode(node), self.tensor(node)))  # Not "tuple tuple".
+        return f"node {node}, {' '.join(words)}"
 
     @cached_property
     def likeness(self) -> dict[int, int]:

@@ -71,8 +71,9 @@ class SparkEngine:
         wanted = {(path, False) for path in readable} | {(path, True) for path in writable}
         if self._shipped and wanted <= self._seen:
             return
-        if not self._shipped:
-            self._context.addPyFile(str(spark_worker.package_archive()))
+        archive = spark_worker.package_archive()
+        if not any(name.endswith(archive.name) for name in self._context.listFiles):
+            self._context.addPyFile(str(archive))
         with ExitStack() as stack:
             # A fresh file proves that a folder is the same one, and not one of the same name.
             tokens = [stack.enter_context(_token(folder)) for folder in writable]

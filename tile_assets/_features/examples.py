@@ -8,13 +8,16 @@ import polars as pl
 from tile_assets._schema.collections import Kind
 
 
-def label(kind: Kind) -> pl.Expr:
-    """For rows of `config`. A layout frame must hold all the configs of its one file."""
-    runtime = pl.col("config_runtime")
-    divisor = (
-        pl.col("config_runtime_normalizers") if kind == "tile" else runtime.min().over("file_id")
-    )
-    return pl.when(runtime > 0).then(runtime / divisor).alias("label")
+def labels(kind: Kind, config: pl.DataFrame) -> pl.Series:
+    """For rows of `config`. For layout they must be all the configs of one file."""
+    # In NumPy, since Polars may multiply by a reciprocal, which rounds differently.
+    runtime = config["config_runtime"].to_numpy()
+    if kind == "tile":
+        divisor = config["config_runtime_normalizers"].to_numpy()
+    else:
+        divisor = runtime.min(initial=np.iinfo(np.int64).max)
+    ratios = np.divide(runtime, divisor, out=np.full(len(runtime), np.nan), where=runtime > 0)
+    return pl.Series("label", ratios, nan_to_null=True)
 
 
 def join_aggregates(aggregates: Sequence[pl.DataFrame]) -> pl.DataFrame:
@@ -33,12 +36,15 @@ def join_graphs(configs: pl.DataFrame, graphs: pl.DataFrame) -> pl.DataFrame:
         return configs.hstack(graphs.clear().get_columns()[1:])
     runs = configs["file_id"].rle().struct.unnest().rename({"value": "file_id"})
     graphs = graphs[_rows_in(graphs, runs, "m:1")]
-    # Repeating values is several times quicker than gathering them row by row.
+    # Repeating is quicker than gathering, and equal columns, mostly zeros, can share the result.
     counts = runs["len"].to_numpy().astype(np.int64)
-    repeated = [
-        pl.Series(column.name, np.repeat(column.to_numpy(), counts))
-        for column in graphs.get_columns()[1:]
-    ]
+    shared: dict[tuple[str, bytes], pl.Series] = {}
+    repeated = []
+    for column in graphs.get_columns()[1:]:
+        values = column.to_numpy()
+        if (content := (values.dtype.str, values.tobytes())) not in shared:
+            shared[content] = pl.Series(np.repeat(values, counts))
+        repeated.append(shared[content].alias(column.name))
     return configs.hstack(repeated)
 
 

@@ -37,6 +37,7 @@ def trainable(output: Output) -> list[str]:
 class Workbench:
     output: Output
     collection: Collection
+    note: Callable[[str], None] | None = None
 
     @property
     def splits(self) -> list[str]:
@@ -144,6 +145,8 @@ class Workbench:
         key, stamp = digest(code, inputs), path.with_suffix(".json")
         with locked(self.output.state / "locks" / f"{self.collection.name}.{name}"):
             if not path.exists() or disk.read_json(stamp) != [key, path.stat().st_size]:
+                if self.note:
+                    self.note(f"Making {self.collection.name}/{name}…")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 disk.remove(stamp)
                 write(draft := path.with_suffix(".unfinished"))

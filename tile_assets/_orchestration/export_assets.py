@@ -31,13 +31,19 @@ class ExportConfig(dg.Config):
 
 
 def tfrecord_asset(collection: Collection) -> dg.AssetsDefinition:
-    @dg.asset(
-        key=key_of(collection, "tfrecords"),
+    spec = dg.AssetSpec(
+        key_of(collection, "tfrecords"),
+        description="The training table as TFRecord shards. Only those that changed are rewritten.",
         deps=[key_of(collection, "training")],
         group_name=GROUP,
         partitions_def=SPLIT_PARTITIONS,
         automation_condition=dg.AutomationCondition.eager(),
         kinds={"tensorflow"},
+    )
+
+    @dg.multi_asset(
+        name=f"{collection.name}__tfrecords",
+        specs=[spec],
         backfill_policy=SINGLE_RUN,
         retry_policy=RETRIES,
     )
@@ -47,7 +53,6 @@ def tfrecord_asset(collection: Collection) -> dg.AssetsDefinition:
         warehouse: WarehouseResource,
         engine: EngineResource,
     ) -> dg.MaterializeResult[None]:
-        """The training table as TFRecord shards. Only shards whose rows changed are rewritten."""
         from tile_assets._tfrecord.export import export_split
 
         with working(context, warehouse, engine, None) as opened:

@@ -9,6 +9,7 @@ import dagster as dg
 
 from tile_assets._drawing.charts import markdown_image
 from tile_assets._errors import TileAssetsError
+from tile_assets._orchestration.event_log import kept_connections
 from tile_assets._orchestration.resources import EngineResource, WarehouseResource
 from tile_assets._orchestration.steps import RETRIES, SINGLE_RUN, key_of, scope_of, working
 from tile_assets._pipeline.files import converted_records, files_named, validate
@@ -69,7 +70,10 @@ def file_assets(collection: Collection) -> dg.AssetsDefinition:
     def refresh(
         context: dg.AssetExecutionContext, warehouse: WarehouseResource, engine: EngineResource
     ) -> Iterator[dg.AssetMaterialization]:
-        with working(context, warehouse, engine, None) as opened:
+        with (
+            kept_connections(context.instance),
+            working(context, warehouse, engine, None) as opened,
+        ):
             files = files_named(opened, collection, context.partition_keys)
             if converted in context.selected_asset_keys:
                 splits = [split for split in SPLITS if any(key.startswith(split) for key in files)]

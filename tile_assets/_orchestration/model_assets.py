@@ -93,11 +93,10 @@ def model_assets(collection: Collection, audience: Audience | None) -> list[dg.A
                     return dg.MaterializeResult(
                         metadata={"note": f"{collection.name} has no train split built."}
                     )
-                if audience and name == "ranker":
-                    audience.note(f"Training and predicting {collection.name}…")
                 synthetic = {"data": "synthetic"} if opened.output.is_synthetic else {}
                 return dg.MaterializeResult(
-                    metadata=make(Workbench(opened.output, collection)) | synthetic
+                    metadata=make(Workbench(opened.output, collection, opened.observer.note))
+                    | synthetic
                 )
 
         return step

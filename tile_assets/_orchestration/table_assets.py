@@ -6,6 +6,7 @@ import dagster as dg
 
 from tile_assets._errors import name_some
 from tile_assets._orchestration import metadata
+from tile_assets._orchestration.event_log import kept_connections
 from tile_assets._orchestration.resources import EngineResource, WarehouseResource
 from tile_assets._orchestration.steps import (
     RETRIES,
@@ -45,7 +46,10 @@ def table_assets(
     def refresh(
         context: dg.AssetExecutionContext, warehouse: WarehouseResource, engine: EngineResource
     ) -> Results:
-        with working(context, warehouse, engine, audience) as opened:
+        with (
+            kept_connections(context.instance),
+            working(context, warehouse, engine, audience) as opened,
+        ):
             outcomes = opened.refresh(
                 collection, stage, context.partition_keys, scope_of(context, warehouse)
             )
@@ -58,7 +62,7 @@ def table_assets(
                 *_verdicts(context, collection, tables, outcomes, audience),
                 *_cautions(context, opened, collection, audience),
             ]
-        yield from results
+            yield from results
 
     return refresh
 

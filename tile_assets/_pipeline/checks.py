@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -12,7 +11,6 @@ from tile_assets._schema.names import OPCODE_COLUMNS
 from tile_assets._schema.settings import Settings
 from tile_assets._schema.tables import Table
 from tile_assets._store.manifest import FileRecord
-from tile_assets._store.parquet import scan_parts
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class Written:
     """One table's part of a shard, beside what the source files said."""
 
     table: Table
-    path: Path
+    schema: pl.Schema
     rows: pl.DataFrame
     files: Mapping[str, FileRecord]
     settings: Settings
@@ -56,7 +54,7 @@ class Written:
 
 
 def _schema(written: Written) -> list[str]:
-    if scan_parts([written.path]).collect_schema() == written.table.schema:
+    if written.schema == written.table.schema:
         return []
     return list(written.files) or [written.table.name]
 

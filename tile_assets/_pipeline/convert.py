@@ -27,7 +27,7 @@ from tile_assets._sources.layouts import stream_layouts
 from tile_assets._sources.npz import Archive, BadFileError
 from tile_assets._sources.validation import read_graph
 from tile_assets._store.manifest import FileRecord, PartRecord, ShardRecord
-from tile_assets._store.parquet import read_part, scan_parts, stream_part, write_part
+from tile_assets._store.parquet import scan_parts, stream_part, write_part
 
 IMPLAUSIBLE_GAP = 50
 LAYOUT_MEMORY = 250 * 10**6
@@ -84,7 +84,9 @@ def convert(task: ConvertTask) -> Converted:
     published = task.published or {}
     kept = {file_id: published[file_id] for file_id in left if file_id in published}
     carried = [file_id for file_id, file in kept.items() if not file.error]
-    if (left and task.published is None) or (carried and task.old_parts is None):
+    # A layout shard is one file, so leaving it be is all that keeping its rows takes.
+    can_carry = task.old_parts is not None and task.kind == "tile"
+    if (left and task.published is None) or (carried and not can_carry):
         return Converted(None, rejected, held=True)
     files = {file_id: file for file_id, file in files.items() if file_id not in rejected} | kept
     if not files:
@@ -103,11 +105,11 @@ def convert(task: ConvertTask) -> Converted:
             rows = pl.concat([old.collect(), rows]).sort("file_id", maintain_order=True)
         if name in streamed:
             parts[name] = streamed[name]
-            rows = read_part(task.scratch / parts[name].name, table.key)
+            stored = scan_parts([task.scratch / parts[name].name])
+            schema, rows = stored.collect_schema(), stored.select(table.key).collect()
         else:
-            parts[name] = write_part(task.scratch, name, rows)
-        path = task.scratch / parts[name].name
-        failures |= run_checks(Written(table, path, rows, files, task.settings))
+            parts[name], schema = write_part(task.scratch, name, rows), rows.schema
+        failures |= run_checks(Written(table, schema, rows, files, task.settings))
     return Converted(ShardRecord(key, task.code, {}, parts, files, failures), rejected)
 
 

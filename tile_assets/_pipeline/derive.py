@@ -115,5 +115,5 @@ def derive(task: DeriveTask) -> ShardRecord:
     rows, record = _BUILDERS[task.table](task)
     part = write_part(task.scratch, task.table, rows)
     table = tables_of(task.kind)[task.table]
-    written = Written(table, task.scratch / part.name, rows, task.files, task.settings)
+    written = Written(table, rows.schema, rows, task.files, task.settings)
     return replace(record, parts={task.table: part}, failures=run_checks(written))

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from tile_assets._features.arrays import configurable, feature_matrix, layout_array
-from tile_assets._features.examples import join_aggregates, label
+from tile_assets._features.examples import join_aggregates, labels
 from tile_assets._features.identity import layout_config_groups, layout_digests, tile_config_groups
 from tile_assets._features.layout_summary import NODE_COLUMNS, summarise_layouts
 from tile_assets._features.sampling import draw, fastest_of_each
@@ -41,19 +41,21 @@ def _tile(parts: Parts, settings: Settings) -> Iterator[pl.DataFrame]:
         if settings.dedupe:
             rows = config.slice(start, count)
             groups = tile_config_groups(feature_matrix(rows, CONFIG_FEATURES))
-            candidates = fastest_of_each(groups, rows.select(label("tile"))["label"].to_numpy())
+            candidates = fastest_of_each(groups, labels("tile", rows).to_numpy())
         chosen.append(start + draw(candidates, settings.max_configs, settings.seed, file_id))
         start += count
     if chosen:
         config = config[np.concatenate(chosen)]
-        yield config.select("file_id", "config_id", label("tile"), *CONFIG_FEATURES)
+        yield config["file_id", "config_id"].hstack(
+            [labels("tile", config), *config[list(CONFIG_FEATURES)]]
+        )
 
 
 def _layout(parts: Parts, settings: Settings) -> Iterator[pl.DataFrame]:
     config = read_part(parts["config"], ("file_id", "config_id", "config_runtime"))
     if config.is_empty():
         return
-    config = config.select("file_id", "config_id", label("layout"))
+    config = config["file_id", "config_id"].hstack([labels("layout", config)])
     nodes = configurable(
         read_part(parts["node"], (*NODE_COLUMNS, "is_configurable", "layout_index"))
     )

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from tile_assets._errors import TileAssetsError, name_some, plural
-from tile_assets._features.examples import label
+from tile_assets._features.examples import labels
 from tile_assets._schema.collections import COLLECTIONS, Collection, collection_named
 from tile_assets._scoring.metrics import Floats, graph_scores
 from tile_assets._sources.discovery import program_of
@@ -46,8 +46,8 @@ def score_ranking(
     for file_id, configs in _labelled(output, collection, split):
         predictions = ranking(file_id, len(configs))
         partial += bool(np.isnan(predictions).any())
-        labels, runtimes = configs["label"].to_numpy(), configs["config_runtime"].to_numpy()
-        scores = graph_scores(collection.kind, labels, runtimes, predictions)
+        costs, runtimes = configs["label"].to_numpy(), configs["config_runtime"].to_numpy()
+        scores = graph_scores(collection.kind, costs, runtimes, predictions)
         per_graph.append(
             {"file_id": file_id, "program": program_of(file_id, collection.kind), **scores}
         )
@@ -87,9 +87,8 @@ def _labelled(
     output: Output, collection: Collection, split: str
 ) -> Iterator[tuple[str, pl.DataFrame]]:
     for path in output.table_files(collection.name, "config", split):
-        configs = (
-            scan_parts([path]).select("file_id", "config_runtime", label(collection.kind)).collect()
-        )
+        configs = scan_parts([path]).select("file_id", "^config_runtime.*$").collect()
+        configs = configs.with_columns(labels(collection.kind, configs))
         for rows in configs.drop_nulls("label").partition_by("file_id"):
             yield rows["file_id"][0], rows
 

@@ -108,6 +108,9 @@ class Source:
         """The splits that have at least one npz file."""
         return [split for split in SPLITS if any(self._entries(collection, split))]
 
+    def count(self, collection: str, split: str) -> int:
+        return sum(1 for _ in self._entries(collection, split))
+
     def files(self, collection: str, split: str) -> dict[str, SourceFile]:
         """A split's files by id, in id order."""
         files: dict[str, SourceFile] = {}

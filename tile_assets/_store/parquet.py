@@ -16,16 +16,19 @@ from tile_assets._sources.fingerprint import content_hash
 from tile_assets._store.manifest import PartRecord
 
 # Small enough that one file's rows bring few others along, and large enough to compress well.
-_ROW_GROUP = {"config": 65_536, "edge": 65_536}
-_WIDE_ROW_GROUP = 16_384
+_ROW_GROUP = {"config": 65_000, "edge": 65_000}
+_WIDE_ROW_GROUP = 20_000
+# Level 3 shrinks the long runs in wide tables for free. On configs it gains 1% and costs 20%.
+_ZSTD_LEVEL = {"config": 1}
 
 
 def write_part(scratch: Path, table: str, rows: pl.DataFrame) -> PartRecord:
     """Every attempt has a name of its own, so a task can safely run twice."""
     # Through memory, so that a full disk is a plain OSError, and hashing reads nothing back.
     buffer = io.BytesIO()
+    groups = max(round(len(rows) / _ROW_GROUP.get(table, _WIDE_ROW_GROUP)), 1)
     rows.write_parquet(
-        buffer, compression_level=1, row_group_size=_ROW_GROUP.get(table, _WIDE_ROW_GROUP)
+        buffer, compression_level=_ZSTD_LEVEL.get(table, 3), row_group_size=len(rows) // groups + 1
     )
     name, content = uuid.uuid4().hex, buffer.getbuffer()
     (scratch / name).write_bytes(content)

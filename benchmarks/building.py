@@ -1,0 +1,137 @@
+"""Builds of the tile collection, in turns with the usual method."""
+
+import os
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measure import Cost, cli, markdown, measure, megabytes, typical
+
+SAMPLE = Path(__file__).parent.parent / "data" / "sample"
+
+
+def fresh(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    os.sync()  # So that no run pays for writing out the last one's files.
+    return folder
+
+
+def _change_one(source: Path) -> None:
+    path = min(source.glob("tile/xla/train/*.npz"))
+    with np.load(path) as npz:
+        arrays = dict(npz)
+    np.savez_compressed(path, **arrays | {"config_runtime": arrays["config_runtime"] + 1})
+
+
+def compare(corpus: Path, baseline: Path | None, work: Path, repeats: int) -> str:
+    """Leaves the tables in `work/tables`."""
+    source, out = shutil.copytree(corpus, fresh(work / "source")), work / "tables"
+    usual = [baseline] if baseline else ["-m", "benchmarks.usual"]
+    selection = ("--select", "group:tile_xla", "--partition-range", "train...test")
+    runs: dict[str, list[Cost]] = defaultdict(list)
+    for _ in range(repeats):
+        runs["usual"].append(measure(*usual, source, fresh(work / "usual")))
+        fresh(work / "usual")
+        (home := fresh(work / "home")).mkdir()
+        (home / "dagster.yaml").write_text("telemetry:\n  enabled: false\n")
+        runs["dagster"].append(
+            measure(
+                *(
+                    "-m",
+                    "dagster",
+                    "asset",
+                    "materialize",
+                    "-m",
+                    "tile_assets.definitions",
+                    *selection,
+                ),
+                TILE_ASSETS_SOURCE=source,
+                TILE_ASSETS_OUT=fresh(out),
+                DAGSTER_HOME=home,
+            )
+        )
+        runs["cold"].append(cli("build", "--source", source, "--out", fresh(out)))
+        runs["same"].append(cli("build", "--out", out))
+        _change_one(source)
+        runs["one"].append(cli("build", "--out", out))
+        for name, only in (("sample", ()), ("tile", ("--collection", "tile_xla"))):
+            runs[name].append(
+                cli("build", "--source", SAMPLE, "--out", fresh(work / "small"), *only)
+            )
+        runs["help"].append(cli("--help"))
+        runs["import"].append(measure("-c", "import tile_assets"))
+    cost = {name: typical(costs) for name, costs in runs.items()}
+
+    def row(title: str, name: str, remark: str = "") -> tuple[str, ...]:
+        return title, f"{cost[name].seconds:.2f}", f"{cost[name].peak:,.0f} MB", remark
+
+    def ratio(first: str, second: str) -> str:
+        return f"{cost[first].seconds / cost[second].seconds:.2f} times"
+
+    rows = [
+        row("The usual method", "usual"),
+        row("Cold `build`", "cold", f"{ratio('usual', 'cold')} as fast"),
+        row("Cold `dagster asset materialize`", "dagster", f"{ratio('usual', 'dagster')} as fast"),
+        row("Cold `build` of `data/sample`", "sample"),
+        row("The same, tile alone", "tile"),
+        row(
+            "Nothing changed",
+            "same",
+            f"{ratio('same', 'sample')} the sample, {ratio('same', 'tile')} its tile",
+        ),
+        row("One file changed", "one", f"{cost['one'].seconds - cost['same'].seconds:+.2f} s"),
+        row("`tile-assets --help`", "help"),
+        row("`import tile_assets`", "import"),
+    ]
+    files = list(source.rglob("*.npz"))
+    return (
+        f"{len(files):,} npz files of {megabytes(files):.0f} MB gave "
+        f"{megabytes(out.glob('tile_xla/*/*/*.parquet')):.0f} MB of tables.\n\n"
+        + markdown(("Case", "Seconds", "Peak memory", "Compared"), rows)
+    )
+
+
+def growth(corpus: Path, tenfold: Path, work: Path) -> str:
+    out = work / "grown"
+    before, large, after = (
+        cli("build", "--source", source, "--out", fresh(out))
+        for source in (corpus, tenfold, corpus)
+    )
+    fresh(out)
+    small = typical([before, after])
+    rows = [
+        ("The corpus, before and after", f"{small.seconds:.1f}", f"{small.peak:,.0f} MB"),
+        ("Ten times the corpus", f"{large.seconds:.1f}", f"{large.peak:,.0f} MB"),
+        ("Ratio", f"{large.seconds / small.seconds:.2f}", f"{large.peak / small.peak:.2f}"),
+    ]
+    return markdown(("Cold `build` of", "Seconds", "Peak memory"), rows)
+
+
+def engines(corpus: Path, master: str, work: Path) -> str:
+    """The fixed cost comes from the sample, and the cost of each file from the corpus."""
+    rows, out = [], work / "engines"
+    spark = ("--engine", "spark", "--master", master, "--spark-conf", "spark.ui.enabled=false")
+    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    for name, flags in (("local", ()), ("Spark", spark)):
+        small, large = (
+            cli(
+                "build", "--source", source, "--collection", "tile_xla", "--out", fresh(out), *flags
+            )
+            for source in (SAMPLE, corpus)
+        )
+        export = cli("export", "--out", out, "--to", fresh(work / "records"), *flags)
+        rows.append(
+            (
+                name,
+                f"{small.seconds:.1f} s",
+                f"{large.seconds:.1f} s",
+                f"{large.peak:,.0f} MB",
+                f"{export.seconds:.1f} s",
+            )
+        )
+    fresh(work / "records")
+    return markdown(
+        ("Engine", "Build the sample", "Build the corpus", "Its peak memory", "Export it"), rows
+    )
