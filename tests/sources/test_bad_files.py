@@ -165,12 +165,12 @@ def test_published_rows_outlive_their_file_going_bad(source, out, tmp_path, path
     before, good = stamps(out), path_of(source, "b").read_bytes()
     path_of(source, "b").write_bytes(good[:100])
     for _ in range(2):
-        with pytest.raises(TileAssetsError, match="train/b.npz"):
+        with pytest.raises(TileAssetsError, match=r"train/b\.npz"):
             refresh_all(source, out)
     assert rewritten(out, before) == []
 
     save(path_of(source, "c"), make(9))
-    with pytest.raises(TileAssetsError, match="train/b.npz"):
+    with pytest.raises(TileAssetsError, match=r"train/b\.npz"):
         refresh_all(source, out, force=True)
     collection = next(iter(stamps(out))).split("/")[0]
     for name, seed in (("b", 1), ("c", 9)):

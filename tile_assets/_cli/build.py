@@ -31,7 +31,9 @@ _REMEMBERED = "[default: as last time, or {}]"
     help=f"Fail, or build without bad files. {_REMEMBERED.format('fail')}",
 )
 @options.workers
-@click.option("--memory", metavar="SIZE", help="A budget for the shards in hand. [default: 2GB]")
+@click.option(
+    "--memory", metavar="SIZE", help="A budget, such as 1GB, kept by working on fewer shards."
+)
 @options.engine
 @options.master
 @options.spark_conf

@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tile_assets._engines.local import DEFAULT_MEMORY, Engine, LocalEngine
+from tile_assets._engines.local import Engine, LocalEngine
 from tile_assets._errors import TileAssetsError
 from tile_assets._sizes import parse_size
+
+_DRIVER = 320 * 10**6
+"""What Python, Dagster and the libraries take out of a memory budget."""
 
 
 @contextmanager
@@ -29,4 +32,4 @@ def open_engine(
         raise TileAssetsError("--master and --spark-conf apply to Spark. Add --engine spark.")
     if workers is not None and workers < 1:
         raise TileAssetsError(f"workers is {workers}. Give 1 or more.")
-    yield LocalEngine(workers, DEFAULT_MEMORY if memory is None else parse_size(memory))
+    yield LocalEngine(workers, None if memory is None else max(parse_size(memory) - _DRIVER, 0))

@@ -15,6 +15,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 DEFAULT_MEMORY = 2 * 10**9
+_A_WORKER = 300 * 10**6
 _MANY_TASKS, _MUCH_MEMORY = 12, 10**9
 
 
@@ -41,20 +42,26 @@ def available_cores() -> int:
 
 @dataclass(frozen=True)
 class LocalEngine:
-    """Threads for a little work, and processes, which share no GIL, once they pay for their start."""
+    """Threads for a little work. Processes, which share no GIL, once they pay for their start."""
 
     workers: int | None = None
-    budget: int = DEFAULT_MEMORY
+    budget: int | None = None
     """Bytes for all running tasks. A task that needs more runs alone."""
 
     def prepare(self, readable: Sequence[Path], writable: Sequence[Path]) -> None:
         """Our workers see what we see."""
 
+    def _limits(self) -> tuple[int, int, int]:
+        """How many threads, how many processes, and how many bytes."""
+        workers = self.workers or available_cores()
+        budget = max(DEFAULT_MEMORY, workers * _A_WORKER) if self.budget is None else self.budget
+        return workers, min(workers, budget // _A_WORKER), budget
+
     def expect(self, tasks: int, preload: str) -> None:
         """Start the processes early, if this many tasks will call for them."""
-        workers = min(self.workers or available_cores(), self.budget // (3 * OVERHEAD))
-        if workers > 1 and tasks >= _MANY_TASKS:
-            POOL.warm(workers, preload)
+        _, processes, _ = self._limits()
+        if processes > 1 and tasks >= _MANY_TASKS:
+            POOL.warm(min(processes, tasks), preload)
 
     def map(
         self,
@@ -62,19 +69,20 @@ class LocalEngine:
         tasks: Sequence[Task],
         memory: Callable[[Task], int] | None = None,
     ) -> Iterator[tuple[Task, Result]]:
-        workers = self.workers or available_cores()
+        workers, processes, budget = self._limits()
         waiting = deque((task, memory(task) if memory else 0) for task in tasks)
         # The memory that tasks need is also a fair measure of their work.
         heavy = len(tasks) >= _MANY_TASKS and sum(needed for _, needed in waiting) >= _MUCH_MEMORY
-        overhead, call = 0, function
-        if workers > 1 and (heavy or POOL.is_warm):
-            overhead, call = OVERHEAD, partial(POOL.call, function)
+        call = function
+        if processes > 1 and (heavy or POOL.is_warm):
+            workers, call = processes, partial(POOL.call, function)
+            budget -= processes * OVERHEAD
         running: dict[Future[Result], tuple[Task, int]] = {}
 
         def fill(pool: ThreadPoolExecutor) -> None:
             while waiting and len(running) < workers:
-                in_use = sum(needed + overhead for _, needed in running.values())
-                if running and in_use + overhead + waiting[0][1] > self.budget:
+                in_use = sum(needed for _, needed in running.values())
+                if running and in_use + waiting[0][1] > budget:
                     return
                 entry = waiting.popleft()
                 running[pool.submit(call, entry[0])] = entry

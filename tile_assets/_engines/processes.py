@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from typing import IO, Any
+from typing import IO, Any, cast
 
 OVERHEAD = 70 * 10**6
 """The bytes that an idle worker takes."""
@@ -37,11 +37,13 @@ class _Worker:
         )
 
     def call(self, function: Callable[[Any], Any], task: object) -> tuple[bool, Any]:
-        assert self.process.stdin and self.process.stdout
+        requests, replies = (
+            cast(IO[bytes], end) for end in (self.process.stdin, self.process.stdout)
+        )
         try:
-            self.process.stdin.write(pickle.dumps((function, task)))
-            self.process.stdin.flush()
-            succeeded, value = pickle.load(self.process.stdout)
+            requests.write(pickle.dumps((function, task)))
+            requests.flush()
+            succeeded, value = pickle.load(replies)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             self.stop()
             raise OSError(

@@ -58,7 +58,7 @@ class EngineResource(dg.ConfigurableResource[Any]):
     workers: int | None = Field(
         default=None, description="Shards at once, locally. Null means the cores."
     )
-    memory: str | None = Field(default=None, description="A budget for those shards, such as 2GB.")
+    memory: str | None = Field(default=None, description="A budget for each step, such as 1GB.")
     master: str | None = Field(default=None, description="The Spark master's URL.")
     spark_conf: list[str] = Field(default=[], description="Spark settings, each as KEY=VALUE.")
 

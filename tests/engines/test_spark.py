@@ -1,0 +1,212 @@
+"""Builds on a real standalone cluster: a master, a worker and two executors, all on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests import needs
+from tests.building import (
+    assert_same_tables,
+    command,
+    refresh_all,
+    rewritten,
+    run,
+    stamps,
+    table_files,
+)
+from tests.invoking import invoke
+from tests.npz_files import layout_arrays, layout_path, save, tile_path, tile_source
+from tile_assets._engines.local import LocalEngine
+
+SETTINGS = ["spark.ui.enabled=false", "spark.executor.cores=1", "spark.executor.memory=512m"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
+
+
+class Cluster:
+    def __init__(self, folder):
+        import pyspark
+
+        launcher, port = Path(pyspark.__file__).parent / "bin" / "spark-class", free_port()
+        self.master = f"spark://127.0.0.1:{port}"
+        self.environment = os.environ | {
+            "SPARK_LOCAL_IP": "127.0.0.1",
+            "SPARK_HOME": str(launcher.parent.parent),
+        }
+        daemons = self.environment | {"SPARK_DAEMON_JAVA_OPTS": "-Dspark.master.rest.enabled=false"}
+        roles = {
+            "master.Master": ["--port", port],
+            "worker.Worker": ["--cores", 2, "--work-dir", folder, self.master],
+        }
+        self.processes = []
+        for role, options in roles.items():
+            arguments = [
+                launcher,
+                f"org.apache.spark.deploy.{role}",
+                "--host",
+                "127.0.0.1",
+                "--webui-port",
+                free_port(),
+                *options,
+            ]
+            with (folder / f"{role}.log").open("w") as log:
+                self.processes.append(
+                    subprocess.Popen(list(map(str, arguments)), env=daemons, stdout=log, stderr=log)
+                )
+            awaited = "ALIVE" if role == "master.Master" else "Successfully registered"
+            while awaited not in (text := (folder / f"{role}.log").read_text()):
+                assert self.processes[-1].poll() is None, text
+                time.sleep(0.2)
+
+    def flags(self, *settings):
+        return [
+            "--engine",
+            "spark",
+            "--master",
+            self.master,
+            *(f"--spark-conf={s}" for s in (*SETTINGS, *settings)),
+        ]
+
+    def executors(self):
+        return psutil.Process(self.processes[1].pid).children()
+
+    def stop(self):
+        for process in self.processes:
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    needs.extra("pyspark")
+    needs.program("java")
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+    yield cluster
+    cluster.stop()
+
+
+def test_a_build_survives_a_killed_executor_and_equals_a_local_one(cluster, source, out, tmp_path):
+    tile_source(source, 850, 3)
+    save(layout_path(source, "x"), layout_arrays())
+    speculation = (
+        "spark.speculation=true",
+        "spark.speculation.quantile=0.1",
+        "spark.speculation.multiplier=1",
+        "spark.speculation.minTaskRuntime=1ms",
+    )
+    arguments = command("build", "--source", source, "--out", out, *cluster.flags(*speculation))
+    with (
+        (tmp_path / "log").open("w") as log,
+        subprocess.Popen(arguments, env=cluster.environment, stdout=log, stderr=log) as build,
+    ):
+        while build.poll() is None and not list(out.glob("_state/scratch/tile_xla/train/base/*")):
+            time.sleep(0.01)
+        first, _ = cluster.executors()
+        first.kill()
+    assert build.returncode == 0, (tmp_path / "log").read_text()
+
+    refresh_all(source, tmp_path / "local")
+    assert_same_tables(out, tmp_path / "local")
+    before = stamps(out)
+    refresh_all(source, out)
+    assert rewritten(out, before) == []
+
+
+def test_spark_finds_a_local_build_current_and_reports_bad_files_alike(cluster, source, out):
+    refresh_all(tile_source(source, 2, 1), out)
+    before = stamps(out)
+    tile_path(source, "train_000").touch()
+    tile_path(source, "bad", "valid").write_text("<html>")
+    printed = run("build", "--out", out, *cluster.flags(), env=cluster.environment, code=1)
+    assert "valid/bad.npz: it is an HTML" in printed
+    assert "Traceback" not in printed
+    assert stamps(out) == before
+
+
+def test_what_executors_lack_is_named_before_any_work(cluster, source, out, tmp_path):
+    """Their Python has another NumPy and no isal, and the driver's /proc/self is not theirs."""
+    bare = tmp_path / "bare"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", bare], check=True)
+    (record := next(bare.glob("lib/*/site-packages")) / "numpy-1.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: numpy\nVersion: 1.0\n")
+    tile_source(source)
+    flags = cluster.flags(f"spark.pyspark.python={bare}/bin/python")
+    printed = run(
+        "build",
+        "--source",
+        "/proc/self/cwd/source",
+        "--out",
+        out,
+        *flags,
+        env=cluster.environment,
+        cwd=tmp_path,
+        code=1,
+    )
+    assert "has numpy 1.0, but the driver has 2." in printed
+    assert "lacks isal" in printed
+    assert "cannot read /proc/self/cwd/source/tile/xla" in printed
+    assert "imports tile-assets" not in printed, "the package did not reach the executors"
+    assert table_files(out) == []
+
+
+def test_spark_reads_every_table_with_its_types_and_split_as_a_partition_column(
+    cluster, sample_out
+):
+    script = """if True:
+        import pathlib, sys, polars, pyspark.sql
+        spark = pyspark.sql.SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
+        names = {"String": "string", "Int32": "int", "Int64": "bigint", "Float32": "float", "Float64": "double",
+                 "Boolean": "boolean", "Binary": "binary", "List(Int32)": "array<int>"}
+        for folder in [*pathlib.Path(sys.argv[1]).glob("tile_xla/*"), *pathlib.Path(sys.argv[1]).glob("layout_xla_random/*")]:
+            frame, expected = spark.read.parquet(str(folder)), polars.read_parquet(folder)
+            assert frame.dtypes == [(name, names[str(dtype)]) for name, dtype in expected.schema.items()]
+            columns = [0, 1, -2, -1]
+            rows = frame.where("split = 'train'").select([frame.columns[at] for at in columns]).collect()
+            wanted = expected.filter(split="train").rows()
+            assert sorted(map(repr, map(tuple, rows))) == sorted(repr(tuple(row[at] for at in columns)) for row in wanted)
+            print("read")
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script, sample_out],
+        env=cluster.environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.split() == ["read"] * 20, done.stderr[-2000:]
+
+
+def test_every_task_run_twice_does_no_harm(source, out, tmp_path, small_shards):
+    class Twice(LocalEngine):
+        def map(self, function, tasks, memory=None):
+            for task, result in super().map(function, tasks, memory):
+                yield task, result
+                function(task)  # A straggler, which finishes after its twin was published.
+
+    refresh_all(tile_source(source, 5), out, engine=Twice())
+    refresh_all(source, tmp_path / "once")
+    assert_same_tables(out, tmp_path / "once")
+    assert not [path for path in out.glob("_state/scratch/**/*") if path.is_file()]
+
+
+def test_missing_pyspark_or_java_says_what_to_install(source, out, monkeypatch):
+    arguments = ("build", "--source", tile_source(source), "--out", out, "--engine", "spark")
+    assert "Write KEY=VALUE" in invoke(*arguments, "--spark-conf", "cores", code=1)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "pyspark", None)
+        assert "pip install '.[spark]'" in invoke(*arguments, code=1)
+    needs.extra("pyspark")
+    monkeypatch.setenv("JAVA_HOME", str(source))
+    assert "apt-get install default-jre-headless" in invoke(*arguments, code=1)

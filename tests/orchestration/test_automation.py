@@ -1,0 +1,187 @@
+import shutil
+import subprocess
+import sys
+import time
+
+import dagster as dg
+import pytest
+
+from tests.building import refresh_all
+from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
+from tile_assets import TileAssetsError, scan
+from tile_assets._orchestration import automation, instance
+from tile_assets._orchestration.automation import Automation
+from tile_assets._orchestration.definitions import build_definitions
+from tile_assets._orchestration.file_assets import file_partitions
+from tile_assets._schema.collections import TILE
+
+
+def spans(tick):
+    return [
+        (request.job_name, *(value for tag, value in request.tags.items() if "partition" in tag))
+        for request in tick.run_requests
+    ]
+
+
+def trained_on(out):
+    return set(scan("training", out=out).collect()["file_id"])
+
+
+def states(site):
+    while site.tick("file_partition_states").asset_events:
+        pass
+    shown = [
+        site.instance.get_status_by_partition(
+            dg.AssetKey(["tile_xla", asset]), site.partitions, file_partitions(TILE)
+        )
+        for asset in ("raw_npz", "converted_npz")
+    ]
+    assert shown[0] == shown[1]
+    return {
+        key[-3:]: status and status.name
+        for key, status in (shown[0] or dict.fromkeys(site.partitions)).items()
+    }
+
+
+def test_the_sensor_asks_for_one_run_for_the_splits_that_changed(site, source, out):
+    tile_source(source, 150, 2, 1)
+    save(layout_path(source, "x", "valid"), layout_arrays())
+    tick = site.tick()
+    assert spans(tick) == [
+        ("tile_xla_tables", "train", "test"),
+        ("layout_xla_random_tables", "valid"),
+    ]
+    assert len(site.partitions) == 153
+    assert site.tick().run_requests == []
+    assert site.obey(tick) == [True, True]
+    tile_path(source, "train_000").touch()
+    assert site.tick().run_requests == []
+
+    tile_path(source, "valid_000", "valid").unlink()
+    tick = site.tick()
+    assert spans(tick) == [("tile_xla_tables", "valid")]
+    assert "valid/valid_000" not in site.partitions
+    site.obey(tick)
+    assert len(trained_on(out)) == 152
+
+
+def test_an_idle_tick_plans_nothing(site, source, out, monkeypatch):
+    refresh_all(tile_source(source), out)
+    site.tick()
+    monkeypatch.setattr(automation, "survey", None)
+    assert site.tick().skip_message
+
+
+def test_a_file_that_is_still_being_copied_is_left_alone(site, source, out, monkeypatch):
+    site.define(Automation(settle_seconds=100))
+    tile_source(source, 1)
+    time.sleep(0.05)
+    monkeypatch.setattr(time, "time", lambda now=time.time() + 100: now)
+    time.sleep(0.05)
+    tile_path(source, "partial").write_bytes(b"PK\x03\x04")
+    assert site.obey(site.tick()) == [True]
+    assert (site.partitions, trained_on(out)) == (["train/train_000"], {"train_000"})
+    assert site.tick().run_requests == []
+
+    save(tile_path(source, "partial"), tile_arrays())
+    monkeypatch.setattr(time, "time", lambda now=time.time() + 100: now)
+    assert site.obey(site.tick()) == [True]
+    assert trained_on(out) == {"train_000", "partial"}
+
+
+def test_a_bad_file_fails_once_and_the_view_shows_every_files_state(site, source, out, monkeypatch):
+    monkeypatch.setattr(automation, "_FILES_A_TICK", 2)
+    tile_source(source, 4)
+    tile_path(source, "train_001").write_text("<html>")
+    tick = site.tick()
+    assert set(states(site).values()) == {None}
+    assert site.obey(tick) == [False]
+    assert site.obey(site.tick()) == [True]
+    assert [site.tick().run_requests for _ in range(2)] == [[], []]
+    assert len(trained_on(out)) == 3
+
+    assert len(site.tick("file_partition_states").asset_events) == 2
+    assert states(site) == {
+        "000": "MATERIALIZED",
+        "001": "FAILED",
+        "002": "MATERIALIZED",
+        "003": "MATERIALIZED",
+    }
+
+    save(tile_path(source, "train_001"), tile_arrays(1))
+    save(tile_path(source, "train_002"), tile_arrays(2))
+    tile_path(source, "train_003").write_text("")
+    assert site.obey(site.tick()) == [False]
+    monkeypatch.undo()
+    events = site.tick("file_partition_states").asset_events
+    assert sorted(event.partition[-3:] for event in events) == ["001", "001", "002", "002"]
+    assert states(site) == {
+        "000": "MATERIALIZED",
+        "001": "MATERIALIZED",
+        "002": "MATERIALIZED",
+        "003": "FAILED",
+    }
+
+
+def test_converting_a_file_by_hand_leads_to_the_rest_of_its_split(site, source, out):
+    refresh_all(tile_source(source), out)
+    site.tick()
+    save(tile_path(source, "train_001"), tile_arrays(configs=2))
+    assert site.materialize("train/train_001", job="tile_xla_files").success
+    assert site.obey(site.tick()) == [True]
+    assert scan("training", out=out).collect().height == 26
+
+
+def test_a_vanished_source_or_split_is_left_as_it_was(site, source, out):
+    refresh_all(tile_source(source, 1, 1, 1), out)
+    site.tick()
+    shutil.rmtree(source / "tile/xla/valid")
+    for split in ("train", "test"):
+        save(tile_path(source, "new", split), tile_arrays())
+    assert spans(site.tick()) == [("tile_xla_tables", "train"), ("tile_xla_tables", "test")]
+    shutil.rmtree(source)
+    assert "does not exist" in site.tick().skip_message
+    assert "does not exist" in site.nightly().skip_message
+    assert len(site.partitions) == 5
+
+
+def test_the_schedule_backfills_what_is_missing_or_stale_and_then_skips(site, source, out):
+    refresh_all(tile_source(source, 2, 1), out)
+    tick = site.nightly()
+    assert spans(tick) == [("tile_xla_tables", "train", "valid")]
+    assert site.obey(tick) == [True]
+    assert site.nightly().skip_message == "Every partition of tile_xla is current."
+    assert "no files for layout_nlp_random" in site.nightly("layout_nlp_random").skip_message
+
+    next(out.glob("tile_xla/training/split=valid/*")).write_bytes(b"")
+    tick = site.nightly()
+    assert spans(tick) == [("tile_xla_tables", "valid")]
+    assert site.obey(tick) == [True]
+    assert len(trained_on(out)) == 3
+
+
+def test_the_schedule_takes_its_cron_and_zone_from_the_environment():
+    chosen = Automation.from_environment(
+        {"TILE_ASSETS_CRON": "30 4 * * 1", "TILE_ASSETS_TIMEZONE": "Asia/Tokyo"}
+    )
+    found = {
+        (s.cron_schedule, s.execution_timezone)
+        for s in build_definitions(automation=chosen).schedules
+    }
+    assert found == {("30 4 * * 1", "Asia/Tokyo")}
+    for name in ("TILE_ASSETS_CRON", "TILE_ASSETS_TIMEZONE", "TILE_ASSETS_SETTLE_SECONDS"):
+        with pytest.raises(TileAssetsError, match=name):
+            build_definitions(automation=Automation.from_environment({name: "soon"}))
+
+
+def test_the_sensor_waits_for_a_live_build_and_clears_away_a_killed_one(site, source):
+    tile_source(source)
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as build:
+        tags = {instance.PROCESS_TAG: f"{instance.this_process().rpartition(':')[0]}:{build.pid}"}
+        run = site.instance.add_run(
+            dg.DagsterRun("tile_xla_tables", tags=tags, status=dg.DagsterRunStatus.STARTED)
+        )
+        assert site.tick().run_requests == []
+        build.kill()
+    assert len(site.tick().run_requests) == 1
+    assert site.instance.get_run_by_id(run.run_id).is_failure
