@@ -18,7 +18,8 @@ from tile_assets._cli.main import main
 
 
 def test_help_and_version_import_nothing_heavy():
-    script = "import sys, tile_assets._cli.main as m; m.main(['--help'], standalone_mode=False); print(*sys.modules)"
+    script = "import sys, tile_assets._cli.main as m\n"
+    script += "m.main(['--help'], standalone_mode=False); print(*sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "Build the tables" in printed
     assert not {"dagster", "polars", "numpy", "pyarrow", "networkx"} & set(printed.split())

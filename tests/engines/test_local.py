@@ -49,7 +49,8 @@ def test_a_workers_error_and_its_death_both_reach_the_caller():
 
 
 def test_workers_end_when_their_parent_is_killed():
-    script = "from tile_assets._engines.processes import POOL; POOL.warm(2, 'os'); print(flush=True); input()"
+    script = "from tile_assets._engines.processes import POOL\n"
+    script += "POOL.warm(2, 'os'); print(flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", script],
         stdin=subprocess.PIPE,

@@ -165,22 +165,8 @@ def test_what_executors_lack_is_named_before_any_work(cluster, source, out, tmp_
 def test_spark_reads_every_table_with_its_types_and_split_as_a_partition_column(
     cluster, sample_out
 ):
-    script = """if True:
-        import pathlib, sys, polars, pyspark.sql
-        spark = pyspark.sql.SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
-        names = {"String": "string", "Int32": "int", "Int64": "bigint", "Float32": "float", "Float64": "double",
-                 "Boolean": "boolean", "Binary": "binary", "List(Int32)": "array<int>"}
-        for folder in [*pathlib.Path(sys.argv[1]).glob("tile_xla/*"), *pathlib.Path(sys.argv[1]).glob("layout_xla_random/*")]:
-            frame, expected = spark.read.parquet(str(folder)), polars.read_parquet(folder)
-            assert frame.dtypes == [(name, names[str(dtype)]) for name, dtype in expected.schema.items()]
-            columns = [0, 1, -2, -1]
-            rows = frame.where("split = 'train'").select([frame.columns[at] for at in columns]).collect()
-            wanted = expected.filter(split="train").rows()
-            assert sorted(map(repr, map(tuple, rows))) == sorted(repr(tuple(row[at] for at in columns)) for row in wanted)
-            print("read")
-    """
     done = subprocess.run(
-        [sys.executable, "-c", script, sample_out],
+        [sys.executable, Path(__file__).with_name("spark_reader.py"), sample_out],
         env=cluster.environment,
         capture_output=True,
         text=True,

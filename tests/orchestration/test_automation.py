@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import dagster as dg
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from tests.building import refresh_all
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, scan
-from tile_assets._orchestration import automation, instance
+from tile_assets._orchestration import automation, instance, steps
 from tile_assets._orchestration.automation import Automation
 from tile_assets._orchestration.definitions import build_definitions
 from tile_assets._orchestration.file_assets import file_partitions
@@ -73,10 +74,15 @@ def test_an_idle_tick_plans_nothing(site, source, out, monkeypatch):
 
 
 def test_a_file_that_is_still_being_copied_is_left_alone(site, source, out, monkeypatch):
+    def let_time_pass():
+        clock = Mock(wraps=time, time=Mock(return_value=time.time() + 100))
+        monkeypatch.setattr(automation, "time", clock)
+        monkeypatch.setattr(steps, "time", clock)
+
     site.define(Automation(settle_seconds=100))
     tile_source(source, 1)
     time.sleep(0.05)
-    monkeypatch.setattr(time, "time", lambda now=time.time() + 100: now)
+    let_time_pass()
     time.sleep(0.05)
     tile_path(source, "partial").write_bytes(b"PK\x03\x04")
     assert site.obey(site.tick()) == [True]
@@ -84,7 +90,7 @@ def test_a_file_that_is_still_being_copied_is_left_alone(site, source, out, monk
     assert site.tick().run_requests == []
 
     save(tile_path(source, "partial"), tile_arrays())
-    monkeypatch.setattr(time, "time", lambda now=time.time() + 100: now)
+    let_time_pass()
     assert site.obey(site.tick()) == [True]
     assert trained_on(out) == {"train_000", "partial"}
 
@@ -121,6 +127,16 @@ def test_a_bad_file_fails_once_and_the_view_shows_every_files_state(site, source
         "002": "MATERIALIZED",
         "003": "FAILED",
     }
+
+
+def test_removing_a_bad_file_clears_the_failure(site, source, out):
+    refresh_all(tile_source(source), out)
+    tile_path(source, "bad").touch()
+    assert site.obey(site.tick()) == [False]
+    assert site.tick().run_requests == []
+    tile_path(source, "bad").unlink()
+    assert site.obey(site.tick()) == [True]
+    assert site.tick().run_requests == []
 
 
 def test_converting_a_file_by_hand_leads_to_the_rest_of_its_split(site, source, out):

@@ -65,11 +65,12 @@ def test_a_split_materializes_from_the_browser_and_new_files_arrive_by_themselve
         lost = next(out.glob("tile_xla/training/split=valid/*"))
         lost.write_bytes(b"")  # In place, which the sensor leaves to the nightly schedule.
         page.set_default_timeout(PATIENCE * 1000)
-        page.goto(f"{url}/locations/tile_assets/asset-groups/tile_xla")
+        page.goto(f"{url}/locations/tile_assets.definitions/asset-groups/tile_xla")
         page.get_by_role("button", name="Materialize all").click()
-        page.get_by_placeholder("Select a partition").click()
-        page.get_by_role("menuitem", name="valid").click()
-        page.get_by_test_id("launch-button").click(force=True)
+        page.get_by_text("Select a partition").click()
+        page.get_by_text("valid", exact=True).first.click()
+        page.get_by_text("Launch runs to materialize").click()
+        page.get_by_role("button", name="Launch 1 run").click()
         (mine,) = eventually(
             lambda: instance.get_runs(dg.RunsFilter(tags={"dagster/from_ui": "true"}))
         )

@@ -43,12 +43,15 @@ def ui(source: str | None, out: str | None, port: int, verbose: bool) -> None:
     os.environ.pop("TILE_ASSETS_SOURCE", None)
     os.environ["TILE_ASSETS_OUT"] = str(warehouse.output.root)
     os.environ["DAGSTER_HOME"] = str(instance_home(warehouse.output))
-    if not verbose:
-        os.environ.setdefault("PYTHONWARNINGS", "ignore")
+    log = warehouse.output.state / f"ui-{port}.log"
     say_settings(warehouse)
-    say(f"Starting Dagster at http://127.0.0.1:{port}. Ctrl-C stops it.")
+    say("" if verbose else f"Log:      {log}")
+    say(f"Dagster is starting at http://127.0.0.1:{port}. Ctrl-C stops it.")
     sys.stdout.flush()
+    if not verbose:  # Every run would print its debug log here.
+        with log.open("w") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
     command = [sys.executable, "-m", "dagster", "dev", "-m", "tile_assets.definitions"]
     command += ["--host", "127.0.0.1", "--port", str(port)]
-    level = "info" if verbose else "warning"
-    os.execv(sys.executable, [*command, "--log-level", level, "--code-server-log-level", level])
+    os.execv(sys.executable, [*command, "--log-level", "info" if verbose else "warning"])

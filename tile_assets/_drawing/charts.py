@@ -9,7 +9,7 @@ from html import escape
 from itertools import pairwise
 
 _CONFIG_BINS = (0, 1, 5, 20, 100, 500, 2000, 10_000)
-_WIDTH, _LABELS, _BARS, _ROW = 440, 190, 175, 20
+_WIDTH, _ROW, _LETTER, _LONGEST_NAME = 440, 20, 7, 30
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,15 @@ class Chart:
 
     def svg(self) -> str:
         height, longest = _ROW * len(self.bars) + 36, max(self.bars.values(), default=0) or 1
-        marks = []
+        left = 16 + _LETTER * min(max(map(len, self.bars), default=0), _LONGEST_NAME)
+        room, marks = _WIDTH - left - 75, []
         for row, (name, count) in enumerate(self.bars.items()):
-            y, length = 30 + row * _ROW, max(_BARS * count / longest, bool(count))
+            y, length = 30 + row * _ROW, max(room * count / longest, bool(count))
             marks.append(
-                f'<text x="{_LABELS - 8}" y="{y + 12}" text-anchor="end">{escape(name[:30])}</text>'
-                f'<rect x="{_LABELS}" y="{y}" width="{length:.1f}" height="16" fill="#4f6bed"/>'
-                f'<text x="{_LABELS + length + 6:.1f}" y="{y + 12}">{count:,}</text>'
+                f'<text x="{left - 8}" y="{y + 12}" text-anchor="end">'
+                f"{escape(name[:_LONGEST_NAME])}</text>"
+                f'<rect x="{left}" y="{y}" width="{length:.1f}" height="16" fill="#4f6bed"/>'
+                f'<text x="{left + length + 6:.1f}" y="{y + 12}">{count:,}</text>'
             )
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '

@@ -12,9 +12,14 @@ import dagster as dg
 
 from tile_assets._errors import TileAssetsError, plural
 from tile_assets._orchestration.instance import active_runs
-from tile_assets._orchestration.partitions import report_states, sync_partitions
+from tile_assets._orchestration.partitions import (
+    FAILED,
+    report_states,
+    splits_shown_as,
+    sync_partitions,
+)
 from tile_assets._orchestration.resources import WarehouseResource
-from tile_assets._orchestration.steps import SETTLE_TAG, key_of, range_tags, split_ranges
+from tile_assets._orchestration.steps import SETTLE_TAG, range_tags, split_ranges
 from tile_assets._pipeline.base_plan import Scope
 from tile_assets._pipeline.files import file_states, source_files
 from tile_assets._pipeline.stages import STAGES, code_version
@@ -104,15 +109,15 @@ def _glance(warehouse: Warehouse, collection: Collection, scope: Scope) -> str:
     return digest(files, times, codes, str(warehouse.settings))
 
 
-def source_sensor(automation: Automation, jobs: Sequence[object]) -> dg.SensorDefinition:
+def source_sensor(
+    warehouse: WarehouseResource, automation: Automation, jobs: Sequence[object]
+) -> dg.SensorDefinition:
     @dg.sensor(
         jobs=jobs,  # type: ignore[arg-type]
         minimum_interval_seconds=10,
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
-    def source_changes(
-        context: dg.SensorEvaluationContext, warehouse: WarehouseResource
-    ) -> dg.SensorResult:
+    def source_changes(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         """Keeps the file partitions in step with the source, and rebuilds stale splits."""
         try:
             opened = _usable(warehouse)
@@ -135,7 +140,10 @@ def source_sensor(automation: Automation, jobs: Sequence[object]) -> dg.SensorDe
                 cursor[collection.name] = seen
 
             surveys, due = survey(opened, [collection.name], scope=scope), []
+            failed = splits_shown_as(context.instance, collection, FAILED)
             for found in surveys:
+                # Removing a bad file leaves nothing stale, but a failure to clear from the view.
+                wanted = found.stale or (found.split in failed and not found.bad)
                 # A run that fails without changing anything must not be asked for again.
                 name, prefix = f"{collection.name}/{found.split}", f"{found.split}/"
                 signatures = [
@@ -144,7 +152,7 @@ def source_sensor(automation: Automation, jobs: Sequence[object]) -> dg.SensorDe
                 need = digest(
                     signatures, [(plan.keys, plan.reasons) for plan in found.plans.values()]
                 )
-                if found.in_source and found.stale and cursor.get(name) != need:
+                if found.in_source and wanted and cursor.get(name) != need:
                     due.append(found.split)
                 cursor[name] = need
             requests += automation.requests(collection, due, surveys)
@@ -154,11 +162,9 @@ def source_sensor(automation: Automation, jobs: Sequence[object]) -> dg.SensorDe
     return source_changes
 
 
-def file_state_sensor(automation: Automation) -> dg.SensorDefinition:
+def file_state_sensor(warehouse: WarehouseResource, automation: Automation) -> dg.SensorDefinition:
     @dg.sensor(minimum_interval_seconds=10, default_status=dg.DefaultSensorStatus.RUNNING)
-    def file_partition_states(
-        context: dg.SensorEvaluationContext, warehouse: WarehouseResource
-    ) -> dg.SensorResult:
+    def file_partition_states(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         """Marks each file's partition as current or bad, a batch a tick, between builds."""
         try:
             opened = _usable(warehouse)
@@ -189,11 +195,9 @@ def file_state_sensor(automation: Automation) -> dg.SensorDefinition:
 
 
 def nightly_schedule(
-    automation: Automation, collection: Collection, job: object
+    warehouse: WarehouseResource, automation: Automation, collection: Collection, job: object
 ) -> dg.ScheduleDefinition:
-    def backfill(
-        context: dg.ScheduleEvaluationContext, warehouse: WarehouseResource
-    ) -> list[dg.RunRequest] | dg.SkipReason:
+    def backfill(context: dg.ScheduleEvaluationContext) -> list[dg.RunRequest] | dg.SkipReason:
         try:
             opened = _usable(warehouse)
         except TileAssetsError as error:
@@ -202,15 +206,8 @@ def nightly_schedule(
         present = [found for found in surveys if found.in_source]
         if not present:
             return dg.SkipReason(f"{opened.source.root} has no files for {collection.name}.")
-        shown = [
-            context.instance.get_materialized_partitions(key_of(collection, table))
-            for table in tables_of(collection.kind)
-        ]
-        due = [
-            found.split
-            for found in present
-            if found.stale or any(found.split not in keys for keys in shown)
-        ]
+        behind = splits_shown_as(context.instance, collection, None, FAILED)
+        due = [found.split for found in present if found.stale or found.split in behind]
         if due:
             return list(automation.requests(collection, due, surveys))
         bad = sum(len(found.bad) for found in present)

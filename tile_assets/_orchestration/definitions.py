@@ -38,7 +38,7 @@ def build_definitions(
     engine: EngineResource | None = None,
     automation: Automation | None = None,
 ) -> dg.Definitions:
-    automation = automation or Automation()
+    warehouse, automation = warehouse or WarehouseResource(), automation or Automation()
     assets, table_jobs, file_jobs, schedules = [], [], [], []
     for name, collection in COLLECTIONS.items():
         assets.append(file_assets(collection))
@@ -57,14 +57,18 @@ def build_definitions(
                 description="Validates and converts the chosen files.",
             )
         )
-        schedules.append(nightly_schedule(automation, collection, tables))
+        schedules.append(nightly_schedule(warehouse, automation, collection, tables))
     return dg.Definitions(
         assets=[*assets, submission_asset(list(COLLECTIONS.values()), None)],
         jobs=[*table_jobs, *file_jobs],
-        sensors=[source_sensor(automation, table_jobs), file_state_sensor(automation), FOLLOWER],
+        sensors=[
+            source_sensor(warehouse, automation, table_jobs),
+            file_state_sensor(warehouse, automation),
+            FOLLOWER,
+        ],
         schedules=schedules,
         resources={
-            "warehouse": warehouse or WarehouseResource(),
+            "warehouse": warehouse,
             "engine": engine or EngineResource(),
         },
         executor=EXECUTOR,

@@ -30,6 +30,13 @@ retention:
     purge_after_days:
       skipped: 1
 """
+# Dagster would otherwise redirect a command's output into files, and the progress bar with it.
+_KEEP_THE_TERMINAL = {
+    "compute_logs": {
+        "module": "dagster._core.storage.noop_compute_log_manager",
+        "class": "NoOpComputeLogManager",
+    }
+}
 _ACTIVE = [dg.DagsterRunStatus[name] for name in ("QUEUED", "STARTING", "STARTED", "CANCELING")]
 
 
@@ -52,7 +59,7 @@ def open_instance(output: Output) -> dg.DagsterInstance:
     with locked(output.state / "locks" / "instance"):
         home = instance_home(output)
         try:
-            return dg.DagsterInstance.from_config(str(home))
+            return dg.DagsterInstance.local_temp(str(home), _KEEP_THE_TERMINAL)
         except OSError:
             raise
         except Exception as error:  # Each storage has errors of its own.

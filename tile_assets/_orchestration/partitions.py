@@ -1,4 +1,4 @@
-"""Keeping an instance's per-file partitions, and the state it shows for each, true."""
+"""Keeping an instance's partitions, and the state that it shows for each, true."""
 
 import uuid
 from collections.abc import Iterable, Mapping
@@ -14,11 +14,13 @@ from tile_assets._orchestration.file_assets import (
     file_event,
     file_partitions,
 )
-from tile_assets._orchestration.steps import key_of
+from tile_assets._orchestration.steps import SPLIT_PARTITIONS, key_of
 from tile_assets._pipeline.files import FileStates
-from tile_assets._schema.collections import Collection
+from tile_assets._schema.collections import SPLITS, Collection
+from tile_assets._schema.tables import tables_of
 from tile_assets._store.manifest import FileRecord
 
+FAILED = AssetPartitionStatus.FAILED
 _BAD_FILES_JOB = "bad_source_files"
 _BAD_FILES_RUN = str(uuid.uuid5(uuid.NAMESPACE_OID, _BAD_FILES_JOB))
 
@@ -59,6 +61,15 @@ def sync_partitions(
     return Synced(len(wanted), len(added), len(gone[:limit]), gone == gone[:limit])
 
 
+def splits_shown_as(
+    instance: dg.DagsterInstance, collection: Collection, *statuses: AssetPartitionStatus | None
+) -> set[str]:
+    """The splits in which some table has one of these statuses. None means missing."""
+    keys = [key_of(collection, table) for table in tables_of(collection.kind)]
+    shown = [instance.get_status_by_partition(key, SPLITS, SPLIT_PARTITIONS) or {} for key in keys]
+    return {split for split in SPLITS for table in shown if table.get(split) in statuses}
+
+
 def report_states(
     instance: dg.DagsterInstance, collection: Collection, states: FileStates, limit: int
 ) -> tuple[list[dg.AssetMaterialization], bool]:
@@ -75,11 +86,7 @@ def report_states(
         tags = instance.event_log_storage.get_latest_tags_by_partition(
             key, dg.DagsterEventType.ASSET_MATERIALIZATION, [DATA_VERSION_TAG]
         )
-        bad = [
-            name
-            for name in known
-            if name in states.bad and shown.get(name) != AssetPartitionStatus.FAILED
-        ]
+        bad = [name for name in known if name in states.bad and shown.get(name) != FAILED]
         current = [
             name
             for name in known
