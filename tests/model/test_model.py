@@ -90,6 +90,17 @@ def test_the_ranker_depends_on_train_and_the_seed_and_not_on_valid_or_test(sourc
     assert ranker("alone") != alone
 
 
+def test_a_train_split_with_nothing_to_learn_ties_every_config_or_is_left_out(source, out):
+    needs.extra("lightgbm")
+    save(tile_path(source, "same"), tile_arrays(config_feat=np.zeros((12, 24))))
+    refresh_all(tile_source(source, 0, 1), out)
+    scores = Workbench(Output(out), TILE).scores()
+    assert scores["LightGBM"] == scores["random"]
+    save(tile_path(source, "same"), tile_arrays(labelled=False))
+    refresh_all(source, out)
+    assert "no labels in train" in invoke("train", "--out", out, code=1)
+
+
 def test_without_the_extra_the_error_says_what_to_install(sample_out, monkeypatch):
     monkeypatch.setitem(sys.modules, "lightgbm", None)
     assert "pip install '.[model]'" in invoke("train", "--out", sample_out, code=1)

@@ -10,7 +10,7 @@ import pytest
 from tests.building import refresh_all
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, scan
-from tile_assets._orchestration import automation, instance, steps
+from tile_assets._orchestration import automation, instance, sensors, steps
 from tile_assets._orchestration.automation import Automation
 from tile_assets._orchestration.definitions import build_definitions
 from tile_assets._orchestration.file_assets import file_partitions
@@ -69,7 +69,7 @@ def test_the_sensor_asks_for_one_run_for_the_splits_that_changed(site, source, o
 def test_an_idle_tick_plans_nothing(site, source, out, monkeypatch):
     refresh_all(tile_source(source), out)
     site.tick()
-    monkeypatch.setattr(automation, "survey", None)
+    monkeypatch.setattr(sensors, "survey", None)
     assert site.tick().skip_message
 
 
@@ -96,7 +96,7 @@ def test_a_file_that_is_still_being_copied_is_left_alone(site, source, out, monk
 
 
 def test_a_bad_file_fails_once_and_the_view_shows_every_files_state(site, source, out, monkeypatch):
-    monkeypatch.setattr(automation, "_FILES_A_TICK", 2)
+    monkeypatch.setattr(sensors, "_FILES_A_TICK", 2)
     tile_source(source, 4)
     tile_path(source, "train_001").write_text("<html>")
     tick = site.tick()

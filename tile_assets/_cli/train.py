@@ -10,7 +10,7 @@ from tile_assets._cli import options
 def train(out: str | None, collections: tuple[str, ...], verbose: bool) -> None:
     """Train a baseline ranker, and score it on valid."""
     from tile_assets._cli.terminal import hush, say, say_scores
-    from tile_assets._errors import import_extra
+    from tile_assets._errors import TileAssetsError, import_extra
     from tile_assets._model.workbench import Workbench, trainable
     from tile_assets._schema.collections import COLLECTIONS, TILE
     from tile_assets._store.output import Output
@@ -20,6 +20,11 @@ def train(out: str | None, collections: tuple[str, ...], verbose: bool) -> None:
     names = list(dict.fromkeys(collections)) or trainable(output) or [TILE.name]
     for name in names:
         output.table_files(name, "training", "train")
+        if name not in trainable(output):
+            raise TileAssetsError(
+                f"{name} has no labels in train to learn from, or its build is unfinished. "
+                "Run `tile-assets build` on files with real runtimes."
+            )
     import_extra("lightgbm", "model")
     from tile_assets._cli.modelling import run_model_assets
 

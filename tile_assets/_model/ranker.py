@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tile_assets._engines.local import available_cores
-from tile_assets._errors import TileAssetsError, import_extra
+from tile_assets._errors import import_extra
 from tile_assets._schema.collections import Collection, Kind
 from tile_assets._store.output import Output
 from tile_assets._store.parquet import read_part, scan_parts
@@ -31,15 +31,20 @@ def _relevance(kind: Kind) -> pl.Expr:
     return (merit * _GRADES).round().over("file_id").alias("relevance")
 
 
+def train_stats(output: Output, collection: str) -> pl.DataFrame:
+    return scan_parts(output.table_files(collection, "column_stats", "train")).collect()
+
+
 def fit(output: Output, collection: Collection, seed: int) -> Any:
     lightgbm = import_extra("lightgbm", "model")
-    stats = scan_parts(output.table_files(collection.name, "column_stats", "train")).collect()
-    features = stats.filter(~pl.col("is_constant"), pl.col("column") != "label")["column"].to_list()
+    stats = train_stats(output, collection.name).filter(pl.col("column") != "label")
+    # If nothing varies, one constant column gives a model that ranks all configs alike.
+    features = stats.filter(~pl.col("is_constant"))["column"].to_list() or [stats["column"][0]]
     matrices: list[NDArray[np.float32]] = []
     grades, groups = [], []
     for path in output.table_files(collection.name, "training", "train"):
         rows = read_part(path, ["file_id", "label", *features]).drop_nulls("label")
-        if len(rows) and features:
+        if len(rows):
             # Shuffled within each graph, since LambdaRank breaks ties by position.
             order = np.random.default_rng([seed % 2**32, len(matrices)]).random(len(rows))
             rows = rows.sort("file_id", pl.Series(order))
@@ -49,11 +54,6 @@ def fit(output: Output, collection: Collection, seed: int) -> Any:
                 groups += [
                     min(_LARGEST_GROUP, count - at) for at in range(0, count, _LARGEST_GROUP)
                 ]
-    if not matrices:
-        raise TileAssetsError(
-            f"{collection.name} train has no labelled rows that differ, so there is nothing to "
-            "learn from. Build from files with real runtimes."
-        )
     parameters = {
         "objective": "lambdarank",
         "label_gain": list(range(_GRADES + 1)),

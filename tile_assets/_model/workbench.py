@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from tile_assets._errors import import_extra
 from tile_assets._features.examples import join_graphs
-from tile_assets._model.ranker import fit, matrix
+from tile_assets._model.ranker import fit, matrix, train_stats
 from tile_assets._reading.examples import EVERY_CONFIG, config_columns, graph_columns
 from tile_assets._reading.frames import example_shards
 from tile_assets._schema.collections import COLLECTIONS, Collection
@@ -30,7 +30,9 @@ _PREDICTIONS = pl.Schema(
 
 
 def trainable(output: Output) -> list[str]:
-    return [name for name in COLLECTIONS if "train" in output.built_splits(name, "training")]
+    """The collections whose train split is built and has labels."""
+    built = [name for name in COLLECTIONS if output.built_splits(name, "column_stats")]
+    return [name for name in built if train_stats(output, name).filter(column="label")["count"][0]]
 
 
 @dataclass(frozen=True)

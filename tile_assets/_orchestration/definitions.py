@@ -2,17 +2,13 @@
 
 import dagster as dg
 
-from tile_assets._orchestration.automation import (
-    Automation,
-    file_state_sensor,
-    job_name,
-    nightly_schedule,
-    source_sensor,
-)
+from tile_assets._orchestration.automation import Automation, job_name
 from tile_assets._orchestration.export_assets import FOLLOWER, tfrecord_asset
 from tile_assets._orchestration.file_assets import file_assets
 from tile_assets._orchestration.model_assets import model_assets, submission_asset
 from tile_assets._orchestration.resources import EngineResource, WarehouseResource
+from tile_assets._orchestration.schedules import nightly_schedule
+from tile_assets._orchestration.sensors import file_state_sensor, source_sensor
 from tile_assets._orchestration.table_assets import table_assets
 from tile_assets._pipeline.stages import STAGES
 from tile_assets._schema.collections import COLLECTIONS

@@ -24,6 +24,8 @@ Metadata = dict[str, Any]
 
 def _ranker(bench: "Workbench") -> Metadata:
     shares = bench.importances()
+    if not any(shares.values()) and bench.note:
+        bench.note(f"The {bench.collection.name} ranker found nothing in train to rank configs by.")
     rows = pl.DataFrame({"feature": list(shares), "share_of_gain": list(shares.values())})
     bars = {name: round(1000 * share) for name, share in list(shares.items())[:12] if share}
     return {
@@ -91,7 +93,7 @@ def model_assets(collection: Collection, audience: Audience | None) -> list[dg.A
             with working(context, warehouse, EngineResource(), audience) as opened:
                 if collection.name not in trainable(opened.output):
                     return dg.MaterializeResult(
-                        metadata={"note": f"{collection.name} has no train split built."}
+                        metadata={"note": f"{collection.name} has no labelled train split."}
                     )
                 synthetic = {"data": "synthetic"} if opened.output.is_synthetic else {}
                 return dg.MaterializeResult(

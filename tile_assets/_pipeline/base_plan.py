@@ -38,6 +38,9 @@ class Scope:
     hash_limit: float = math.inf
     """Past this many bytes to hash, a file that may have been only touched counts as changed."""
 
+    def is_settled(self, file: SourceFile) -> bool:
+        return self.settled_by is None or file.changed_at <= self.settled_by
+
 
 @dataclass
 class BasePlan(Plan[ConvertTask]):
@@ -121,8 +124,7 @@ class _Planner:
         return self.scope.only is None or f"{self.split}/{file_id}" in self.scope.only
 
     def _settled(self, file_id: str) -> bool:
-        limit = self.scope.settled_by
-        return limit is None or self.files[file_id].changed_at <= limit
+        return self.scope.is_settled(self.files[file_id])
 
     def _recognise(self, engine: Engine) -> None:
         """Find the files whose content is one that the manifest knows."""

@@ -1,0 +1,95 @@
+"""The manual's commands run, its links lead somewhere, and its reference is current."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import dagster as dg
+import pytest
+import yaml
+
+from tests import needs
+from tests.needs import ROOT, SAMPLE
+from tile_assets._pipeline.cautions import CAUTIONS
+from tile_assets._pipeline.checks import CHECKS
+from tile_assets._schema.reference import reference
+from tile_assets.definitions import defs
+
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+BLOCK = re.compile(r"^(<!-- not run: .+? -->\n)?```(\w+)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+EXTRAS = {
+    "loading.md": ("torch", "pyspark"),
+    "tfrecord.md": ("tensorflow",),
+    "scoring.md": ("lightgbm",),
+    "scaling.md": ("pyspark",),
+}
+PROGRAMS = {"loading.md": "java", "scaling.md": "java", "graphs.md": "dot"}
+
+
+def blocks(name, *languages):
+    found = BLOCK.findall(PAGES[name].read_text())
+    return [
+        (language, code) for excuse, language, code in found if language in languages and not excuse
+    ]
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "sh", "python")])
+def test_a_pages_commands_and_snippets_run_in_order(name, tmp_path, sample_out):
+    for module in EXTRAS.get(name, ()):
+        needs.extra(module)
+    if name in PROGRAMS:
+        needs.program(PROGRAMS[name])
+    shutil.copytree(SAMPLE, tmp_path / "data/sample")
+    shutil.copytree(sample_out, tmp_path / "data/tables")
+    steps = [
+        f"exec({code!r})"
+        if language == "python"
+        else f"__import__('subprocess').run(['bash', '-ec', {code!r}], check=True)"
+        for language, code in blocks(name, "sh", "python")
+    ]
+    (tmp_path / "page.py").write_text("if __name__ == '__main__':\n    " + "\n    ".join(steps))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "SPARK_LOCAL_IP": "127.0.0.1"}
+    done = subprocess.run(
+        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_files_and_headings(name):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
+        path = PAGES[name].parent / target if target else PAGES[name]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+            ]
+
+
+def test_the_table_reference_is_current():
+    assert PAGES["tables.md"].read_text() == reference() + "\n", "run `make docs`"
+
+
+def test_the_readme_lists_every_page_and_operations_every_check():
+    assert all(f"(docs/{name})" in PAGES["README.md"].read_text() for name in list(PAGES)[1:])
+    assert all(
+        f"| `{check.name}` |" in PAGES["operations.md"].read_text()
+        for check in (*CHECKS, *CAUTIONS)
+    )
+
+
+def test_the_launchpad_examples_are_valid_run_config():
+    examples = [
+        yaml.safe_load(code)
+        for name in PAGES
+        for _, code in blocks(name, "yaml")
+        if code.startswith("resources")
+    ]
+    assert examples
+    for example in examples:
+        dg.validate_run_config(defs.resolve_job_def("tile_xla_tables"), example)
