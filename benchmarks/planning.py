@@ -14,6 +14,7 @@ from benchmarks.building import fresh
 from benchmarks.measure import markdown, measure
 from tile_assets._pipeline.base_plan import Scope
 from tile_assets._pipeline.convert import Converted, ConvertTask, base_key
+from tile_assets._pipeline.refresh import refresh
 from tile_assets._pipeline.stages import STAGES
 from tile_assets._pipeline.survey import survey
 from tile_assets._pipeline.warehouse import Warehouse
@@ -93,7 +94,7 @@ def main(folder: Path, case: str) -> None:
     )
     if case == "build":
         for stage in STAGES.values():
-            warehouse.refresh(TILE, stage, ["train"])
+            refresh(warehouse, TILE, stage, ["train"])
     elif survey(warehouse, scope=Scope())[0].stale != (case == "plan"):
         raise SystemExit("The plan is not the expected one.")
 

@@ -10,6 +10,7 @@ from polars.testing import assert_frame_equal
 
 from tile_assets._pipeline.base_plan import Scope
 from tile_assets._pipeline.outcome import bad_files, bad_files_error
+from tile_assets._pipeline.refresh import refresh
 from tile_assets._pipeline.stages import STAGES
 from tile_assets._pipeline.warehouse import Warehouse
 from tile_assets._schema.collections import COLLECTIONS, SPLITS
@@ -23,7 +24,7 @@ def refresh_all(source, out, *, splits=SPLITS, force=False, engine=None, **setti
     outcomes = {}
     for name in warehouse.source.folders:
         for stage in STAGES.values():
-            done = warehouse.refresh(COLLECTIONS[name], stage, splits, Scope(force=force))
+            done = refresh(warehouse, COLLECTIONS[name], stage, splits, Scope(force=force))
             if bad := bad_files(done):
                 raise bad_files_error(name, bad)
             outcomes[name, stage.name] = done

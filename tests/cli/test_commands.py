@@ -89,7 +89,22 @@ def test_bad_files_in_every_collection_and_split_are_named_in_one_run(source, ou
         assert cause in printed
     assert "Traceback" not in printed
     assert "valid/b.npz: it is an HTML" in invoke("status", "--out", out)
+    assert not json.loads(invoke("status", "--out", out, "--json"))["current"]
     assert "Skipped tile_xla valid/b.npz" in run("build", "--out", out, "--on-bad-file", "skip")
+
+
+def test_an_output_whose_name_looks_like_a_url_keeps_its_history_inside(source, tmp_path):
+    out, cache = tmp_path / "a?b%20c", {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    run("build", "--source", tile_source(source), "--out", out, env=os.environ | cache)
+    assert (out / "_state/dagster/history/runs.db").exists()
+    assert sorted(os.listdir(tmp_path)) == [out.name, "cache", "source"]
+
+
+def test_a_damaged_table_file_is_explained(source, out):
+    refresh_all(tile_source(source), out)
+    next(out.glob("tile_xla/node/*/*")).write_bytes(b"PAR1 and no more")
+    for arguments in (("peek", "node"), ("show", "train_000"), ("report",)):
+        assert "Run `tile-assets build`" in invoke(*arguments, "--out", out, code=1)
 
 
 def test_pruning_removes_a_vanished_split_only_when_asked(source, out):

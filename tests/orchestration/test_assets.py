@@ -9,7 +9,7 @@ from tests.building import assert_same_tables, refresh_all, table_files
 from tests.npz_files import save, tile_arrays, tile_path, tile_source, worked_example
 from tile_assets import scan, tfrecord
 from tile_assets._orchestration.partitions import sync_partitions
-from tile_assets._pipeline import convert, derive, warehouse
+from tile_assets._pipeline import convert, derive, refresh
 from tile_assets._schema.collections import COLLECTIONS, TILE
 from tile_assets.definitions import defs
 
@@ -151,7 +151,7 @@ def test_passing_io_errors_are_retried_and_bad_input_and_a_full_disk_are_not(
 
     tile_source(source)
     with monkeypatch.context() as patch:
-        patch.setattr(warehouse, "convert", flaky)
+        patch.setattr(refresh, "convert", flaky)
         assert site.materialize("train").success
         assert len(attempts) == 2
         refresh_all(source, tmp_path / "clean")

@@ -139,6 +139,30 @@ def test_removing_a_bad_file_clears_the_failure(site, source, out):
     assert site.tick().run_requests == []
 
 
+def test_a_split_that_cannot_be_rebuilt_holds_up_no_other(site, source, out):
+    refresh_all(tile_source(source, 1, 2, 1), out)
+    tile_path(source, "valid_000", "valid").write_bytes(b"")
+    site.obey(site.tick())
+    next(out.glob("tile_xla/edge/split=valid/*")).unlink()
+    for split in ("train", "test"):
+        save(tile_path(source, f"new_{split}", split), tile_arrays())
+    assert site.obey(site.tick()) == [True, True, False]
+    assert {"new_train", "new_test"} <= trained_on(out)
+
+
+def test_a_collection_that_was_pruned_leaves_the_view(site, source, out):
+    save(layout_path(tile_source(source), "x"), layout_arrays())
+    site.obey(site.tick())
+    shutil.rmtree(source / "layout")
+    training = dg.AssetKey(["layout_xla_random", "training"])
+    site.tick()
+    assert site.instance.get_materialized_partitions(training) == {"train"}
+    site.warehouse.open().prune(["layout_xla_random"], ["train"])
+    site.tick()
+    assert site.instance.get_materialized_partitions(training) == set()
+    assert site.instance.get_dynamic_partitions("layout_xla_random_files") == []
+
+
 def test_converting_a_file_by_hand_leads_to_the_rest_of_its_split(site, source, out):
     refresh_all(tile_source(source), out)
     site.tick()

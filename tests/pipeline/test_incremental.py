@@ -16,10 +16,12 @@ from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_
 from tile_assets import TileAssetsError, scan
 from tile_assets._pipeline import stages
 from tile_assets._pipeline.base_plan import Scope
+from tile_assets._pipeline.refresh import refresh
 from tile_assets._pipeline.survey import survey
 from tile_assets._pipeline.warehouse import Warehouse
 from tile_assets._schema.collections import COLLECTIONS, SPLITS, TILE
 from tile_assets._schema.tables import tables_of
+from tile_assets._sources.discovery import Source
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 EVERY_TABLE = sorted(tables_of("tile"))
@@ -171,12 +173,12 @@ def test_a_layout_file_is_a_shard_of_its_own(source, out):
 def test_a_single_file_converts_alone_and_a_later_table_completes_the_split(source, out, tmp_path):
     warehouse = Warehouse.open(tile_source(source, 6), out)
     for name in ("train_002", "train_003"):
-        warehouse.refresh(
-            TILE, stages.BASE_TABLES, ["train"], Scope(only=frozenset([f"train/{name}"]))
+        refresh(
+            warehouse, TILE, stages.BASE_TABLES, ["train"], Scope(only=frozenset([f"train/{name}"]))
         )
         assert len(table_files(out)) == 5
     assert scan("file", out=out).collect()["file_id"].to_list() == ["train_002", "train_003"]
-    warehouse.refresh(TILE, stages.COLUMN_STATS, SPLITS)
+    refresh(warehouse, TILE, stages.COLUMN_STATS, SPLITS)
     refresh_all(source, tmp_path / "clean")
     assert_same_tables(out, tmp_path / "clean")
 
@@ -206,6 +208,30 @@ def test_other_data_replaces_a_synthetic_sample_whole_and_never_the_reverse(
     assert scan("file", out=out).collect()["file_id"].to_list() == ["train_000", "train_001"]
     with pytest.raises(TileAssetsError, match="never mix"):
         refresh_all(SAMPLE / "tile" / "xla", out)
+
+
+def test_a_split_of_dead_links_counts_as_unmounted_even_when_skipping(source, out, tmp_path):
+    disk = tile_source(tmp_path / "disk", 2)
+    (source / "tile/xla/train").mkdir(parents=True)
+    for path in disk.glob("tile/xla/train/*"):
+        tile_path(source, path.stem).symlink_to(path)
+    save(tile_path(source, "local", "valid"), tile_arrays())
+    refresh_all(source, out, on_bad_file="skip")
+    before = stamps(out)
+    shutil.rmtree(disk)
+    with pytest.raises(TileAssetsError, match="tile_xla train was built"):
+        refresh_all(source, out)
+    assert stamps(out) == before
+
+
+def test_files_put_into_a_sample_are_named_and_a_sample_with_none_of_its_own_is_not_one(source):
+    shutil.copytree(SAMPLE, source)
+    own = list(source.rglob("*.npz"))
+    save(tile_path(source, "mine"), tile_arrays())
+    assert Source(source).strangers() == ["mine.npz"]
+    for path in own:
+        path.unlink()
+    assert Source(source).synthetic_id is None
 
 
 def test_a_newer_format_is_refused(out, before):
@@ -262,8 +288,12 @@ def test_any_sequence_of_changes_ends_as_a_clean_build_would(tmp_path):
         @rule(name=names, policy=st.sampled_from(["fail", "skip"]), whole=st.booleans())
         def convert_only(self, name, policy, whole):
             scope = Scope(only=None if whole else frozenset([f"train/{name}"]))
-            Warehouse.open(None, self.out, on_bad_file=policy).refresh(
-                TILE, stages.BASE_TABLES, ["train"], scope
+            refresh(
+                Warehouse.open(None, self.out, on_bad_file=policy),
+                TILE,
+                stages.BASE_TABLES,
+                ["train"],
+                scope,
             )
 
         @rule()

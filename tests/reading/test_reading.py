@@ -8,6 +8,7 @@ from tests.building import refresh_all
 from tests.needs import real_files
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, load_arrays, load_graph, scan
+from tile_assets._pipeline.refresh import refresh
 from tile_assets._pipeline.stages import BASE_TABLES
 from tile_assets._pipeline.warehouse import Warehouse
 from tile_assets._schema.collections import TILE
@@ -37,6 +38,11 @@ def test_a_preview_and_a_lookup_read_one_shard(source, out, small_shards):
         sorted(out.glob(f"tile_xla/{table}/*/*"))[1].write_bytes(b"unreadable")
     assert scan("examples", "train", out=out).head(5).collect().shape == (5, 304)
     assert scan("examples", "train", out=out).filter(file_id="train_005").collect().height == 12
+    assert (
+        scan("examples", "train", out=out).head(9).filter(file_id="train_005").collect().height == 0
+    )
+    with pytest.raises(TileAssetsError, match=r"is damaged.*tile-assets build"):
+        load_arrays("train_002", out=out)
     assert len(load_arrays("train_004.npz", out=out)["node_feat"]) == 6
 
 
@@ -102,6 +108,6 @@ def test_mistakes_get_a_way_out(source, out, tmp_path):
         with pytest.raises(TileAssetsError, match=message):
             mistake()
     save(tile_path(source, "train_001"), tile_arrays(nodes=9))
-    Warehouse.open(None, out).refresh(TILE, BASE_TABLES, ["train"])
+    refresh(Warehouse.open(None, out), TILE, BASE_TABLES, ["train"])
     with pytest.raises(TileAssetsError, match="behind its configs"):
         scan("examples", "train", out=out)

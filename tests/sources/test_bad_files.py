@@ -12,6 +12,8 @@ import pytest
 from tests.building import assert_same_tables, refresh_all, rewritten, stamps, tables
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, load_arrays, scan
+from tile_assets._pipeline.survey import survey
+from tile_assets._pipeline.warehouse import Warehouse
 from tile_assets._sources import npz
 from tile_assets._sources.validation import read_graph
 
@@ -181,6 +183,20 @@ def test_published_rows_outlive_their_file_going_bad(source, out, tmp_path, path
     refresh_all(source, out)
     refresh_all(source, tmp_path / "clean")
     assert_same_tables(out, tmp_path / "clean")
+
+
+def test_an_unreadable_file_is_known_to_be_bad_until_it_can_be_read(source, out, monkeypatch):
+    tile_source(source)
+    with monkeypatch.context() as patch:  # Modes mean nothing to root, which CI may be.
+        patch.setattr(os, "access", lambda path, _: "train_001" not in os.fspath(path))
+        refresh_all(source, out, on_bad_file="skip")
+        (found,) = survey(Warehouse.open(None, out))
+        assert (found.stale, found.bad["train_001"].error) == (
+            False,
+            "permission to read it is denied",
+        )
+    refresh_all(source, out)
+    assert scan("node", out=out).collect()["file_id"].n_unique() == 3
 
 
 def test_a_damaged_shard_is_not_rebuilt_at_the_cost_of_a_bad_files_rows(source, out):

@@ -6,7 +6,8 @@ import pytest
 from tests.building import assert_same_tables, refresh_all
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, load_arrays, scan
-from tile_assets._sources.discovery import Source, program_of
+from tile_assets._features.identity import program_of
+from tile_assets._sources.discovery import Source
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +31,7 @@ def clean(tmp_path_factory):
 )
 def test_any_usual_folder_will_do(source, out, clean, inside, given):
     tile_source(source / inside, 2, 1)
+    (source / "test").mkdir()
     refresh_all(source / given, out)
     assert_same_tables(out, clean)
 
@@ -40,6 +42,8 @@ def test_a_collection_is_known_by_its_path_and_else_by_the_flag(tmp_path, out):
         assert list(Source(tmp_path / folder).folders) == ["layout_xla_random"]
     (tmp_path / "layout/xla/random").rename(tmp_path / "mine")
     assert list(Source(tmp_path / "mine").folders) == ["tile_xla"]
+    with pytest.raises(TileAssetsError, match="layout file in a tile folder"):
+        refresh_all(tmp_path / "mine", out)
     refresh_all(tmp_path / "mine", out, source_collection="layout_nlp_random")
     assert {name for name, _ in refresh_all(None, out)} == {"layout_nlp_random"}
 

@@ -28,6 +28,8 @@ from tests.needs import ROOT
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets._engines.local import LocalEngine
 from tile_assets._pipeline import derive, stages
+from tile_assets._pipeline.base_plan import Scope
+from tile_assets._pipeline.refresh import refresh
 from tile_assets._pipeline.warehouse import Warehouse
 from tile_assets._schema.collections import TILE
 from tile_assets._schema.tables import Column, tables_of
@@ -38,7 +40,7 @@ from tile_assets._store.output import Output
 def assert_old_or_new(out, old, new):
     now = tables(out)
     for folder in out.glob("tile_xla/*"):
-        assert len({pq.read_schema(path) for path in folder.glob("*/*.parquet")}) <= 1
+        assert len({pq.read_schema(path) for path in folder.glob("split=*/*.parquet")}) <= 1
     assert now.keys() >= old.keys()
     for name, rows in now.items():
         key = rows.columns[0]
@@ -99,7 +101,7 @@ def test_dying_at_every_publishing_step_in_turn(
 ):
     request.addfinalizer(stages.code_version.cache_clear)
     refresh_all(tile_source(source, 3, change is widen_a_table), out)
-    mine = out / "tile_xla/graph_features/split=train/notes/mine.txt"
+    mine = out / "tile_xla/graph_features/split=train/backup" / table_files(out)[0].name
     mine.parent.mkdir()
     mine.write_text("mine")
     old = tables(out)
@@ -139,6 +141,27 @@ def test_dying_at_every_publishing_step_in_turn(
         assert (left / mine.relative_to(out)).read_text() == "mine"
     assert rebuilt == sorted(rebuilt, reverse=True), "finished shards were built again"
     assert rebuilt[0] > rebuilt[-1] == 0
+
+
+def test_a_crash_just_after_a_redraw_loses_no_rows_to_a_later_single_file(
+    source, out, small_shards, monkeypatch
+):
+    refresh_all(tile_source(source, 2), out)
+    tile_source(source, 9)
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "save_split_record", None)
+        with pytest.raises(TypeError):
+            refresh_all(source, out)
+    save(tile_path(source, "a_new"), tile_arrays())
+    tile_path(source, "train_004").write_bytes(b"")
+    refresh(
+        Warehouse.open(None, out),
+        TILE,
+        stages.BASE_TABLES,
+        ["train"],
+        Scope(only=frozenset(["train/a_new"])),
+    )
+    assert tables(out)["tile_xla/node/split=train"]["file_id"].n_unique() == 10
 
 
 def test_a_file_system_that_cannot_swap_folders(source, out, tmp_path, small_shards, monkeypatch):
@@ -194,9 +217,11 @@ def test_real_kills(changed, out):
 
 def test_ctrl_c_stops_a_build_without_a_traceback(changed, out):
     shutil.copytree(changed / "old", out)
-    process = started(command("build", "--out", out), out)
-    process.send_signal(signal.SIGINT)
-    printed, _ = process.communicate(timeout=60)
+    # The build cannot finish while this lock is held, so only the signal can end it.
+    with Output(out).locking("tile_xla", {("training", "train"): False}):
+        process = started(command("build", "--out", out), out)
+        process.send_signal(signal.SIGINT)
+        printed, _ = process.communicate(timeout=60)
     assert process.returncode == 130
     assert "Interrupted" in printed
     assert "Traceback" not in printed
@@ -243,11 +268,11 @@ def test_a_build_waits_only_for_the_same_table_of_the_same_split_and_says_so(sou
     target = next(path for path in table_files(out) if "node_sums/split=train" in str(path))
     target.unlink()
     second = threading.Thread(
-        target=warehouse.refresh, args=(TILE, stages.STAGES["node_sums"], ["train"])
+        target=refresh, args=(warehouse, TILE, stages.STAGES["node_sums"], ["train"])
     )
     with Output(out).locking("tile_xla", {("base", "train"): True, ("node_sums", "train"): False}):
-        warehouse.refresh(TILE, stages.STAGES["node_sums"], ["valid"])
-        warehouse.refresh(TILE, stages.STAGES["opcode_counts"], ["train"])
+        refresh(warehouse, TILE, stages.STAGES["node_sums"], ["valid"])
+        refresh(warehouse, TILE, stages.STAGES["opcode_counts"], ["train"])
         assert notes == []
         second.start()
         assert waiting.wait(60)

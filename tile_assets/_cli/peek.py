@@ -27,12 +27,14 @@ def peek(
     from tile_assets._store.output import Output
 
     frame = scan(table, split, collection, out)
-    known = frame.collect_schema().names()
+    with Output.at(out).reading(collection, [], []):
+        head = frame.head(rows).collect()
+    known = head.columns
     wanted = [name.strip() for name in columns.split(",")] if columns else known
     for name in wanted:
         if name not in known:
             raise TileAssetsError(f"{table} has no column {name!r}.{suggest(name, known)}")
-    head = frame.select(list(dict.fromkeys(wanted))).head(rows).collect()
+    head = head[list(dict.fromkeys(wanted))]
 
     def text(value: object) -> str:
         if isinstance(value, bytes):

@@ -86,4 +86,4 @@ def say_stale(surveys: Sequence[Survey]) -> None:
         for name, file in found.bad.items():
             say(f"Bad file in {found.collection.name}: {found.split}/{name}.npz: {file.error}.")
     if surveys and not any(found.stale for found in surveys):
-        say("Nothing is stale.")
+        say(f"Nothing {'else ' * any(found.bad for found in surveys)}is stale.")

@@ -26,7 +26,8 @@ def sync(source: str | None, out: str | None) -> None:
 
     warehouse = Warehouse.open(source, out)
     warehouse.require_source([], [])
-    warehouse.remember()
+    if warehouse.output.recall().source is None:
+        warehouse.remember()
     with open_instance(warehouse.output) as instance:
         for name, collection in COLLECTIONS.items():
             files = source_files(warehouse, collection)

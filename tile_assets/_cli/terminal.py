@@ -51,10 +51,13 @@ class Terminal:
         """By collection and stage, and then by split."""
         self.problems: list[str] = []
         self.cautions: dict[tuple[str, str], dict[str, str]] = {}
+        self._noted: set[str] = set()
         self._bar: tqdm[Never] | None = None
 
     def note(self, message: str) -> None:
-        tqdm.write(printable(message), file=sys.stderr)
+        if message not in self._noted:
+            self._noted.add(message)
+            tqdm.write(printable(message), file=sys.stderr)
 
     def progress(self, label: str, done: int, total: int) -> None:
         if done == 0 or self._bar is None:

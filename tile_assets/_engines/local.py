@@ -1,6 +1,7 @@
 """Map over shards on this machine."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -14,6 +15,8 @@ from tile_assets._engines.processes import OVERHEAD, POOL
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+POLL_SECONDS = 0.1
+"""Once Polars has installed its signal handler, Ctrl-C no longer wakes a wait with no timeout."""
 DEFAULT_MEMORY = 2 * 10**9
 _A_WORKER = 300 * 10**6
 _MANY_TASKS, _MUCH_MEMORY = 12, 10**9
@@ -87,11 +90,14 @@ class LocalEngine:
                 entry = waiting.popleft()
                 running[pool.submit(call, entry[0])] = entry
 
-        with ThreadPoolExecutor(workers) as pool:
+        pool = ThreadPoolExecutor(workers)
+        try:
             fill(pool)
             while running:
-                future = wait(running, return_when=FIRST_COMPLETED).done.pop()
-                task, _ = running.pop(future)
-                result = future.result()
-                fill(pool)  # Before yielding, so that workers stay busy while the caller publishes.
-                yield task, result
+                for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
+                    task, _ = running.pop(future)
+                    result = future.result()
+                    fill(pool)  # First, so that workers stay busy while the caller publishes.
+                    yield task, result
+        finally:
+            pool.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt))

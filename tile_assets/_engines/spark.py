@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tile_assets._engines import spark_worker
-from tile_assets._engines.local import Result, Task
+from tile_assets._engines.local import POLL_SECONDS, Result, Task
 from tile_assets._errors import TileAssetsError, import_extra
 
 _LIBRARIES = ("google-crc32c", "isal", "numpy", "polars", "pyarrow")
@@ -108,7 +108,10 @@ class SparkEngine:
                     batch, running = waiting.pop(), running + 1
                     job = self._context.parallelize(batch, len(batch))
                     self._start(job.map(spark_worker.guarded(function)), group, batch, finished)
-                batch, results = finished.get()
+                try:
+                    batch, results = finished.get(timeout=POLL_SECONDS)
+                except queue.Empty:
+                    continue
                 running -= 1
                 for task, result in zip(batch, _checked(results), strict=True):
                     if isinstance(result, TileAssetsError | OSError):

@@ -1,6 +1,7 @@
-"""Recognising identical configs and identical graphs."""
+"""Recognising identical configs, identical graphs, and the program that a file is from."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from tile_assets._schema.graph import Graph, Ints
 from tile_assets._schema.names import CONFIG_FEATURES
 
+_HASHED_NAME = re.compile(r"[0-9a-fA-F]{32}")
 _MULTIPLIERS = np.random.PCG64(0).random_raw(len(CONFIG_FEATURES)) | np.uint64(1)
 
 
@@ -34,6 +36,12 @@ def layout_digests(layouts: Iterable[NDArray[np.int8]]) -> bytes:
 
 def layout_config_groups(digests: bytes) -> Ints:
     return np.unique(np.frombuffer(digests, "V16"), return_inverse=True)[1]
+
+
+def program_of(file_id: str, kind: str) -> str | None:
+    if _HASHED_NAME.fullmatch(file_id):
+        return None
+    return file_id if kind == "layout" else file_id.rpartition("_")[0] or file_id
 
 
 def graph_hash(graph: Graph) -> str:

@@ -44,8 +44,11 @@ class Automation:
     def requests(
         self, collection: Collection, due: Sequence[str], surveys: Sequence[Survey]
     ) -> Iterator[dg.RunRequest]:
-        gone = [found.split for found in surveys if not found.in_source]
-        for splits in split_ranges(due, [split for split in SPLITS if split not in gone]):
+        # A split that may fail goes alone, so that it holds up no other.
+        troubled = {found.split for found in surveys if found.bad or not found.in_source}
+        sound = [split for split in SPLITS if split not in troubled]
+        together = split_ranges([split for split in due if split in sound], sound)
+        for splits in (*together, *([split] for split in due if split in troubled)):
             tags = range_tags(splits) | {SETTLE_TAG: str(self.settle_seconds)}
             yield dg.RunRequest(job_name=job_name(collection), tags=tags)
 

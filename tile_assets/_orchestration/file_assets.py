@@ -14,6 +14,7 @@ from tile_assets._orchestration.resources import EngineResource, WarehouseResour
 from tile_assets._orchestration.steps import RETRIES, SINGLE_RUN, key_of, scope_of, working
 from tile_assets._pipeline.files import converted_records, files_named, validate
 from tile_assets._pipeline.outcome import bad_files_error
+from tile_assets._pipeline.refresh import refresh
 from tile_assets._pipeline.stages import BASE_TABLES, code_version
 from tile_assets._schema.collections import SPLITS, Collection
 from tile_assets._schema.graph import ARRAYS
@@ -67,7 +68,7 @@ def file_assets(collection: Collection) -> dg.AssetsDefinition:
         backfill_policy=SINGLE_RUN,
         retry_policy=RETRIES,
     )
-    def refresh(
+    def step(
         context: dg.AssetExecutionContext, warehouse: WarehouseResource, engine: EngineResource
     ) -> Iterator[dg.AssetMaterialization]:
         with (
@@ -78,7 +79,7 @@ def file_assets(collection: Collection) -> dg.AssetsDefinition:
             if converted in context.selected_asset_keys:
                 splits = [split for split in SPLITS if any(key.startswith(split) for key in files)]
                 scope = replace(scope_of(context, warehouse), only=frozenset(files))
-                outcomes = opened.refresh(collection, BASE_TABLES, splits, scope)
+                outcomes = refresh(opened, collection, BASE_TABLES, splits, scope)
                 records = converted_records(collection, outcomes, files)
             else:
                 records = validate(opened, collection.kind, files)
@@ -94,7 +95,7 @@ def file_assets(collection: Collection) -> dg.AssetsDefinition:
             for key, file in bad.items():
                 context.log.warning(f"Skipped {key}.npz: {file.error}.")
 
-    return refresh
+    return step
 
 
 def _spec(

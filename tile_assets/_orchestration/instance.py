@@ -1,7 +1,9 @@
 """The Dagster instance that commands and the UI share."""
 
 import os
+import re
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import dagster as dg
@@ -9,6 +11,7 @@ import dagster as dg
 from tile_assets._engines.local import available_cores
 from tile_assets._errors import TileAssetsError
 from tile_assets._sources.discovery import absolute
+from tile_assets._sources.fingerprint import digest
 from tile_assets._store.locks import locked
 from tile_assets._store.output import Output
 
@@ -50,7 +53,16 @@ def instance_home(output: Output) -> Path:
         draft = home / f"dagster.{os.getpid()}.draft"
         draft.write_text(_SETTINGS.format(runs=min(max(2, available_cores() // 2), 6)))
         draft.replace(settings)
-    return home
+    return _alias(home) if re.search(r"\?|%[0-9a-fA-F]{2}", str(home)) else home
+
+
+def _alias(home: Path) -> Path:
+    """Dagster pastes this path into database URLs, where `?` and `%20` mean something else."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tile-assets"
+    cache.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        (cache / digest(str(home))).symlink_to(home)
+    return cache / digest(str(home))
 
 
 def open_instance(output: Output) -> dg.DagsterInstance:

@@ -2,11 +2,12 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from threading import Thread
 
 import dagster as dg
 
+from tile_assets._engines.local import POLL_SECONDS
 from tile_assets._orchestration.event_log import kept_connections
 from tile_assets._orchestration.instance import PROCESS_TAG, active_runs, this_process
 
@@ -44,6 +45,8 @@ def launch(
     # On the main thread Dagster would hold back Ctrl-C until the shards in hand were finished.
     Thread(target=execute, daemon=True).start()
     try:
+        while not succeeded.done():
+            wait([succeeded], POLL_SECONDS)
         return succeeded.result()
     except KeyboardInterrupt:
         if run := instance.get_run_by_id(run_id):

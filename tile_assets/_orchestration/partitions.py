@@ -61,6 +61,14 @@ def sync_partitions(
     return Synced(len(wanted), len(added), len(gone[:limit]), gone == gone[:limit])
 
 
+def forget_collection(instance: dg.DagsterInstance, collection: Collection, limit: int) -> None:
+    """Stop showing a collection whose files and tables are gone, such as a replaced sample."""
+    synced = sync_partitions(instance, collection, [], limit=limit)
+    if synced.removed and synced.finished:
+        names = (*FILE_ASSETS, *tables_of(collection.kind))
+        instance.wipe_assets([key_of(collection, name) for name in names])
+
+
 def splits_shown_as(
     instance: dg.DagsterInstance, collection: Collection, *statuses: AssetPartitionStatus | None
 ) -> set[str]:

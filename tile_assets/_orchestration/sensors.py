@@ -12,6 +12,7 @@ from tile_assets._orchestration.automation import Automation, Job, usable
 from tile_assets._orchestration.instance import active_runs
 from tile_assets._orchestration.partitions import (
     FAILED,
+    forget_collection,
     report_states,
     splits_shown_as,
     sync_partitions,
@@ -107,6 +108,9 @@ def source_sensor(
             failed = splits_shown_as(context.instance, collection, FAILED)
             due = [found.split for found in surveys if _is_due(found, settled, failed, cursor)]
             requests += automation.requests(collection, due, surveys)
+        for name in COLLECTIONS.keys() - opened.source.folders.keys():
+            if not opened.output.known_splits(name):
+                forget_collection(context.instance, COLLECTIONS[name], _FILES_A_TICK)
         reason = None if requests else "Nothing new, or a run is already at work on it."
         return dg.SensorResult(requests, skip_reason=reason, cursor=json.dumps(cursor))
 

@@ -21,6 +21,7 @@ from tile_assets._orchestration.steps import (
 from tile_assets._pipeline.cautions import CAUTIONS, published_files
 from tile_assets._pipeline.checks import checks_of
 from tile_assets._pipeline.outcome import Outcome, bad_files, bad_files_error, describe
+from tile_assets._pipeline.refresh import refresh
 from tile_assets._pipeline.stages import BASE_TABLES, Stage, code_version
 from tile_assets._pipeline.warehouse import Warehouse
 from tile_assets._schema.collections import Collection
@@ -43,15 +44,15 @@ def table_assets(
         backfill_policy=SINGLE_RUN,
         retry_policy=RETRIES,
     )
-    def refresh(
+    def step(
         context: dg.AssetExecutionContext, warehouse: WarehouseResource, engine: EngineResource
     ) -> Results:
         with (
             kept_connections(context.instance),
             working(context, warehouse, engine, audience) as opened,
         ):
-            outcomes = opened.refresh(
-                collection, stage, context.partition_keys, scope_of(context, warehouse)
+            outcomes = refresh(
+                opened, collection, stage, context.partition_keys, scope_of(context, warehouse)
             )
             if audience:
                 audience.refreshed(collection.name, stage.name, outcomes)
@@ -64,7 +65,7 @@ def table_assets(
             ]
             yield from results
 
-    return refresh
+    return step
 
 
 def _spec(collection: Collection, stage: Stage, table: Table, documented: bool) -> dg.AssetSpec:

@@ -84,7 +84,9 @@ class _Planner:
             output, collection.name, split, BASE_TABLES.tables(self.kind), sharding.id
         )
         self.result = BasePlan(self.ledger, before=before, sharding=sharding)
-        self.redrawn = before is not None and before.sharding != sharding
+        # The folders say which shards are live. After a crash, the split's record may lag them.
+        live = {part.sharding for parts in self.ledger.live_parts.values() for part in parts}
+        redrawn = bool(live - {sharding.id})
         self.unrecorded = self.ledger.unrecorded()
 
         # The records that hold each shard's rows now. After a redraw those are earlier shards,
@@ -92,12 +94,12 @@ class _Planner:
         self.holders: dict[str, list[ShardRecord]] = defaultdict(list)
         self.published: dict[str, dict[str, FileRecord]] = defaultdict(dict)
         for shard in list(self.ledger.records):
-            if self.redrawn and self.ledger.damaged(shard):
+            if redrawn and self.ledger.damaged(shard):
                 del self.ledger.records[shard]
             else:
                 self.published[shard] = self.ledger.records[shard].files
         for (made_with, _), record in self.ledger.earlier.items():
-            if before and made_with == before.sharding.id:
+            if made_with in live:
                 for file_id, file in record.files.items():
                     if (shard := sharding.shard_of(file_id)) not in self.ledger.records:
                         self.published[shard][file_id] = file

@@ -14,6 +14,7 @@ from tile_assets._features.identity import (
     graph_hash,
     layout_config_groups,
     layout_digests,
+    program_of,
     tile_config_groups,
 )
 from tile_assets._pipeline.checks import Written, run_checks
@@ -21,7 +22,7 @@ from tile_assets._schema.collections import Kind
 from tile_assets._schema.graph import Graph, Ints
 from tile_assets._schema.settings import Settings
 from tile_assets._schema.tables import BASE, tables_of
-from tile_assets._sources.discovery import SourceFile, program_of
+from tile_assets._sources.discovery import SourceFile
 from tile_assets._sources.fingerprint import digest, settled_signature
 from tile_assets._sources.layouts import stream_layouts
 from tile_assets._sources.npz import Archive, BadFileError

@@ -12,6 +12,10 @@ from tile_assets._store.output import FORMAT_VERSION
 
 
 def status_of(warehouse: Warehouse, surveys: Sequence[Survey]) -> dict[str, Any]:
+    def is_current(found: Survey) -> bool:
+        failing = found.bad and warehouse.settings.on_bad_file == "fail"
+        return found.in_source and not found.stale and not failing
+
     names = dict.fromkeys(found.collection.name for found in surveys)
     return {
         "format_version": FORMAT_VERSION,
@@ -19,7 +23,7 @@ def status_of(warehouse: Warehouse, surveys: Sequence[Survey]) -> dict[str, Any]
         "out": str(warehouse.output.root),
         "synthetic": warehouse.output.is_synthetic,
         "settings": warehouse.settings.as_dict(),
-        "current": bool(surveys) and all(found.in_source and not found.stale for found in surveys),
+        "current": bool(surveys) and all(map(is_current, surveys)),
         "collections": {
             name: _collection(warehouse, name, [s for s in surveys if s.collection.name == name])
             for name in names

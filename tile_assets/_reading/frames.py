@@ -80,6 +80,7 @@ def _examples(collection: Collection, shards: Sequence[Parts]) -> pl.LazyFrame:
             # A filter on the graph alone, such as one file id, rules out whole shards unread.
             if (
                 predicate is not None
+                and limit is None
                 and tested <= set(graphs.columns)
                 and graphs.filter(predicate).is_empty()
             ):

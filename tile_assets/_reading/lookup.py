@@ -35,7 +35,8 @@ class StoredFile:
         return rows.filter(pl.col("file_id") == self.file_id)
 
     def exists(self) -> bool:
-        return bool(self._candidates("file")) and not self.rows("file").is_empty()
+        with self.output.reading(self.collection.name, ["file"], [self.split]):
+            return bool(self._candidates("file")) and not self.rows("file").is_empty()
 
     def path(self, table: str) -> Path:
         paths = self._candidates(table)

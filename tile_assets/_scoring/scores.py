@@ -9,9 +9,9 @@ import polars as pl
 
 from tile_assets._errors import TileAssetsError, name_some, plural
 from tile_assets._features.examples import labels
+from tile_assets._features.identity import program_of
 from tile_assets._schema.collections import COLLECTIONS, Collection, collection_named
 from tile_assets._scoring.metrics import Floats, graph_scores
-from tile_assets._sources.discovery import program_of
 from tile_assets._store.output import Output
 from tile_assets._store.parquet import scan_parts
 

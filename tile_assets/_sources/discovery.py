@@ -2,8 +2,8 @@
 
 import errno
 import io
+import json
 import os
-import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ SYNTHETIC_MARKER = "SYNTHETIC.json"
 
 _WRAPPERS = ("npz", "npz_all", "predict-ai-model-runtime")
 _SPLIT_FOLDERS = {split: split for split in SPLITS} | {"val": "valid", "validation": "valid"}
-_HASHED_NAME = re.compile(r"[0-9a-fA-F]{32}")
+_DENIED = "permission to read it is denied"
 _READ_WHOLE = 8 << 20
 
 
@@ -47,7 +47,7 @@ class SourceFile(NamedTuple):
         try:
             file = open(self.path, "rb")  # noqa: SIM115
         except PermissionError as error:
-            raise BadFileError("permission to read it is denied") from error
+            raise BadFileError(_DENIED) from error
         with file:
             status = os.fstat(file.fileno())
             content = io.BytesIO(file.read()) if status.st_size <= _READ_WHOLE else file
@@ -56,15 +56,17 @@ class SourceFile(NamedTuple):
                 raise OSError(errno.EAGAIN, "The file changed while it was being read", self.path)
 
 
-def program_of(file_id: str, kind: str) -> str | None:
-    if _HASHED_NAME.fullmatch(file_id):
-        return None
-    return file_id if kind == "layout" else file_id.rpartition("_")[0] or file_id
+def sample_listing(folder: Path) -> list[str]:
+    """The files that `tile-assets sample` wrote into a folder, if it did."""
+    try:
+        return [str(file) for file in json.loads((folder / SYNTHETIC_MARKER).read_bytes())["files"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     """Symlinks are kept, so that a remembered link follows its target when that changes."""
-    expanded = Path(path).expanduser()
+    expanded = Path(os.path.expanduser(path))
     return expanded.resolve() if ".." in expanded.parts else expanded.absolute()
 
 
@@ -87,26 +89,46 @@ class Source:
             if found:
                 return found
             children = _subfolders(root)
-            if any(child.name.lower() in _SPLIT_FOLDERS for child in children):
-                return {self.unnamed: root}
             wrappers = [child for child in children if child.name.lower() in _WRAPPERS]
             if not wrappers:
-                return {}
+                has_splits = any(child.name.lower() in _SPLIT_FOLDERS for child in children)
+                return {self.unnamed: root} if has_splits else {}
             root = wrappers[0]
 
     @cached_property
-    def synthetic_id(self) -> str | None:
-        """Tells one synthetic sample from another, and is None for any other data."""
+    def _sample(self) -> tuple[Path, list[str]] | None:
+        """The top of the synthetic sample that this is, and the files that it was written with."""
         for name, folder in self.folders.items():
             for path in (folder, folder.resolve()):
                 for parent in path.parents[: len(COLLECTIONS[name].folders)]:
-                    if (marker := parent / SYNTHETIC_MARKER).is_file():
-                        return digest(marker.read_text(errors="replace").split())
+                    if any((parent / file).exists() for file in sample_listing(parent)):
+                        return parent, sample_listing(parent)
         return None
 
+    @property
+    def synthetic_id(self) -> str | None:
+        """Tells one synthetic sample from another, and is None for any other data."""
+        return self._sample and digest(self._sample[1])
+
+    def strangers(self) -> list[str]:
+        """Files that were put into a synthetic sample, and would pass as part of it."""
+        if not self._sample:
+            return []
+        names = {file.rpartition("/")[2] for file in self._sample[1]}
+        entries = (
+            entry
+            for name in self.folders
+            for split in SPLITS
+            for _, entry in self._entries(name, split)
+        )
+        return sorted(entry.name for entry in entries if entry.name not in names)
+
     def splits(self, collection: str) -> list[str]:
-        """The splits that have at least one npz file."""
-        return [split for split in SPLITS if any(self._entries(collection, split))]
+        """The splits that have files. Nothing but dead links is what an unmounted disk leaves."""
+        return [split for split in SPLITS if self._has_files(collection, split)]
+
+    def _has_files(self, collection: str, split: str) -> bool:
+        return any(os.path.exists(entry) for _, entry in self._entries(collection, split))
 
     def count(self, collection: str, split: str) -> int:
         return sum(1 for _ in self._entries(collection, split))
@@ -114,8 +136,13 @@ class Source:
     def files(self, collection: str, split: str) -> dict[str, SourceFile]:
         """A split's files by id, in id order."""
         files: dict[str, SourceFile] = {}
+        if not self._has_files(collection, split):
+            return files
         for folder, entry in self._entries(collection, split):
-            file = describe_file(folder, entry)
+            try:
+                file = describe_file(folder, entry)
+            except FileNotFoundError:
+                continue  # It was removed after the listing.
             if twin := files.get(file.file_id):
                 file = min(file, twin)
                 file = file._replace(
@@ -194,6 +221,8 @@ def describe_file(folder: str, entry: os.DirEntry[str] | Path) -> SourceFile:
         problem = "it is a link to a file that is missing or out of reach"
     elif not stat.S_ISREG(status.st_mode):
         problem = "it is not a regular file"
+    elif not os.access(entry, os.R_OK):
+        problem = _DENIED
     return SourceFile(
         file_id, folder, entry.name, status.st_size, signature(status), status.st_ctime, problem
     )

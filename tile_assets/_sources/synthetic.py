@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tile_assets._errors import TileAssetsError
 from tile_assets._schema.collections import COLLECTIONS, SPLITS
-from tile_assets._sources.discovery import SYNTHETIC_MARKER
+from tile_assets._sources.discovery import SYNTHETIC_MARKER, sample_listing
 from tile_assets._sources.synthetic_graphs import CONFIGURABLE, kernel, program
 
 Arrays = dict[str, NDArray[Any]]
@@ -112,10 +112,7 @@ def _sample(seed: int) -> Iterator[tuple[str, Arrays]]:
 def write_sample(folder: Path, seed: int) -> list[Path]:
     """Write the sample into a new or empty folder, or over an earlier sample."""
     marker = folder / SYNTHETIC_MARKER
-    try:
-        earlier = set(json.loads(marker.read_text())["files"])
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        earlier = set()
+    earlier = set(sample_listing(folder))
     found = [path for path in folder.rglob("*") if path.suffix.lower() == ".npz"]
     if foreign := [path for path in found if path.relative_to(folder).as_posix() not in earlier]:
         raise TileAssetsError(

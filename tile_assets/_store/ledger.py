@@ -175,25 +175,25 @@ def commit(ledgers: Mapping[Ledger, Collection[str]]) -> None:
             if table in ledger.reshaped:
                 whole_tables[staged.parent] = live.parent
             else:
-                _exchange(staged, live)
+                _exchange(staged, live, [live])
     for staged, live in whole_tables.items():
         covered = {f"split={ledger.split}" for ledger in ledgers}
         for leftover in staged.glob("*"):
             if leftover.is_dir() and leftover.name not in covered:
                 shutil.rmtree(leftover)
-        _exchange(staged, live)
+        _exchange(staged, live, [live / f"split={split}" for split in SPLITS])
         shutil.rmtree(staged, ignore_errors=True)
     for ledger, shards in ledgers.items():
         ledger._tidy(shards)
 
 
-def _exchange(staged: Path, live: Path) -> None:
+def _exchange(staged: Path, live: Path, ours: Collection[Path]) -> None:
     """Whatever users keep in the folder gets a second name in the new one first."""
     staged.mkdir(parents=True, exist_ok=True)
     for folder, subfolders, names in os.walk(live):
         links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
         for name in names + links:
-            if not part_named(name):
+            if not (Path(folder) in ours and part_named(name)):
                 target = staged / Path(folder).relative_to(live) / name
                 target.parent.mkdir(parents=True, exist_ok=True)
                 disk.remove(target)

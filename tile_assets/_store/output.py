@@ -91,7 +91,7 @@ class Output:
         except (AttributeError, KeyError, TypeError):
             raise TileAssetsError(
                 f"{path} is damaged, so the source and settings are unknown. Delete that file, "
-                "and build again with --source and your settings."
+                "and build again with --source and your settings, and for a sample with --prune."
             ) from None
 
     def remember(self, settings: Mapping[str, Any] | None = None, **changes: Any) -> None:
@@ -156,14 +156,27 @@ class Output:
                     hashes.append(content_hash(file))
         return digest(hashes)
 
-    def reading(self, collection: str, tables: Iterable[str], splits: Iterable[str]) -> ExitStack:
-        """Keep builds from replacing these tables meanwhile."""
+    @contextmanager
+    def reading(
+        self, collection: str, tables: Iterable[str], splits: Iterable[str]
+    ) -> Iterator[None]:
+        """Keep builds from replacing these tables meanwhile, and explain a file that is damaged."""
         with ExitStack() as stack:
             if self.state.is_dir():
                 wanted = {(stage_of(table), split): True for split in splits for table in tables}
                 stack.enter_context(self.in_use())
                 stack.enter_context(self.locking(collection, wanted))
-            return stack.pop_all()
+            try:
+                yield
+            except Exception as error:
+                # By name, since the libraries are slow to import, and not every reader uses both.
+                theirs = type(error).__module__.startswith(("polars", "pyarrow"))
+                if not (theirs and "parquet" in str(error).lower()):
+                    raise
+                raise TileAssetsError(
+                    f"A table file of {collection} in {self.root} is damaged "
+                    f"({str(error).splitlines()[0]}). Run `tile-assets build` to write it anew."
+                ) from error
 
     @contextmanager
     def in_use(

@@ -44,14 +44,13 @@ def redraw(kind: Kind, previous: Sharding | None, sizes: Mapping[str, int]) -> S
     fresh = _cuts(sizes)
     if previous is None or previous.bounds is None:
         return Sharding(tuple(fresh))
-    if len(previous.bounds) + 1 >= _SLACK * (len(fresh) + 1):
-        return Sharding(tuple(fresh))
     bounds = set(previous.bounds)
     for _, ids in groupby(sizes, previous.shard_of):
         cuts = _cuts({file_id: sizes[file_id] for file_id in ids})
         if len(cuts) >= _SLACK:
             bounds.update(cuts)
-    return Sharding(tuple(sorted(bounds)))
+    too_sparse = len(bounds) + 1 >= _SLACK * (len(fresh) + 1)
+    return Sharding(tuple(fresh if too_sparse else sorted(bounds)))
 
 
 def _cuts(sizes: Mapping[str, int]) -> list[str]:
