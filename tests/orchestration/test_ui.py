@@ -91,6 +91,8 @@ def test_a_split_materializes_from_the_browser_and_new_files_arrive_by_themselve
         home = os.environ | {"DAGSTER_HOME": str(out / "_state/dagster")}
         backfill = ("job", "backfill", "-m", "tile_assets.definitions", "-j", "tile_xla_tables")
         run(*backfill, "--partitions", "train,valid", "--noprompt", module="dagster", env=home)
-        eventually(
-            lambda: [job.status.name for job in instance.get_backfills()] == ["COMPLETED_SUCCESS"]
+        (job,) = instance.get_backfills()
+        succeeded = dg.RunsFilter(
+            statuses=[dg.DagsterRunStatus.SUCCESS], tags={"dagster/backfill": job.backfill_id}
         )
+        eventually(lambda: len(instance.get_runs(succeeded)) == 2)
