@@ -1,3 +1,4 @@
+import operator
 import os
 import signal
 import subprocess
@@ -33,9 +34,7 @@ def test_running_tasks_stay_within_the_budget_and_an_oversized_one_runs_alone():
 def test_worker_processes_build_the_same_tables_as_threads(out, sample_out):
     engine = LocalEngine(2)
     engine.expect(100, "tile_assets")
-    assert {pid for _, pid in engine.map(os.readlink, ["/proc/self"] * 4)}.isdisjoint(
-        {str(os.getpid())}
-    )
+    assert {pid for _, pid in engine.map(operator.call, [os.getpid] * 4)}.isdisjoint({os.getpid()})
     refresh_all(SAMPLE, out, engine=engine)
     assert_same_tables(out, sample_out)
 

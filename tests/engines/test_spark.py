@@ -136,6 +136,7 @@ def test_spark_finds_a_local_build_current_and_reports_bad_files_alike(cluster, 
     assert stamps(out) == before
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_what_executors_lack_is_named_before_any_work(cluster, source, out, tmp_path):
     """Their Python has another NumPy and no isal, and the driver's /proc/self is not theirs."""
     bare = tmp_path / "bare"

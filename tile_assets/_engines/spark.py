@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from tile_assets._engines import spark_worker
 from tile_assets._engines.local import POLL_SECONDS, Result, Task
@@ -19,6 +20,8 @@ from tile_assets._errors import TileAssetsError, import_extra
 _LIBRARIES = ("google-crc32c", "isal", "numpy", "polars", "pyarrow")
 _TASKS_A_JOB = 256
 _PATIENCE_SETTING, _PATIENCE = "spark.tileAssets.executorWaitSeconds", "120"
+_VERIFIED: WeakKeyDictionary[Any, set[tuple[Path, bool]]] = WeakKeyDictionary()
+"""The folders that each context's executors were seen to reach, and whether to write."""
 
 
 @contextmanager
@@ -64,12 +67,10 @@ class SparkEngine:
 
     def __init__(self, session: Any) -> None:
         self._context = session.sparkContext
-        self._seen: set[tuple[Path, bool]] = set()
-        self._shipped = False
 
     def prepare(self, readable: Sequence[Path], writable: Sequence[Path]) -> None:
         wanted = {(path, False) for path in readable} | {(path, True) for path in writable}
-        if self._shipped and wanted <= self._seen:
+        if self._context in _VERIFIED and wanted <= _VERIFIED[self._context]:
             return
         archive = spark_worker.package_archive()
         if not any(name.endswith(archive.name) for name in self._context.listFiles):
@@ -85,8 +86,7 @@ class SparkEngine:
         problems = {problem: None for report in reports for problem in _problems(report)}
         if problems:
             raise TileAssetsError("\n".join(problems))
-        self._shipped = True
-        self._seen |= wanted
+        _VERIFIED.setdefault(self._context, set()).update(wanted)
 
     def map(
         self,

@@ -15,7 +15,7 @@ import numpy as np
 from tile_assets._loading.ranges import Ints, Ranges
 from tile_assets._loading.units import Packs, Random, Rows, Step
 
-# The fewest row groups in a shuffled pool, however small the budget.
+# The row groups in a shuffled pool, when the budget has room for fewer than half as many.
 _MIXED_ROW_GROUPS = 8
 # A window of a larger pool is made of about this many runs of neighbouring rows.
 _RUNS_A_WINDOW = 64
@@ -92,7 +92,8 @@ class Plan:
             done = int(np.searchsorted(ends, edges[-1], "right"))
             fitting = int(np.searchsorted(end_rows, rows[edges[-1]] + self.window_rows, "right"))
             # The last pool gets its fair number too, from this one if need be.
-            taken = max(fitting, done + fewest)
+            # Half as many in a single window are better than decoding all of them twice.
+            taken = fitting if 2 * (fitting - done) >= fewest else done + fewest
             if len(ends) - fewest < taken < len(ends):
                 taken = len(ends) - fewest if len(ends) - done >= 2 * fewest else len(ends)
             edges.append(int(ends[min(taken, len(ends)) - 1]))

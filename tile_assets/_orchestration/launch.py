@@ -6,8 +6,10 @@ from concurrent.futures import Future, wait
 from threading import Thread
 
 import dagster as dg
+import sqlalchemy
 
 from tile_assets._engines.local import POLL_SECONDS
+from tile_assets._errors import TileAssetsError
 from tile_assets._orchestration.event_log import kept_connections
 from tile_assets._orchestration.instance import PROCESS_TAG, active_runs, this_process
 
@@ -48,6 +50,11 @@ def launch(
         while not succeeded.done():
             wait([succeeded], POLL_SECONDS)
         return succeeded.result()
+    except sqlalchemy.exc.DBAPIError as error:
+        raise TileAssetsError(
+            f"Dagster could not record the run in {instance.root_directory}: {error.orig}. "
+            "Finished shards are kept, so free some space or mend the database, and run again."
+        ) from error
     except KeyboardInterrupt:
         if run := instance.get_run_by_id(run_id):
             instance.report_run_canceled(run, "Interrupted from the keyboard.")
