@@ -75,9 +75,11 @@ def open_instance(output: Output) -> dg.DagsterInstance:
         except OSError:
             raise
         except Exception as error:  # Each storage has errors of its own.
+            cause = getattr(error, "orig", error)
             raise TileAssetsError(
-                f"The Dagster instance in {home} cannot be opened: {error}\nFix its dagster.yaml "
-                "or its database. Deleting the folder loses the run history, and no table."
+                f"The Dagster instance in {home} cannot be opened: {cause}. "
+                "Check its dagster.yaml, its database and the room on its disk. "
+                "Deleting the folder loses the run history, and no table."
             ) from error
 
 

@@ -96,7 +96,10 @@ def working(
         if isinstance(error, TileAssetsError):
             message = str(error)
         elif isinstance(error, OSError):
-            message = f"{error}. Finished shards are kept, so fix that and build again."
+            message = (
+                f"{context.op_def.name.replace('__', ' ')} stopped: {error}. Finished shards are "
+                "kept, so fix that on the source's or the output's disk, and build again."
+            )
             if error.errno not in _LASTING and context.retry_number < RETRIES.max_retries:
                 Log(context, audience).note(f"Trying again after: {error}")
                 raise
