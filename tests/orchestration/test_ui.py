@@ -71,6 +71,8 @@ def test_a_split_materializes_from_the_browser_and_new_files_arrive_by_themselve
         page.get_by_text("valid", exact=True).first.click()
         page.get_by_text("Launch runs to materialize").click()
         page.get_by_role("button", name="Launch 1 run").click()
+        # The browser's requests are let through only while a call to it is waiting.
+        page.get_by_text("Launched run").wait_for()
         (mine,) = eventually(
             lambda: instance.get_runs(dg.RunsFilter(tags={"dagster/from_ui": "true"}))
         )
