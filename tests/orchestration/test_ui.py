@@ -10,7 +10,6 @@ from contextlib import suppress
 import dagster as dg
 import psutil
 import pytest
-from playwright.sync_api import TimeoutError as PageTimeoutError
 from playwright.sync_api import expect
 
 from tests.browser import open_page
@@ -32,23 +31,6 @@ def eventually(condition):
 def answers(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def chose_valid(page, url):
-    """False if the page was still loading, when its button takes a click and does nothing."""
-    page.set_default_timeout(15_000)
-    try:
-        page.goto(f"{url}/locations/tile_assets.definitions/asset-groups/tile_xla")
-        page.get_by_text("column_stats").first.wait_for()
-        page.wait_for_timeout(2000)
-        page.get_by_role("button", name="Materialize all").click()
-        page.get_by_text("Select a partition").click()
-        page.get_by_text("valid", exact=True).first.click()
-        page.get_by_text("Launch runs to materialize").click()
-    except PageTimeoutError as error:
-        print(error)
-        return False
-    return True
 
 
 @pytest.fixture
@@ -80,10 +62,18 @@ def test_a_split_materializes_from_the_browser_and_new_files_arrive_by_themselve
         assert not instance.telemetry_enabled
         assert [past.is_success for past in instance.get_runs()] == [True]
 
+        # Until the sensor has marked the files, Dagster asks whether to go on without them.
+        converted = dg.AssetKey(["tile_xla", "converted_npz"])
+        eventually(lambda: len(instance.get_materialized_partitions(converted)) == 4)
+
         lost = next(out.glob("tile_xla/training/split=valid/*"))
         lost.write_bytes(b"")  # In place, which the sensor leaves to the nightly schedule.
-        eventually(lambda: chose_valid(page, url))
         page.set_default_timeout(PATIENCE * 1000)
+        page.goto(f"{url}/locations/tile_assets.definitions/asset-groups/tile_xla")
+        page.get_by_role("button", name="Materialize all").click()
+        page.get_by_text("Select a partition").click()
+        page.get_by_text("valid", exact=True).first.click()
+        page.get_by_text("Launch runs to materialize").click()
         page.get_by_role("button", name="Launch 1 run").click()
         # The browser's requests are let through only while a call to it is waiting.
         page.get_by_text("Launched run").wait_for()
@@ -101,7 +91,6 @@ def test_a_split_materializes_from_the_browser_and_new_files_arrive_by_themselve
                 == 7
             )
         )
-        converted = dg.AssetKey(["tile_xla", "converted_npz"])
         eventually(lambda: len(instance.get_materialized_partitions(converted)) == 5)
 
         home = os.environ | {"DAGSTER_HOME": str(out / "_state/dagster")}
