@@ -4,7 +4,6 @@ PyArrow holds a page of every column that it reads, and cannot start inside a ro
 columns are read in bands, and each row group is passed over once for all the windows that need it.
 """
 
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tile_assets._engines.local import available_cores
 from tile_assets._errors import TileAssetsError
 from tile_assets._loading import lists
 from tile_assets._loading.catalog import Catalog, File, OpenFile
@@ -48,7 +48,9 @@ class Reader:
     def __init__(self, catalog: Catalog, outputs: Sequence[Output], budget: int) -> None:
         self._catalog, self._outputs = catalog, outputs
         footer = catalog.footer_bytes
-        self._threads = max(1, min(_MOST_THREADS, _cores(), budget // (_THREAD_BYTES + footer)))
+        self._threads = max(
+            1, min(_MOST_THREADS, available_cores(), budget // (_THREAD_BYTES + footer))
+        )
         self._thread_bytes = max(budget // self._threads - footer, _THREAD_BYTES // 2)
         self._footers: dict[File, pq.FileMetaData] = {}
         self._lock = threading.Lock()
@@ -198,8 +200,3 @@ def _tile(output: Output, band: list[Source], found: dict[str, pa.Array], rows: 
     for source, array, target in zip(band, arrays, columns, strict=True):
         lists.store_regular(array, (), target, source.name)
     return columns.T
-
-
-def _cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
