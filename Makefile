@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint ui bench extras docs
+.PHONY: demo test quick lint ui bench extras docs
 
 demo: .venv/.runtime  ## Build the synthetic sample into data/tables
 	$(BIN)/tile-assets build --source data/sample
@@ -12,6 +12,9 @@ ui: .venv/.runtime  ## Start Dagster's UI and daemon
 
 test: .venv/.dev  ## Run the tests. Those that lack an extra or a program skip
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+quick: .venv/.dev  ## Run the tests that take under a minute together
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -25,7 +28,7 @@ bench: .venv/.bench  ## Measure. ARGS="--help" lists the choices
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: .venv/.runtime  ## Write the table reference from the schema
-	$(BIN)/python -m tile_assets._schema.reference > docs/tables.md
+	$(BIN)/python -m tile_assets._tables.reference > docs/tables.md
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tile-assets needs Python 3.11 or newer. Try: make PYTHON=python3.11")'

@@ -7,11 +7,11 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from benchmarks import building, corpus, streaming
+from benchmarks import building, corpus, safety, streaming
 from benchmarks.measure import cli
 
 USUAL = ("build", "layout", "loading", "export")
-ON_REQUEST = ("growth", "spark", "planning")
+ON_REQUEST = ("safety", "growth", "spark", "planning")
 
 
 def parse() -> argparse.Namespace:
@@ -47,7 +47,6 @@ def run(options: argparse.Namespace, work: Path) -> None:
     if set(parts) - {"layout", "planning"}:
         tile()
     from benchmarks import export, loading, planning
-    from tile_assets._store.output import Output
 
     def tables() -> Path:
         if not (work / "tables").exists():
@@ -58,7 +57,8 @@ def run(options: argparse.Namespace, work: Path) -> None:
         "build": lambda: building.compare(tile(), options.baseline, work, options.repeats),
         "layout": lambda: streaming.compare(options.big_layout, work, options.repeats),
         "loading": lambda: loading.compare(str(tables()), options.repeats),
-        "export": lambda: export.compare(Output.at(tables()), options.repeats),
+        "export": lambda: export.compare(tables(), options.repeats),
+        "safety": lambda: safety.compare(tile(), work, options.repeats),
         "growth": lambda: building.growth(tile(), options.tenfold, work),
         "spark": lambda: building.engines(tile(), options.master, work),
         "planning": lambda: planning.compare(work, options.files),

@@ -23,10 +23,9 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from benchmarks.measure import peak_bytes
+from benchmarks.measure import peak_bytes, training_files
 from tile_assets import TileAssetsError, tfrecord
-from tile_assets._schema.tables import feature_names
-from tile_assets._store.output import Output
+from tile_assets._query.opening import open_snapshot, open_store
 
 COLLECTION, SPLIT = "tile_xla", "train"
 TENSORFLOW = "TensorFlow, `tf.train.Example` row by row"
@@ -34,14 +33,14 @@ TENSORFLOW_ROWS = 200_000
 COMPARED_ROWS = 2_000
 
 # Made after the imports, so that those are not timed. Returns the rows that it wrote.
-Writer = Callable[[Output, Path], int]
+Writer = Callable[[Path, Path], int]
 
 
 def tensorflow_loop() -> Writer:
     import pyarrow.parquet as pq
     import tensorflow as tf
 
-    train, names = tf.train, feature_names("tile")
+    train = tf.train
 
     def example(vector: list[float], label: float, file_id: str, config_id: int) -> bytes:
         features = {
@@ -52,8 +51,8 @@ def tensorflow_loop() -> Writer:
         }
         return bytes(train.Example(features=train.Features(feature=features)).SerializeToString())
 
-    def write(output: Output, to: Path) -> int:
-        files = output.table_files(COLLECTION, "training", SPLIT)
+    def write(out: Path, to: Path) -> int:
+        files, names = training_files(out)
         batches = (batch for path in files for batch in pq.ParquetFile(path).iter_batches(4096))
         rows = (
             row
@@ -79,11 +78,11 @@ def tensorflow_loop() -> Writer:
 
 def ours(workers: int | None = None, compression: str | None = None) -> Writer:
     from tile_assets._engines.local import LocalEngine
-    from tile_assets._tfrecord.export import export_split
+    from tile_assets._tfrecord.exporting import export_split
 
-    def write(output: Output, to: Path) -> int:
+    def write(out: Path, to: Path) -> int:
         return export_split(
-            output,
+            open_snapshot(out, None),
             COLLECTION,
             SPLIT,
             to,
@@ -108,7 +107,7 @@ CONTENDERS: dict[str, Callable[[], Writer]] = {
 def run_here(name: str, out: str, to: str) -> dict[str, float]:
     write = CONTENDERS[name]()
     start = time.perf_counter()
-    rows = write(Output.at(out), Path(to))
+    rows = write(Path(out), Path(to))
     return {
         "rows": rows,
         "speed": rows / (time.perf_counter() - start),
@@ -117,11 +116,11 @@ def run_here(name: str, out: str, to: str) -> dict[str, float]:
     }
 
 
-def run_apart(name: str, output: Output) -> tuple[dict[str, float], list[list[bytes]]]:
+def run_apart(name: str, out: Path) -> tuple[dict[str, float], list[list[bytes]]]:
     """The measurements, and the values of the first records."""
     # Beside the tables, since the system's temporary folder may be held in memory.
-    with tempfile.TemporaryDirectory(prefix="export-benchmark-", dir=output.root.parent) as to:
-        command = ["-m", "benchmarks.export", "--out", output.root, "--contender", name, to]
+    with tempfile.TemporaryDirectory(prefix="export-benchmark-", dir=out.parent) as to:
+        command = ["-m", "benchmarks.export", "--out", out, "--contender", name, to]
         done = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"{name} failed:\n{done.stderr}")
@@ -132,14 +131,14 @@ def run_apart(name: str, output: Output) -> tuple[dict[str, float], list[list[by
     return json.loads(done.stdout.splitlines()[-1]), values
 
 
-def compare(output: Output, repeats: int) -> str:
-    output.table_files(COLLECTION, "training", SPLIT)  # Fails early if it is not built.
+def compare(out: Path, repeats: int) -> str:
+    training_files(out)  # Fails early if it is not built.
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in CONTENDERS}
     expected = None
     # In turns, so that a machine's drift falls on all alike.
     for name in list(CONTENDERS) * repeats:
         print(f"Running {name}", file=sys.stderr)
-        result, values = run_apart(name, output)
+        result, values = run_apart(name, out)
         runs[name].append(result)
         if values != (expected := expected or values):
             raise SystemExit(f"{name} and TensorFlow wrote different values.")
@@ -180,7 +179,7 @@ def main() -> None:
             name, to = arguments.contender
             print(json.dumps(run_here(name, arguments.out, to)))
         else:
-            print(compare(Output.at(arguments.out), arguments.repeats))
+            print(compare(open_store(arguments.out).root, arguments.repeats))
     except TileAssetsError as error:
         raise SystemExit(str(error)) from None
 

@@ -120,11 +120,9 @@ def run_apart(name: str, files: list[str], features: list[str]) -> dict[str, flo
 def compare(out: str | None, repeats: int) -> str:
     from tabulate import tabulate
 
-    from tile_assets._schema.tables import feature_names
-    from tile_assets._store.output import Output
+    from benchmarks.measure import training_files
 
-    files = [str(path) for path in Output.at(out).table_files("tile_xla", "training", "train")]
-    features = feature_names("tile")
+    files, features = training_files(out)
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in CONTENDERS}
     # In turns, so that a machine's drift falls on all alike.
     for _ in range(repeats):

@@ -88,3 +88,12 @@ def megabytes(paths: Iterable[Path]) -> float:
 
 def markdown(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return tabulate(rows, headers, "github", disable_numparse=True)
+
+
+def training_files(out: Path | str | None) -> tuple[list[str], list[str]]:
+    """The plain files of tile's train split, and the names of their features."""
+    from tile_assets import Batches, Project
+
+    features = list(Batches.from_table(out=out).columns["x"])
+    folder = Path(Project(out=out).status()["out"], "tile_xla/training/split=train")
+    return sorted(map(str, folder.glob("*.parquet"))), features

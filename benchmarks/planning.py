@@ -1,75 +1,58 @@
 """The driver's own cost for a very large source: python -m benchmarks.planning FOLDER CASE
 
-Listing, planning and publishing are the real code on real directory entries. The executors are
-stood in for, since they are not what is measured: each task is answered at once with empty files.
+Listing, planning and committing are the real code on real directory entries. The executors are
+stood in for, since they are not what is measured: each task is answered at once with tiny files.
 """
 
 import os
 import sys
-import uuid
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.building import fresh
 from benchmarks.measure import markdown, measure
-from tile_assets._pipeline.base_plan import Scope
-from tile_assets._pipeline.convert import Converted, ConvertTask, base_key
-from tile_assets._pipeline.refresh import refresh
-from tile_assets._pipeline.stages import STAGES
-from tile_assets._pipeline.survey import survey
-from tile_assets._pipeline.warehouse import Warehouse
-from tile_assets._schema.collections import TILE
-from tile_assets._schema.tables import BASE
-from tile_assets._sources.fingerprint import digest
-from tile_assets._store.manifest import FileRecord, PartRecord, ShardRecord
+from tile_assets._build.inspecting import split_statuses
+from tile_assets._build.listing import Scope
+from tile_assets._build.pipeline import Options, Pipeline
+from tile_assets._build.run import build_collection
+from tile_assets._build.task import ShardResult
+from tile_assets._files import digest
+from tile_assets._schema.graph import FileFacts
+from tile_assets._store.manifest import Part, compact
+from tile_assets._tables import tables_of
+from tile_assets._tables.table import files_identity
 
 _CASES = {
     "plan": "Plan a first build",
-    "build": "Plan and publish a first build, every stage",
+    "build": "Plan and commit a first build",
     "replan": "Plan again, with nothing changed",
 }
 
 
 class InstantExecutors:
-    def prepare(self, readable, writable):
+    def prepare(self, readable, writable, code=()):
         """They see everything."""
 
     def map(self, function, tasks, memory=None):
         for task in tasks:
-            if isinstance(task, ConvertTask):
-                files = {
-                    file.file_id: FileRecord(
-                        f"sha256:{digest(file.file_id):0>64}",
-                        file.signature,
-                        file.size,
-                        None,
-                        36,
-                        37,
-                        1900,
-                        1800,
-                        True,
-                        digest(file.name)[:20],
-                        1 << 100,
-                    )
-                    for file in task.read
-                }
-                parts = {table: self._part(task.scratch) for table in BASE}
-                yield (
-                    task,
-                    Converted(ShardRecord(base_key(task.code, files), task.code, {}, parts, files)),
-                )
-            else:
-                moments = "0" * 14_000 if task.table == "training" else "{}"  # The usual size.
-                yield (
-                    task,
-                    replace(
-                        task.record, parts={task.table: self._part(task.scratch)}, moments=moments
-                    ),
-                )
+            yield task, self._answer(function.args[0], task)
 
-    def _part(self, scratch):
-        (scratch / (name := uuid.uuid4().hex)).touch()
-        return PartRecord(name, "sha256:" + "0" * 64, 0, 0)
+    def _answer(self, writer, task):
+        usual = (None, 36, 37, 1900, 1800, True)
+        files = {
+            f.file_id: FileFacts(
+                f"sha256:{digest(f.name):0>64}", f.size, *usual, digest(f.name)[:20], 1 << 100
+            )
+            for f in task.read
+        }
+        data = writer.add(lambda path: path.write_text(task.shard), ".parquet")
+        facts = writer.add(lambda path: path.write_bytes(compact(files)), ".json")
+        parts, tables = dict(task.parts), tables_of(task.kind)
+        for table in map(tables.get, task.make):
+            inputs = [part.identity for name in table.inputs for part in parts[name]]
+            key = table.key_for(task.settings, inputs or files_identity(files))
+            parts[table.name] = [Part(key, 0, data, facts if table.name == "file" else None)]
+        return ShardResult({name: parts[name][0] for name in task.make}, files)
 
 
 def compare(work: Path, files: int) -> str:
@@ -89,13 +72,11 @@ def compare(work: Path, files: int) -> str:
 
 
 def main(folder: Path, case: str) -> None:
-    warehouse = replace(
-        Warehouse.open(folder / "source", folder / "out"), engine=InstantExecutors()
-    )
+    options = Options(folder / "source", folder / "out")
+    pipeline = replace(Pipeline.open(options), engine=InstantExecutors())
     if case == "build":
-        for stage in STAGES.values():
-            refresh(warehouse, TILE, stage, ["train"])
-    elif survey(warehouse, scope=Scope())[0].stale != (case == "plan"):
+        build_collection(pipeline, "tile_xla", ["train"], Scope())
+    elif next(split_statuses(pipeline, pipeline.store.latest())).plan.is_stale != (case == "plan"):
         raise SystemExit("The plan is not the expected one.")
 
 

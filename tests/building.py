@@ -1,34 +1,79 @@
 """Ways to build tables and to look at them, for tests."""
 
+import os
+import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 from polars.testing import assert_frame_equal
 
-from tile_assets._pipeline.base_plan import Scope
-from tile_assets._pipeline.outcome import bad_files, bad_files_error
-from tile_assets._pipeline.refresh import refresh
-from tile_assets._pipeline.stages import STAGES
-from tile_assets._pipeline.warehouse import Warehouse
-from tile_assets._schema.collections import COLLECTIONS, SPLITS
+from tile_assets import Project
 
 
-def refresh_all(source, out, *, splits=SPLITS, force=False, engine=None, **settings):
-    """The functions that the assets call, in their order, without Dagster's seconds of start-up."""
-    warehouse = Warehouse.open(source, out, **settings)
-    warehouse = replace(warehouse, engine=engine or warehouse.engine)
-    warehouse.require_source(list(COLLECTIONS), splits)
-    outcomes = {}
-    for name in warehouse.source.folders:
-        for stage in STAGES.values():
-            done = refresh(warehouse, COLLECTIONS[name], stage, splits, Scope(force=force))
-            if bad := bad_files(done):
-                raise bad_files_error(name, bad)
-            outcomes[name, stage.name] = done
-    return outcomes
+def build(source, out, *, force=False, prune=False, **options):
+    return Project(source, out, **options).build(force=force, prune=prune)
+
+
+def status(out, source=None, **options):
+    return Project(source, out, **options).status()
+
+
+def stale(out, table="node", split="train", collection="tile_xla", **options):
+    return status(out, **options)["collections"][collection]["tables"][table][split]["stale"]
+
+
+def materialize(
+    source, out, *keys, assets=None, job="tile_xla_tables", features=(), force=False, **settings
+):
+    """One run of the code location's assets, as the UI would start it."""
+    import dagster as dg
+
+    from tile_assets._dagster.automation import Automation
+    from tile_assets._dagster.code_location import build_definitions
+    from tile_assets._dagster.steps import range_tags
+
+    options = Project(source, out, features=features, **settings)._options
+    with dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
+        if job.endswith("_files"):
+            instance.add_dynamic_partitions(job, list(keys))
+        return (
+            build_definitions(options, Automation())
+            .resolve_job_def(job)
+            .execute_in_process(
+                {
+                    "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
+                    "resources": {"warehouse": {"config": {"force": force}}},
+                },
+                instance=instance,
+                tags=range_tags(keys),
+                asset_selection=assets
+                and [dg.AssetKey([job.rpartition("_")[0], name]) for name in assets],
+                raise_on_error=False,
+            )
+        )
+
+
+def copy_output(out, to):
+    """As `cp -a` does, keeping hard links, and without Dagster's history."""
+    seen = {}
+
+    def copy(source, target):
+        first = seen.setdefault(os.stat(source).st_ino, target)
+        (shutil.copy2(source, target) if first == target else os.link(first, target))
+
+    return shutil.copytree(
+        out, to, copy_function=copy, ignore=shutil.ignore_patterns("dagster", "*.draft")
+    )
+
+
+def flip_a_bit(path, at=0.3):
+    """In place, and with the file's time put back."""
+    times, content = path.stat(), bytearray(path.read_bytes())
+    content[int(len(content) * at)] ^= 16
+    path.write_bytes(content)
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
 
 
 def command(*arguments, module="tile_assets"):

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from tests.building import refresh_all
+from tests import needs
+from tests.building import build
 from tests.needs import SAMPLE, real_files
-from tile_assets._engines.processes import POOL
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith(("TILE_ASSETS_", "DAGSTER_HOME"))]:
@@ -15,15 +15,13 @@ for name in [name for name in os.environ if name.startswith(("TILE_ASSETS_", "DA
 def sample_out(tmp_path_factory):
     """The tables of the committed sample. Tests only read them."""
     out = tmp_path_factory.mktemp("sample") / "tables"
-    refresh_all(SAMPLE, out)
+    build(SAMPLE, out)
     return out
 
 
 @pytest.fixture(autouse=True)
-def no_lingering_workers():
-    """A later test's patches would not reach them."""
-    yield
-    POOL.close()
+def heavy_programs_only_when_slow(request, monkeypatch):
+    monkeypatch.setattr(needs, "IS_QUICK", not request.node.get_closest_marker("slow"))
 
 
 @pytest.fixture
@@ -45,5 +43,5 @@ def small_shards(monkeypatch):
 @pytest.fixture(scope="session")
 def real_out(tmp_path_factory):
     out = tmp_path_factory.mktemp("real") / "tables"
-    refresh_all(real_files(), out)
+    build(real_files() / "npz", out)
     return out

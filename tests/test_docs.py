@@ -12,10 +12,9 @@ import pytest
 import yaml
 
 from tests import needs
+from tests.building import copy_output
 from tests.needs import ROOT, SAMPLE
-from tile_assets._pipeline.cautions import CAUTIONS
-from tile_assets._pipeline.checks import CHECKS
-from tile_assets._schema.reference import reference
+from tile_assets._tables.reference import reference
 from tile_assets.definitions import defs
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -36,6 +35,7 @@ def blocks(name, *languages):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "sh", "python")])
 def test_a_pages_commands_and_snippets_run_in_order(name, tmp_path, sample_out):
     for module in EXTRAS.get(name, ()):
@@ -43,7 +43,7 @@ def test_a_pages_commands_and_snippets_run_in_order(name, tmp_path, sample_out):
     if name in PROGRAMS:
         needs.program(PROGRAMS[name])
     shutil.copytree(SAMPLE, tmp_path / "data/sample")
-    shutil.copytree(sample_out, tmp_path / "data/tables")
+    copy_output(sample_out, tmp_path / "data/tables")
     steps = [
         f"exec({code!r})"
         if language == "python"
@@ -77,10 +77,8 @@ def test_the_table_reference_is_current():
 
 def test_the_readme_lists_every_page_and_operations_every_check():
     assert all(f"(docs/{name})" in PAGES["README.md"].read_text() for name in list(PAGES)[1:])
-    assert all(
-        f"| `{check.name}` |" in PAGES["operations.md"].read_text()
-        for check in (*CHECKS, *CAUTIONS)
-    )
+    checks = {check.name for asset in defs.assets for check in asset.check_specs}
+    assert [n for n in checks if f"| `{n}` |" not in PAGES["operations.md"].read_text()] == []
 
 
 def test_the_launchpad_examples_are_valid_run_config():

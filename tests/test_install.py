@@ -9,6 +9,8 @@ import pytest
 
 from tests.needs import ROOT, program
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_makes_and_builds_a_sample_in_an_empty_folder(tmp_path, way):

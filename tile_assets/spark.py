@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from tile_assets._batches.batches import Batches
+from tile_assets._batches.catalog import Catalog
+from tile_assets._batches.outputs import name_outputs
 from tile_assets._errors import TileAssetsError, import_extra, name_some, suggest
-from tile_assets._loading.batches import Batches
-from tile_assets._loading.catalog import Catalog
-from tile_assets._loading.outputs import name_outputs
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

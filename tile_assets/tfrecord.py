@@ -6,10 +6,12 @@ from typing import Any as _Any
 from typing import Literal as _Literal
 
 from tile_assets._errors import TileAssetsError as _TileAssetsError
-from tile_assets._tfrecord import plan as _plan
+from tile_assets._files import Location as _Location
+from tile_assets._files import absolute as _absolute
+from tile_assets._tfrecord import folders as _folders
+from tile_assets._tfrecord import mixing as _mixing
 from tile_assets._tfrecord import reading as _reading
-from tile_assets._tfrecord import shards as _shards
-from tile_assets._tfrecord import sources as _sources
+from tile_assets._tfrecord import staging as _staging
 from tile_assets._tfrecord import writing as _writing
 from tile_assets._tfrecord.description import Feature
 from tile_assets._tfrecord.destination import Written
@@ -19,10 +21,10 @@ __all__ = ["Feature", "Written", "dataset", "describe", "read", "write"]
 
 def write(
     records: _abc.Iterable[_abc.Mapping[str, _Any]] | _Any,
-    to: _sources.Folder,
+    to: _Location,
     *,
     split: str = "train",
-    examples_per_file: int = _shards.EXAMPLES_PER_FILE,
+    examples_per_file: int = _staging.EXAMPLES_PER_FILE,
     compression: _Literal["gzip"] | None = None,
     float64: _Literal["round", "keep"] = "round",
     names: _abc.Mapping[str, _abc.Sequence[str]] | None = None,
@@ -38,18 +40,18 @@ def write(
         names: For a feature, the name of each position along its last dimension.
         replace: Also replace files of this split that an earlier `write` did not make.
     """
-    sharding = _shards.Sharding(examples_per_file, compression)
+    sharding = _staging.ShardOptions(examples_per_file, compression)
     return _writing.write_split(
-        records, _sources.absolute(to), split, sharding, float64, names or {}, replace
+        records, _absolute(to), split, sharding, float64, names or {}, replace
     )
 
 
 def read(
-    source: _sources.Folders,
+    source: _folders.Folders,
     *,
     split: str | None = None,
     collection: str | _abc.Sequence[str] | None = None,
-    weights: _plan.Weights | None = None,
+    weights: _mixing.Weights | None = None,
     seed: int = 0,
     chain: bool | _abc.Sequence[str] = False,
     rank: int | None = None,
@@ -72,7 +74,7 @@ def read(
         rank, world_size: Read only this worker's share.
     """
     if isinstance(source, str | _os.PathLike) and (
-        files := _reading.files_matching(_sources.absolute(source))
+        files := _reading.files_matching(_absolute(source))
     ):
         if chain or any(o is not None for o in (split, collection, weights, rank, world_size)):
             raise _TileAssetsError(
@@ -81,16 +83,16 @@ def read(
             )
         return _reading.read_as_stored(files)
     return _reading.read_plan(
-        _plan.make_plan(source, collection, split, chain, weights, seed, rank, world_size)
+        _mixing.plan_mix(source, collection, split, chain, weights, seed, rank, world_size)
     )
 
 
 def dataset(
-    source: _sources.Folders,
+    source: _folders.Folders,
     *,
     split: str | None = None,
     collection: str | _abc.Sequence[str] | None = None,
-    weights: _plan.Weights | None = None,
+    weights: _mixing.Weights | None = None,
     seed: int = 0,
     chain: bool | _abc.Sequence[str] = False,
     rank: int | None = None,
@@ -109,7 +111,7 @@ def dataset(
     """
     from tile_assets._tfrecord.datasets import build_dataset, without_auto_sharding
 
-    plan = _plan.make_plan(source, collection, split, chain, weights, seed, rank, world_size)
+    plan = _mixing.plan_mix(source, collection, split, chain, weights, seed, rank, world_size)
     records = build_dataset(
         plan, batch_size=batch_size, drop_remainder=drop_remainder, shuffle=shuffle, seed=seed
     )
@@ -117,11 +119,11 @@ def dataset(
 
 
 def describe(
-    source: _sources.Folders,
+    source: _folders.Folders,
     *,
     split: str | None = None,
     collection: str | _abc.Sequence[str] | None = None,
     chain: bool | _abc.Sequence[str] = False,
 ) -> dict[str, Feature]:
     """The features of the records that `read` and `dataset` give for these arguments."""
-    return _plan.make_plan(source, collection, split, chain).features
+    return _mixing.plan_mix(source, collection, split, chain).features

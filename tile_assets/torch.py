@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
+from tile_assets._batches.batches import Batches
+from tile_assets._batches.finishing import Batch
+from tile_assets._batches.position import Position
 from tile_assets._errors import TileAssetsError, import_extra
-from tile_assets._loading.batches import Batches
-from tile_assets._loading.finishing import Batch
-from tile_assets._loading.progress import Position
 
 if TYPE_CHECKING:
     import torch
@@ -24,14 +24,19 @@ class _SharedStart:
 
     def __init__(self) -> None:
         self._position = torch.zeros(len(astuple(Position())), dtype=torch.int64).share_memory_()
+        self._snapshot = torch.zeros((), dtype=torch.int64).share_memory_()
         self._claimed = torch.zeros(_MOST_WORKERS, dtype=torch.bool).share_memory_()
 
-    def publish(self, position: Position) -> None:
+    def publish(self, position: Position, snapshot: int | None) -> None:
+        self._snapshot.fill_(snapshot or 0)
         self._position[:] = torch.tensor(astuple(position))
         self._claimed[:] = False
 
     def position(self) -> Position:
         return Position(*self._position.tolist())
+
+    def snapshot(self) -> int | None:
+        return int(self._snapshot) or None
 
     def claim(self, worker: int, workers: int) -> Position:
         """A loaded state holds for one pass, and the next is a whole epoch again."""
@@ -61,7 +66,7 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self.batches = batches
         if not isinstance(batches._mirror, _SharedStart):
             batches._mirror = _SharedStart()
-            batches._mirror.publish(batches._start)
+            batches._mirror.publish(batches._start, batches.snapshot)
         self._shared = batches._mirror
         self._is_counted = False
 
@@ -84,6 +89,7 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def _share(self, start: Position, worker: int, workers: int) -> Iterator[dict[str, Any]]:
         # A generator, because an error in `__iter__` itself kills a persistent worker.
+        self.batches._become(self.batches._on_snapshot(self._shared.snapshot()))
         steps = start.remaining(len(self), worker, workers)
         yield from map(_tensors, self.batches._read(start.epoch, steps))
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tile_assets._errors import TileAssetsError
-from tile_assets._loading.casting import assign, limits
+from tile_assets._numbers import assign, limits
 
 __all__ = ["BlockReduce", "Invert", "MinMax", "SignedLog", "Standardize", "Threshold"]
 

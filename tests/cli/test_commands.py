@@ -10,11 +10,13 @@ from contextlib import suppress
 
 import pytest
 
-from tests.building import command, refresh_all, rewritten, run, stamps
+from tests.building import build, command, rewritten, run, stamps
 from tests.invoking import invoke
 from tests.npz_files import layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import __version__
 from tile_assets._cli.main import main
+
+pytestmark = pytest.mark.slow
 
 
 def test_help_and_version_import_nothing_heavy():
@@ -72,7 +74,7 @@ def test_a_terminal_gets_a_progress_bar(source, out):
             while chunk := os.read(ours, 4096):
                 shown += chunk
     os.close(ours)
-    assert b"tile_xla training:   0%|" in shown
+    assert b"tile_xla:   0%|" in shown
 
 
 def test_bad_files_in_every_collection_and_split_are_named_in_one_run(source, out):
@@ -101,14 +103,14 @@ def test_an_output_whose_name_looks_like_a_url_keeps_its_history_inside(source, 
 
 
 def test_a_damaged_table_file_is_explained(source, out):
-    refresh_all(tile_source(source), out)
+    build(tile_source(source), out)
     next(out.glob("tile_xla/node/*/*")).write_bytes(b"PAR1 and no more")
     for arguments in (("peek", "node"), ("show", "train_000"), ("report",)):
         assert "Run `tile-assets build`" in invoke(*arguments, "--out", out, code=1)
 
 
 def test_pruning_removes_a_vanished_split_only_when_asked(source, out):
-    refresh_all(tile_source(source, 1, 1), out)
+    build(tile_source(source, 1, 1), out)
     shutil.rmtree(source / "tile/xla/valid")
     assert "--prune" in invoke("build", "--out", out, code=1)
     assert "tile_xla valid would be removed" in invoke(
@@ -121,7 +123,7 @@ def test_pruning_removes_a_vanished_split_only_when_asked(source, out):
 def test_status_says_what_is_built_and_why_it_is_stale(source, out):
     assert "Nothing is built" in invoke("status", "--source", tile_source(source), "--out", out)
     assert not out.exists()
-    refresh_all(source, out)
+    build(source, out)
     assert json.loads(invoke("status", "--out", out, "--json"))["current"]
     tile_path(source, "train_002").unlink()
     report = json.loads(invoke("status", "--out", out, "--json"))

@@ -4,14 +4,15 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import closing
 
 import psutil
 import pytest
 
-from tests.building import assert_same_tables, refresh_all
+from tests.building import assert_same_tables, build
 from tests.needs import SAMPLE
+from tile_assets import TileAssetsError
 from tile_assets._engines.local import LocalEngine
-from tile_assets._engines.processes import POOL
 
 
 def test_running_tasks_stay_within_the_budget_and_an_oversized_one_runs_alone():
@@ -31,33 +32,39 @@ def test_running_tasks_stay_within_the_budget_and_an_oversized_one_runs_alone():
     assert all(sum(together) <= 100 or together == [500] for together in seen)
 
 
-def test_worker_processes_build_the_same_tables_as_threads(out, sample_out):
-    engine = LocalEngine(2)
-    engine.expect(100, "tile_assets")
-    assert {pid for _, pid in engine.map(operator.call, [os.getpid] * 4)}.isdisjoint({os.getpid()})
-    refresh_all(SAMPLE, out, engine=engine)
+@pytest.fixture
+def engine():
+    with closing(LocalEngine(2)) as engine:
+        engine.expect(100, "os")
+        yield engine
+
+
+@pytest.mark.slow
+def test_worker_processes_build_the_same_tables_as_threads(out, sample_out, monkeypatch):
+    monkeypatch.setattr("tile_assets._engines.local._MANY_TASKS", 0)
+    monkeypatch.setattr("tile_assets._build.task._Worker", None)  # In this process alone.
+    build(SAMPLE, out, workers=2)
     assert_same_tables(out, sample_out)
 
 
-def test_a_workers_error_and_its_death_both_reach_the_caller():
+def test_a_workers_error_and_its_death_both_reach_the_caller(engine):
+    assert {pid for _, pid in engine.map(operator.call, [os.getpid] * 4)}.isdisjoint({os.getpid()})
     with pytest.raises(FileNotFoundError, match="nowhere"):
-        POOL.call(os.stat, "nowhere")
-    with pytest.raises(OSError, match="died with status -9"):
-        POOL.call(signal.raise_signal, signal.SIGKILL)
-    assert POOL.call(abs, -1) == 1
+        list(engine.map(os.stat, ["nowhere"]))
+    with pytest.raises(TileAssetsError, match="cannot be sent to a worker"):
+        list(engine.map(id, [threading.Lock()]))
+    with pytest.raises(OSError, match="worker process died"):
+        list(engine.map(signal.raise_signal, [signal.SIGKILL]))
+    assert list(engine.map(abs, [-1])) == [(-1, 1)]
 
 
 def test_workers_end_when_their_parent_is_killed():
-    script = "from tile_assets._engines.processes import POOL\n"
-    script += "POOL.warm(2, 'os'); print(flush=True); input()"
-    with subprocess.Popen(
-        [sys.executable, "-c", script],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-    ) as parent:
+    script = "from tile_assets._engines.local import LocalEngine; engine = LocalEngine(2)\n"
+    script += "engine.expect(100, 'os'); list(engine.map(abs, [1])); print(flush=True); input()"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
         parent.stdout.readline()
-        assert len(psutil.Process(parent.pid).children()) == 2
+        assert len(psutil.Process(parent.pid).children()) >= 2
         parent.kill()
-        # The workers share its stderr, so this returns only once they have gone too.
+        # The workers share its pipes, so this returns only once they have gone too.
         assert parent.communicate(timeout=60) == (b"", b"")

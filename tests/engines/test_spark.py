@@ -14,8 +14,8 @@ import pytest
 from tests import needs
 from tests.building import (
     assert_same_tables,
+    build,
     command,
-    refresh_all,
     rewritten,
     run,
     stamps,
@@ -23,7 +23,10 @@ from tests.building import (
 )
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_path, tile_source
+from tile_assets import scan
 from tile_assets._engines.local import LocalEngine
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = ["spark.ui.enabled=false", "spark.executor.cores=1", "spark.executor.memory=512m"]
 
@@ -110,23 +113,23 @@ def test_a_build_survives_a_killed_executor_and_equals_a_local_one(cluster, sour
     arguments = command("build", "--source", source, "--out", out, *cluster.flags(*speculation))
     with (
         (tmp_path / "log").open("w") as log,
-        subprocess.Popen(arguments, env=cluster.environment, stdout=log, stderr=log) as build,
+        subprocess.Popen(arguments, env=cluster.environment, stdout=log, stderr=log) as process,
     ):
-        while build.poll() is None and not list(out.glob("_state/scratch/tile_xla/train/base/*")):
+        while process.poll() is None and not list(out.glob("_state/files/*/*")):
             time.sleep(0.01)
         first, _ = cluster.executors()
         first.kill()
-    assert build.returncode == 0, (tmp_path / "log").read_text()
+    assert process.returncode == 0, (tmp_path / "log").read_text()
 
-    refresh_all(source, tmp_path / "local")
+    build(source, tmp_path / "local")
     assert_same_tables(out, tmp_path / "local")
     before = stamps(out)
-    refresh_all(source, out)
+    build(source, out)
     assert rewritten(out, before) == []
 
 
 def test_spark_finds_a_local_build_current_and_reports_bad_files_alike(cluster, source, out):
-    refresh_all(tile_source(source, 2, 1), out)
+    build(tile_source(source, 2, 1), out)
     before = stamps(out)
     tile_path(source, "train_000").touch()
     tile_path(source, "bad", "valid").write_text("<html>")
@@ -175,17 +178,40 @@ def test_spark_reads_every_table_with_its_types_and_split_as_a_partition_column(
     assert done.stdout.split() == ["read"] * 20, done.stderr[-2000:]
 
 
-def test_every_task_run_twice_does_no_harm(source, out, tmp_path, small_shards):
-    class Twice(LocalEngine):
-        def map(self, function, tasks, memory=None):
-            for task, result in super().map(function, tasks, memory):
-                yield task, result
-                function(task)  # A straggler, which finishes after its twin was published.
+def test_a_feature_and_its_helpers_reach_executors_that_cannot_import_them(
+    cluster, source, out, tmp_path
+):
+    (tmp_path / "helpers.py").write_text("def doubled(column):\n    return 2 * column\n")
+    (tmp_path / "mine.py").write_text(
+        "import helpers, polars as pl, tile_assets as ta\n"
+        "@ta.feature(per='graph')\n"
+        "def twice(node):\n"
+        "    return node.group_by('file_id').agg(twice=helpers.doubled(pl.len()))\n"
+        "project = ta.Project('source', 'out', features=[twice])\n"
+    )
+    tile_source(source, 2, 1)
+    run(
+        "build",
+        "--project",
+        "mine:project",
+        *cluster.flags(),
+        env=cluster.environment,
+        cwd=tmp_path,
+    )
+    assert set(scan("training", out=out).collect()["twice"]) == {12}
 
-    refresh_all(tile_source(source, 5), out, engine=Twice())
-    refresh_all(source, tmp_path / "once")
+
+def test_every_task_run_twice_does_no_harm(source, out, tmp_path, small_shards, monkeypatch):
+    def twice(engine, function, tasks, memory=None):
+        for task, result in once(engine, function, tasks, memory):
+            yield task, result
+            function(task)  # A straggler, which finishes after its twin was taken.
+
+    once = LocalEngine.map
+    build(tile_source(source, 5), tmp_path / "once")
+    monkeypatch.setattr(LocalEngine, "map", twice)
+    build(source, out)
     assert_same_tables(out, tmp_path / "once")
-    assert not [path for path in out.glob("_state/scratch/**/*") if path.is_file()]
 
 
 def test_missing_pyspark_or_java_says_what_to_install(source, out, monkeypatch):

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from tile_assets._kinds import KINDS
 from tile_assets._scoring.metrics import expected_best, graph_scores, kendall_tau
 
 
 def test_tile_scores_on_a_worked_example():
     runtimes = np.array([150, 140, 130, 120, 110, 200, 100])
     labels = runtimes / np.array([100, 100, 100, 100, 100, 100, 125])
-    assert graph_scores("tile", labels, runtimes, np.arange(7.0)) == pytest.approx(
+    assert graph_scores(KINDS["tile"].scores, labels, runtimes, np.arange(7.0)) == pytest.approx(
         {
             "top_1_slowdown": 1.5 / 0.8 - 1,
             "top_5_slowdown": 1.1 / 0.8 - 1,

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tests.building import refresh_all
+from tests.building import build
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path
 
@@ -35,7 +35,7 @@ def score(tmp_path_factory):
         layout_path(folder, "big", "valid"),
         layout_arrays(configs=4, config_runtime=np.arange(1, 5)),
     )
-    refresh_all(folder, folder / "out")
+    build(folder, folder / "out")
 
     def scored(content, *flags, code=0):
         path = folder / "predictions"

@@ -9,13 +9,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tests.building import assert_same_tables, refresh_all, rewritten, stamps, tables
+from tests.building import assert_same_tables, build, rewritten, stamps, status, tables
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, load_arrays, scan
-from tile_assets._pipeline.survey import survey
-from tile_assets._pipeline.warehouse import Warehouse
+from tile_assets._kinds import KINDS as KIND
+from tile_assets._kinds import read_graph
 from tile_assets._sources import npz
-from tile_assets._sources.validation import read_graph
 
 
 def packed(arrays, compressed=True):
@@ -115,11 +114,11 @@ def test_one_run_names_every_bad_file_and_skipping_leaves_only_its_error_row(
         path_of(source, name).write_bytes(content)
 
     with pytest.raises(TileAssetsError, match="--on-bad-file skip") as raised:
-        refresh_all(source, out)
+        build(source, out)
     named = dict(line.strip().split(".npz: ", 1) for line in str(raised.value).splitlines()[1:-1])
     assert named.keys() == {f"train/{name}" for name in cases}
 
-    refresh_all(source, out, on_bad_file="skip")
+    build(source, out, on_bad_file="skip")
     errors = dict(
         scan("file", "train", collection, out).select("file_id", "error").collect().rows()
     )
@@ -139,7 +138,7 @@ def test_an_array_past_the_limit_is_refused(monkeypatch):
     with pytest.raises(
         npz.BadFileError, match=r"node_feat declares 3.4 kB, over the limit of 3.0 kB"
     ):
-        read_graph(npz.Archive(io.BytesIO(packed(tile_arrays()))), "tile")
+        read_graph(npz.NpzFile(io.BytesIO(packed(tile_arrays()))), KIND["tile"])
 
 
 def test_files_that_are_bad_before_they_are_opened(source, out):
@@ -148,7 +147,7 @@ def test_files_that_are_bad_before_they_are_opened(source, out):
     tile_path(source, "link").symlink_to("nowhere")
     os.mkfifo(tile_path(source, "pipe"))
     with pytest.raises(TileAssetsError) as raised:
-        refresh_all(source, out)
+        build(source, out)
     for cause in (
         "val/valid_000.NPZ and valid/valid_000.npz",
         "link.npz: it is a link",
@@ -160,51 +159,54 @@ def test_files_that_are_bad_before_they_are_opened(source, out):
 @pytest.mark.parametrize(
     ("path_of", "make"), [(tile_path, tile_arrays), (layout_path, layout_arrays)]
 )
+@pytest.mark.slow
 def test_published_rows_outlive_their_file_going_bad(source, out, tmp_path, path_of, make):
     for seed, name in enumerate("abc"):
         save(path_of(source, name), make(seed))
-    refresh_all(source, out)
+    build(source, out)
     before, good = stamps(out), path_of(source, "b").read_bytes()
     path_of(source, "b").write_bytes(good[:100])
     for _ in range(2):
         with pytest.raises(TileAssetsError, match=r"train/b\.npz"):
-            refresh_all(source, out)
+            build(source, out)
     assert rewritten(out, before) == []
 
     save(path_of(source, "c"), make(9))
     with pytest.raises(TileAssetsError, match=r"train/b\.npz"):
-        refresh_all(source, out, force=True)
+        build(source, out, force=True)
     collection = next(iter(stamps(out))).split("/")[0]
     for name, seed in (("b", 1), ("c", 9)):
         loaded = load_arrays(name, "train", collection, out)
         assert all(np.array_equal(loaded[key], array) for key, array in make(seed).items())
 
     path_of(source, "b").write_bytes(good)
-    refresh_all(source, out)
-    refresh_all(source, tmp_path / "clean")
+    build(source, out)
+    build(source, tmp_path / "clean")
     assert_same_tables(out, tmp_path / "clean")
 
 
+@pytest.mark.slow
 def test_an_unreadable_file_is_known_to_be_bad_until_it_can_be_read(source, out, monkeypatch):
     tile_source(source)
     with monkeypatch.context() as patch:  # Modes mean nothing to root, which CI may be.
         patch.setattr(os, "access", lambda path, _: "train_001" not in os.fspath(path))
-        refresh_all(source, out, on_bad_file="skip")
-        (found,) = survey(Warehouse.open(None, out))
-        assert (found.stale, found.bad["train_001"].error) == (
-            False,
-            "permission to read it is denied",
-        )
-    refresh_all(source, out)
+        build(source, out, on_bad_file="skip")
+        found = status(out)
+        assert found["current"]
+        assert found["collections"]["tile_xla"]["bad_files"] == {
+            "train/train_001": "permission to read it is denied"
+        }
+    build(source, out)
     assert scan("node", out=out).collect()["file_id"].n_unique() == 3
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_is_not_rebuilt_at_the_cost_of_a_bad_files_rows(source, out):
-    refresh_all(tile_source(source), out)
+    build(tile_source(source), out)
     tile_path(source, "train_001").write_bytes(b"")
     next(out.glob("tile_xla/edge/*/*.parquet")).unlink()
     with pytest.raises(TileAssetsError, match="train_001"):
-        refresh_all(source, out)
+        build(source, out)
     assert scan("node", out=out).filter(pl.col("file_id") == "train_001").collect().height == 6
 
 
@@ -242,7 +244,7 @@ def test_a_mutated_array_header_under_a_valid_checksum_reads_as_numpy_reads_it()
 
 def agrees_with_numpy(content):
     try:
-        graph = read_graph(npz.Archive(io.BytesIO(content)), "tile")
+        graph = read_graph(npz.NpzFile(io.BytesIO(content)), KIND["tile"])
     except npz.BadFileError:
         return False
     with np.load(io.BytesIO(content)) as expected, warnings.catch_warnings(action="ignore"):

@@ -3,17 +3,20 @@ import os
 import numpy as np
 import pytest
 
-from tests.building import assert_same_tables, refresh_all
+from tests.building import assert_same_tables, build
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, load_arrays, scan
-from tile_assets._features.identity import program_of
+from tile_assets._kinds import KINDS
 from tile_assets._sources.discovery import Source
+from tile_assets._tables.file import program_of
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clean")
-    refresh_all(tile_source(folder / "source", 2, 1), folder / "out")
+    build(tile_source(folder / "source", 2, 1), folder / "out")
     return folder / "out"
 
 
@@ -32,7 +35,7 @@ def clean(tmp_path_factory):
 def test_any_usual_folder_will_do(source, out, clean, inside, given):
     tile_source(source / inside, 2, 1)
     (source / "test").mkdir()
-    refresh_all(source / given, out)
+    build(source / given, out)
     assert_same_tables(out, clean)
 
 
@@ -43,9 +46,9 @@ def test_a_collection_is_known_by_its_path_and_else_by_the_flag(tmp_path, out):
     (tmp_path / "layout/xla/random").rename(tmp_path / "mine")
     assert list(Source(tmp_path / "mine").folders) == ["tile_xla"]
     with pytest.raises(TileAssetsError, match="layout file in a tile folder"):
-        refresh_all(tmp_path / "mine", out)
-    refresh_all(tmp_path / "mine", out, source_collection="layout_nlp_random")
-    assert {name for name, _ in refresh_all(None, out)} == {"layout_nlp_random"}
+        build(tmp_path / "mine", out)
+    build(tmp_path / "mine", out, collections="layout_nlp_random")
+    assert "layout_nlp_random/training" in repr(build(None, out))
 
 
 @pytest.mark.parametrize("name", ["a b", "[v1] *?", "données 日本", "split=x/{y}%20'#"])
@@ -54,7 +57,7 @@ def test_awkward_relative_linked_and_home_paths(tmp_path, clean, monkeypatch, na
     (tmp_path / name / "link").symlink_to("real")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    refresh_all(f"~/{name}/link", f"{name}/out")
+    build(f"~/{name}/link", f"{name}/out")
     assert_same_tables(tmp_path / name / "out", clean)
     assert scan("examples", out=f"~/{name}/out").collect().height == 36
     assert len(load_arrays("valid_000", out=f"{name}/out", configs=[1])["config_runtime"]) == 1
@@ -76,7 +79,7 @@ def test_other_spellings_and_strays(source, out, clean, valid):
     (folder / "train").rename(folder / "Train")
     (folder / "valid").rename(folder / valid)
     listing = {path: path.stat().st_ctime_ns for path in source.rglob("*")}
-    refresh_all(source, out)
+    build(source, out)
     assert_same_tables(out, clean)
     assert {path: path.stat().st_ctime_ns for path in source.rglob("*")} == listing
 
@@ -93,14 +96,14 @@ RESAVED = {
 
 @pytest.mark.parametrize("form", RESAVED)
 def test_storage_does_not_change_the_tables(tmp_path, form, monkeypatch):
-    monkeypatch.setattr("tile_assets._sources.layouts.BATCH_BYTES", 200)
+    monkeypatch.setattr("tile_assets._sources.layout_stream.BATCH_BYTES", 200)
     monkeypatch.setattr("tile_assets._sources.npz._BLOCK", 101)
     for path_of, arrays in ((tile_path, tile_arrays()), (layout_path, layout_arrays(configs=90))):
         save(path_of(tmp_path / "a", "x"), arrays)
         resaved = {key: RESAVED[form](array) for key, array in arrays.items()}
         save(path_of(tmp_path / "b", "x"), resaved | {"extra": np.array([{}])}, form != "stored")
     for side in "ab":
-        refresh_all(tmp_path / side, tmp_path / f"{side}_out", max_configs=5)
+        build(tmp_path / side, tmp_path / f"{side}_out", max_configs=5)
     assert_same_tables(tmp_path / "a_out", tmp_path / "b_out", ignoring=("content_hash", "bytes"))
     loaded = load_arrays("x", collection="layout_xla_random", out=tmp_path / "b_out")
     assert np.array_equal(loaded["node_config_feat"], arrays["node_config_feat"])
@@ -120,7 +123,7 @@ def test_degenerate_graphs_build_with_their_ids_kept(source, out):
     layouts = {"no_configs": layout_arrays(configs=0), "nothing_to_set": layout_arrays(**unset)}
     for name, arrays in layouts.items():
         save(layout_path(source, name), arrays)
-    refresh_all(source, out, dedupe=True)
+    build(source, out, dedupe=True)
 
     for collection, expected in (("tile_xla", files), ("layout_xla_random", layouts)):
         for name, arrays in expected.items():
@@ -138,13 +141,13 @@ def test_a_name_that_is_not_utf8_gets_a_printable_id(source, out):
         save(tile_path(source, os.fsdecode(b"caf\xe9")), tile_arrays())
     except OSError:
         pytest.skip("this file system takes only UTF-8 names")
-    refresh_all(source, out)
+    build(source, out)
     assert scan("file", out=out).collect()["file_id"].to_list() == ["caf\\xe9"]
 
 
 def test_a_split_folder_as_the_source_says_where_to_point(source, out):
     with pytest.raises(TileAssetsError, match="holds train, valid or test"):
-        refresh_all(tile_source(source) / "tile/xla/train", out)
+        build(tile_source(source) / "tile/xla/train", out)
 
 
 @pytest.mark.parametrize(
@@ -158,4 +161,4 @@ def test_a_split_folder_as_the_source_says_where_to_point(source, out):
     ],
 )
 def test_program_names(file_id, kind, program):
-    assert program_of(file_id, kind) == program
+    assert program_of(file_id, KINDS[kind]) == program

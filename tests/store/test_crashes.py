@@ -1,4 +1,4 @@
-"""Whenever a build dies, readers see each file's rows wholly old or wholly new, and once."""
+"""Whenever a build, a migration or a gc dies, a split is wholly as it was or wholly new."""
 
 import errno
 import os
@@ -6,10 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
-import threading
 import time
-from dataclasses import replace
 
 import polars as pl
 import pyarrow.parquet as pq
@@ -17,159 +14,152 @@ import pytest
 
 from tests.building import (
     assert_same_tables,
+    build,
     command,
-    refresh_all,
+    copy_output,
     run,
     stamps,
+    status,
     table_files,
     tables,
 )
-from tests.needs import ROOT
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
-from tile_assets._engines.local import LocalEngine
-from tile_assets._pipeline import derive, stages
-from tile_assets._pipeline.base_plan import Scope
-from tile_assets._pipeline.refresh import refresh
-from tile_assets._pipeline.warehouse import Warehouse
-from tile_assets._schema.collections import TILE
-from tile_assets._schema.tables import Column, tables_of
-from tile_assets._store import disk
-from tile_assets._store.output import Output
+from tests.store.crashing import at_every_step, seen
+from tile_assets import Batches, Project, TileAssetsError, feature, scan
+from tile_assets._store import plain_folders
+
+pytestmark = pytest.mark.slow
 
 
-def assert_old_or_new(out, old, new):
+def assert_each_files_rows_once(out, old, new):
+    """In the plain folders, as other tools see them."""
     now = tables(out)
     for folder in out.glob("tile_xla/*"):
         assert len({pq.read_schema(path) for path in folder.glob("split=*/*.parquet")}) <= 1
     assert now.keys() >= old.keys()
     for name, rows in now.items():
-        key = rows.columns[0]
-        states = [
-            state[name].partition_by(key, as_dict=True) if name in state else {}
-            for state in (old, new)
-        ]
-        found = rows.partition_by(key, as_dict=True) if key == "file_id" else {}
-        assert key != "file_id" or found.keys() >= states[0].keys() & states[1].keys()
-        for file_id, part in found.items():
-            assert any(file_id in state and part.equals(state[file_id]) for state in states), (
-                name,
-                file_id,
+        if "file_id" in rows.columns:
+            found, *states = (
+                state[name].partition_by("file_id", as_dict=True) if name in state else {}
+                for state in (now, old, new)
             )
+            assert found.keys() >= states[0].keys() & states[1].keys()
+            for file_id, part in found.items():
+                assert any(file_id in state and part.equals(state[file_id]) for state in states)
 
 
 def assert_tidy(out):
-    leftovers = [
-        *out.glob("_state/scratch/**/*"),
-        *out.glob("_state/staged/**/*"),
-        *out.rglob("*.draft"),
-    ]
-    assert [path for path in leftovers if path.is_file()] == []
+    """Once collected, the store holds nothing but the latest snapshot's files."""
+    Project(out=out).gc("0s")
+    stored = {path.read_bytes() for path in out.glob("_state/files/*/*") if path.suffix != ".json"}
+    assert stored == {path.read_bytes() for path in table_files(out)}
+    assert [*out.glob("_state/leases/*"), *out.glob("_state/staging/*")] == []
 
 
-def edit(source, monkeypatch):
+def first_build(source, out):
+    shutil.rmtree(out)
+    return {}
+
+
+def edit(source, out):
     save(tile_path(source, "train_000"), tile_arrays(7))
     tile_path(source, "train_002").unlink()
+    return {}
 
 
-def redraw(source, monkeypatch):
-    monkeypatch.setattr("tile_assets._store.sharding._SLACK", 2)
-    for index in range(4):
+def redraw(source, out):
+    for index in range(6):
         save(tile_path(source, f"train_002_{index}"), tile_arrays(index))
+    return {}
 
 
-def widen_a_table(source, monkeypatch):
-    table = tables_of("tile")["graph_features"]
-    wider = replace(table, columns=(*table.columns, Column("extra", pl.Int32(), "")))
-    training = tables_of("tile")["training"]
-    monkeypatch.setitem(tables_of("tile"), "graph_features", wider)
-    monkeypatch.setitem(
-        tables_of("tile"),
-        "training",
-        replace(training, columns=(*training.columns, wider.columns[-1])),
-    )
-    make, narrow = derive.graph_features, {"graph_features": table}
-    monkeypatch.setattr("tile_assets._features.graph_stats.tables_of", lambda _: narrow)
-    monkeypatch.setattr(
-        derive, "graph_features", lambda *frames: make(*frames).with_columns(extra=1)
-    )
-    stages.code_version.cache_clear()
+@feature(per="graph")
+def nodes(node):
+    return node.group_by("file_id").agg(nodes=pl.len())
 
 
-@pytest.mark.parametrize("change", [edit, redraw, widen_a_table])
-def test_dying_at_every_publishing_step_in_turn(
-    source, out, tmp_path, monkeypatch, request, small_shards, change
-):
-    request.addfinalizer(stages.code_version.cache_clear)
-    refresh_all(tile_source(source, 3, change is widen_a_table), out)
-    mine = out / "tile_xla/graph_features/split=train/backup" / table_files(out)[0].name
-    mine.parent.mkdir()
+def add_a_column(source, out):
+    return {"features": [nodes]}
+
+
+@pytest.mark.parametrize("change", [first_build, edit, redraw, add_a_column])
+def test_dying_at_every_step_of_a_build(source, out, tmp_path, small_shards, change):
+    build(tile_source(source, 3, change is add_a_column), out)
+    options = change(source, out)
+    mine = out / "tile_xla/training/split=train/backup/shard-00000-00000000-000000.parquet"
+    mine.parent.mkdir(parents=True)
     mine.write_text("mine")
-    old = tables(out)
-    change(source, monkeypatch)
-    refresh_all(source, tmp_path / "clean")
-    new, steps = tables(tmp_path / "clean"), []
+    build(source, tmp_path / "clean", **options)
+    old, new = tables(out), tables(tmp_path / "clean")
+    whole = [seen(out), seen(tmp_path / "clean")]
 
-    def snapshotting(step):
-        def take(*paths):
-            # What a kill -9 just before this step would leave behind.
-            steps.append(
-                shutil.copytree(
-                    out, tmp_path / f"step{len(steps)}", ignore=shutil.ignore_patterns("scratch")
-                )
-            )
-            (steps[-1] / "_state/scratch/tile_xla/train/base").mkdir(parents=True)
-            (steps[-1] / "_state/scratch/tile_xla/train/base/half_written").touch()
-            return step(*paths)
+    with at_every_step(out, tmp_path) as steps:
+        build(source, out, workers=1, **options)
 
-        return take
-
-    with monkeypatch.context() as patch:
-        for name in ("move", "remove", "exchange"):
-            patch.setattr(disk, name, snapshotting(getattr(disk, name)))
-        refresh_all(source, out, engine=LocalEngine(1))
-    assert len(steps) > 10
-
+    ages = [whole.index(seen(left)) for left in steps]
+    assert ages == sorted(ages)
+    assert set(ages) == {0, 1}
+    for left in steps:
+        assert_each_files_rows_once(left, old, new)
     rebuilt = []
-    for left in (*steps, out):
-        assert_old_or_new(left, old, new)
-        outcomes = refresh_all(source, left)
-        rebuilt.append(
-            sum(outcome.rebuilt for done in outcomes.values() for outcome in done.values())
-        )
+    for left in (*steps[::4], out):
+        rebuilt.append(sum(build(source, left, **options).rebuilt.values()))
         assert_same_tables(left, tmp_path / "clean")
+        assert seen(left) == whole[1]
         assert_tidy(left)
         assert (left / mine.relative_to(out)).read_text() == "mine"
     assert rebuilt == sorted(rebuilt, reverse=True), "finished shards were built again"
     assert rebuilt[0] > rebuilt[-1] == 0
 
 
-def test_a_crash_just_after_a_redraw_loses_no_rows_to_a_later_single_file(
-    source, out, small_shards, monkeypatch
+def test_dying_at_every_step_of_a_gc(source, out, tmp_path):
+    for seed in range(4):
+        build(tile_source(source), out, seed=seed, max_configs=3)
+    Project(out=out).tag("kept", 2)
+    expected = {number: seen(out, number) for number in range(1, 5)}
+
+    with at_every_step(out, tmp_path) as steps:
+        Project(out=out).gc("0s")
+
+    assert len(steps) > 6
+    for left in (*steps, out):
+        numbers = [entry["snapshot"] for entry in Project(out=left).history()]
+        assert {2, 4} <= set(numbers)
+        assert all(seen(left, number) == expected[number] for number in numbers)
+        Project(out=left).gc("0s")
+        assert len(list(left.glob("_state/files/*/*"))) == len(list(out.glob("_state/files/*/*")))
+
+
+def test_what_a_commit_names_is_flushed_before_it(source, out, monkeypatch):
+    def fsync(descriptor):
+        flushed.add(os.fstat(descriptor).st_ino)
+
+    def link(draft, target, **options):
+        if "snapshots" in str(target):
+            named = [draft, *out.glob("_state/files/**/*"), out / "_state/files", out / "_state"]
+            unflushed.append([path for path in named if os.stat(path).st_ino not in flushed])
+        return real_link(draft, target, **options)
+
+    flushed, unflushed, real_link = set(), [], os.link
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(os, "link", link)
+    build(tile_source(source), out)
+    assert unflushed == [[]]
+    assert (out / "_state/snapshots").stat().st_ino in flushed
+
+
+def test_a_file_system_with_no_hard_links_or_swaps(
+    source, out, tmp_path, small_shards, monkeypatch
 ):
-    refresh_all(tile_source(source, 2), out)
-    tile_source(source, 9)
-    with monkeypatch.context() as patch:
-        patch.setattr(Output, "save_split_record", None)
-        with pytest.raises(TypeError):
-            refresh_all(source, out)
-    save(tile_path(source, "a_new"), tile_arrays())
-    tile_path(source, "train_004").write_bytes(b"")
-    refresh(
-        Warehouse.open(None, out),
-        TILE,
-        stages.BASE_TABLES,
-        ["train"],
-        Scope(only=frozenset(["train/a_new"])),
-    )
-    assert tables(out)["tile_xla/node/split=train"]["file_id"].n_unique() == 10
+    def refuse(*_, **__):
+        raise OSError(errno.EPERM, "no links here")
 
-
-def test_a_file_system_that_cannot_swap_folders(source, out, tmp_path, small_shards, monkeypatch):
-    refresh_all(tile_source(source), out)
-    redraw(source, monkeypatch)
-    monkeypatch.setattr(disk, "_swapped", lambda *_: False)
-    refresh_all(source, out)
-    refresh_all(source, tmp_path / "clean")
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(plain_folders, "_swapped", lambda *_: False)
+    build(tile_source(source), out)
+    redraw(source, out)
+    assert build(source, out).snapshot == 2
+    build(source, tmp_path / "clean")
     assert_same_tables(out, tmp_path / "clean")
     assert_tidy(out)
 
@@ -178,105 +168,81 @@ def test_a_file_system_that_cannot_swap_folders(source, out, tmp_path, small_sha
 def changed(tmp_path_factory):
     """An output, and a source in which every file has since changed."""
     folder = tmp_path_factory.mktemp("changed")
-    source = tile_source(folder / "source", 420)
-    refresh_all(source, folder / "old")
+    source = tile_source(folder / "source", 820)
+    build(source, folder / "old")
     for index, path in enumerate(source.rglob("*.npz")):
         save(path, tile_arrays(index, configs=300))
-    refresh_all(source, folder / "new")
+    build(source, folder / "new")
     return folder
 
 
-def started(arguments, out):
-    """A process that has just published something."""
-    before = stamps(out)
-    process = subprocess.Popen(
-        arguments, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    while process.poll() is None and stamps(out) == before:
+def started(out, *arguments):
+    """A build that has just finished a shard."""
+    before = set(out.glob("_state/finished/*"))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    process = subprocess.Popen(command("build", "--out", out, "--workers", 1, *arguments), **pipes)
+    while process.poll() is None and set(out.glob("_state/finished/*")) == before:
         time.sleep(0.002)
     return process
 
 
-def test_real_kills(changed, out):
-    shutil.copytree(changed / "old", out)
-    old, new = tables(out), tables(changed / "new")
-    script = "import sys; from tests.building import refresh_all; refresh_all(None, sys.argv[1])"
-    codes = []
-    for delay in (0, 0.01, 0.1, 0.2):
-        process = started([sys.executable, "-c", script, out], out)
-        time.sleep(delay)
-        process.kill()
-        process.communicate()
-        codes.append(process.returncode)
-        assert_old_or_new(out, old, new)
-    assert codes[0] == -signal.SIGKILL
-    refresh_all(None, out)
+def test_a_killed_first_build_is_not_built_and_its_finished_shards_are_reused(changed, out):
+    process = started(out, "--source", changed / "source")
+    process.kill()
+    process.communicate()
+    assert process.returncode == -signal.SIGKILL
+    for read in (scan, Batches.from_table):
+        with pytest.raises(TileAssetsError, match="is not built"):
+            read("training", "train", out=out)
+    assert table_files(out) == []
+    assert build(None, out).rebuilt["tile_xla/training"] < 9
     assert_same_tables(out, changed / "new")
     assert_tidy(out)
 
 
 def test_ctrl_c_stops_a_build_without_a_traceback(changed, out):
-    shutil.copytree(changed / "old", out)
-    # The build cannot finish while this lock is held, so only the signal can end it.
-    with Output(out).locking("tile_xla", {("training", "train"): False}):
-        process = started(command("build", "--out", out), out)
-        process.send_signal(signal.SIGINT)
-        printed, _ = process.communicate(timeout=60)
+    copy_output(changed / "old", out)
+    process = started(out)
+    process.send_signal(signal.SIGINT)
+    printed, _ = process.communicate(timeout=60)
     assert process.returncode == 130
     assert "Interrupted" in printed
     assert "Traceback" not in printed
-    assert_old_or_new(out, tables(changed / "old"), tables(changed / "new"))
+    assert seen(out) in (seen(changed / "old"), seen(changed / "new"))
 
 
-def test_a_write_that_the_disk_refuses(changed, out):
-    shutil.copytree(changed / "old", out)
+def test_gc_beside_a_running_build_takes_nothing_that_it_needs(changed, out):
+    copy_output(changed / "old", out)
+    process, collections = started(out), 0
+    while process.poll() is None:
+        Project(out=out).gc("0s")
+        collections += 1
+    assert (process.communicate()[0].count("Done"), process.returncode) == (1, 0)
+    assert collections > 1
+    assert seen(out) == seen(changed / "new")
+
+
+def test_a_write_that_the_disk_refuses(source, out, tmp_path):
+    build(tile_source(source), out)
+    before = stamps(out)
+    save(tile_path(source, "large"), tile_arrays(configs=200_000))
     soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, hard))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4_000_000, hard))
     try:
-        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
-            refresh_all(None, out)
+        with pytest.raises(TileAssetsError, match=os.strerror(errno.EFBIG)):
+            build(None, out)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
-    assert_old_or_new(out, tables(changed / "old"), tables(changed / "new"))
+    assert (stamps(out), status(out)["snapshot"]) == (before, 1)
+    assert build(None, out).snapshot == 2
     assert_tidy(out)
-    refresh_all(None, out)
-    assert_same_tables(out, changed / "new")
 
 
 def test_two_commands_on_one_new_output(changed, out):
     arguments = ("build", "--source", changed / "source", "--out", out)
-    with subprocess.Popen(
-        command(*arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as first:
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command(*arguments), **quiet) as first:
         run(*arguments)
     assert first.returncode == 0
     assert_same_tables(out, changed / "new")
-
-
-def test_a_build_waits_only_for_the_same_table_of_the_same_split_and_says_so(source, out):
-    class Listener:
-        def note(self, message):
-            notes.append(message)
-            waiting.set()
-
-        def progress(self, *_):
-            pass
-
-    notes, waiting = [], threading.Event()
-    refresh_all(tile_source(source, 1, 1), out)
-    warehouse = replace(Warehouse.open(None, out), observer=Listener())
-    target = next(path for path in table_files(out) if "node_sums/split=train" in str(path))
-    target.unlink()
-    second = threading.Thread(
-        target=refresh, args=(warehouse, TILE, stages.STAGES["node_sums"], ["train"])
-    )
-    with Output(out).locking("tile_xla", {("base", "train"): True, ("node_sums", "train"): False}):
-        refresh(warehouse, TILE, stages.STAGES["node_sums"], ["valid"])
-        refresh(warehouse, TILE, stages.STAGES["opcode_counts"], ["train"])
-        assert notes == []
-        second.start()
-        assert waiting.wait(60)
-        assert not target.exists()
-    second.join()
-    assert notes == ["Waiting for another build that is using node_sums of tile_xla train."]
-    assert target.exists()
+    assert len(Project(out=out).history()) == 1

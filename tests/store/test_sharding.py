@@ -15,8 +15,8 @@ def sizes(start, count):
 def test_shards_stay_ordered_and_bounded_and_a_second_look_changes_nothing(history):
     sharding = None
     for files in (sizes(0, 1000), sizes(1000, 350), *(sizes(*span) for span in history)):
-        sharding = redraw("tile", sharding, files)
+        sharding = redraw(sharding, files)
         shards = list(map(sharding.shard_of, files))
         assert shards == sorted(shards)
         assert max(Counter(shards).values()) <= 300
-        assert redraw("tile", sharding, files) == sharding
+        assert redraw(sharding, files) == sharding

@@ -1,9 +1,7 @@
 import json
 import pickle
-import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -12,13 +10,18 @@ import pytest
 from click.testing import CliRunner
 
 from tests import needs
+from tests.building import build, copy_output, flip_a_bit, materialize, status
+from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tests.tfrecord.compare import contents, plainly, stamps
 from tile_assets import TileAssetsError, tfrecord
 from tile_assets._cli.main import main
-from tile_assets._schema.collections import COLLECTIONS, SPLITS
-from tile_assets._store.output import Output
-from tile_assets._tfrecord import graphs, rows
-from tile_assets._tfrecord.export import export_split
+from tile_assets._kinds import KINDS
+from tile_assets._query.opening import open_snapshot
+from tile_assets._schema.collections import OFFICIAL, SPLITS
+from tile_assets._tfrecord import graph_records, row_records
+from tile_assets._tfrecord.exporting import export_split
+
+pytestmark = pytest.mark.slow
 
 TILE, LAYOUT = "tile_xla", "layout_xla_random"
 TILE_TRAIN = ("--collection", TILE, "--split", "train")
@@ -47,8 +50,8 @@ def expected_rows(out, collection, split):
 def check_graphs(source, out, to):
     """Against the npz files themselves."""
     export(out, to, "--records", "graphs", "--examples-per-file", 3)
-    for name, collection in COLLECTIONS.items():
-        for folder in source.joinpath(*collection.folders).glob("*"):
+    for name in OFFICIAL:
+        for folder in source.joinpath(*name.split("_")).glob("*"):
             sampled = pl.read_parquet(out / name / "training" / f"split={folder.name}")
             records = list(tfrecord.read(to, collection=name, split=folder.name))
             features = tfrecord.describe(to, collection=name, split=folder.name)
@@ -78,17 +81,12 @@ def exported(sample_out, tmp_path_factory):
 @pytest.fixture
 def tables(sample_out, tmp_path):
     """A copy that a test may change."""
-    return shutil.copytree(sample_out, tmp_path / "tables")
-
-
-def rewrite(tables, collection, table, change, which=-1):
-    path = Output.at(tables).table_files(collection, table, "train")[which]
-    change(pl.read_parquet(path, hive_partitioning=False)).write_parquet(path)
+    return copy_output(sample_out, tmp_path / "tables")
 
 
 def test_everything_that_is_built_is_exported(exported):
     found = {(path.parent.name, path.name) for path in exported.glob("*/*.json")}
-    assert found == {(c, f"{split}_feature_desc.json") for c in COLLECTIONS for split in SPLITS}
+    assert found == {(c, f"{split}_feature_desc.json") for c in OFFICIAL for split in SPLITS}
 
 
 @pytest.mark.parametrize(
@@ -121,21 +119,23 @@ def test_tensorflow_parses_rows_with_a_plain_specification(tf, sample_out, expor
     assert plainly(parsed.as_numpy_iterator()) == plainly(rounded)
 
 
-def test_extreme_rows_survive_batching(tables, tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "_BATCH", 7)
-    monkeypatch.setattr(rows, "_RUN", 3)
+def test_extreme_rows_survive_batching(sample_out, tmp_path, monkeypatch):
+    monkeypatch.setattr(row_records, "_BATCH", 7)
+    monkeypatch.setattr(row_records, "_RUN", 3)
     ids = [0, 127, 128, 16_383, 16_384, 2**21, 2**31 - 1, 5, 6]
     names = ["é" * 100] * 8 + ["z"]
-    rewrite(
-        tables,
-        TILE,
-        "training",
-        lambda table: table.head(9).with_columns(
-            config_id=pl.Series(ids, dtype=pl.Int32), file_id=pl.Series(names), is_root=-1e300
-        ),
+    table = pl.read_parquet(
+        next(sample_out.glob(f"{TILE}/training/split=train/*")), hive_partitioning=False
     )
-    export(tables, tmp_path / "to", *TILE_TRAIN)
-    records = list(tfrecord.read(tmp_path / "to"))[-9:]
+    table.head(9).with_columns(
+        config_id=pl.Series(ids, dtype=pl.Int32), file_id=pl.Series(names), is_root=-1e300
+    ).write_parquet(path := tmp_path / "training.parquet")
+    with (tmp_path / "rows").open("wb") as file:
+        file.writelines(row_records.frames(KINDS["tile"], {"training": path}, 0, 9))
+    records = [
+        record | {"file_id": record["file_id"][0].decode()}
+        for record in tfrecord.read(tmp_path / "rows")
+    ]
     assert [record["config_id"] for record in records] == ids
     assert [record["file_id"] for record in records] == names
     assert {record["features"].min() for record in records} == {np.finfo("f4").min}
@@ -200,16 +200,25 @@ def test_a_current_export_is_left_alone_and_a_damaged_shard_is_repaired(sample_o
     assert contents(tmp_path) == good
 
 
-def test_only_shards_whose_rows_changed_are_rewritten(tables, tmp_path):
-    first = pl.read_parquet(Output.at(tables).table_files(LAYOUT, "training", "train")[0])
-    options = ("--collection", LAYOUT, "--split", "train", "--examples-per-file", len(first))
-    export(tables, tmp_path / "to", *options)
+def test_only_shards_whose_rows_changed_are_rewritten(source, out, tmp_path):
+    for seed, name in enumerate("abc"):
+        save(layout_path(source, name), layout_arrays(seed))
+    build(source, out)
+    options = ("--examples-per-file", 9)
+    export(out, tmp_path / "to", *options)
     before = stamps(tmp_path / "to" / LAYOUT)
-    rewrite(tables, LAYOUT, "training", lambda table: table.with_columns(label=2.0), which=0)
-    assert "1 rewritten" in export(tables, tmp_path / "to", *options)
+    assert [each["behind"] for each in status(out)["exports"]] == [[]]
+
+    save(layout_path(source, "a"), layout_arrays(9))
+    build(source, out)
+    assert "from snapshot 1, is behind train/training" in repr(status(out))
+    assert "Nothing is stale" not in repr(status(out))
+    assert "already current" in export(out, tmp_path / "to", *options, "--snapshot", 1)
+    assert "1 rewritten" in export(out, tmp_path / "to", *options)
+    assert "Nothing is stale" in repr(status(out))
     changed = dict(stamps(tmp_path / "to" / LAYOUT).items() - before.items())
     assert changed.keys() == {"train_00000.tfrecord", "train_feature_desc.json"}
-    export(tables, tmp_path / "fresh", *options)
+    export(out, tmp_path / "fresh", *options)
     assert contents(tmp_path / "to") == contents(tmp_path / "fresh")
 
 
@@ -252,7 +261,7 @@ class Unreliable:
 def test_interrupted_repeated_and_reordered_tasks_do_no_harm(sample_out, exported, tmp_path):
     def attempt(engine):
         options = {"examples_per_file": 700, "compression": None, "replace": False}
-        output = Output.at(sample_out)
+        output = open_snapshot(sample_out, None)
         return export_split(
             output, TILE, "train", tmp_path, records="rows", engine=engine, **options
         )
@@ -267,9 +276,10 @@ def test_interrupted_repeated_and_reordered_tasks_do_no_harm(sample_out, exporte
     assert contents(tmp_path / TILE) == expected
 
 
-def test_what_is_not_built_is_named(tables, tmp_path):
+def test_what_is_not_built_is_named(source, tmp_path):
     assert "tile-assets build" in export(tmp_path / "nothing", tmp_path / "to", fails=True)
-    shutil.rmtree(tables / TILE / "training" / "split=test")
+    save(layout_path(tile_source(source), "x", "test"), layout_arrays())
+    build(source, tables := tmp_path / "tables")
     options = ("--collection", LAYOUT, "--collection", TILE, "--split", "test")
     assert "has no test split" in export(tables, tmp_path / "to", *options, fails=True)
     assert not (tmp_path / "to").exists()
@@ -280,30 +290,22 @@ def test_shards_never_land_among_the_tables(tables):
     assert "among the tables" in export(tables, tables / TILE / "node", fails=True)
 
 
-@pytest.mark.parametrize(
-    ("fault", "records"), [("half built", "rows"), ("half built", "graphs"), ("stale", "graphs")]
-)
-def test_tables_that_disagree_are_refused(tables, tmp_path, fault, records):
-    if fault == "half built":
-        Output.at(tables).table_files(LAYOUT, "training", "train")[0].unlink()
-    else:
-        # As after a run of the base tables alone, on a file that has changed.
-        part, record = Output.at(tables).records(LAYOUT, "train", "config").popitem()
-        path = Output.at(tables).record_path(LAYOUT, "train", "base", part.sharding, part.shard)
-        replace(record, key="newer").save(path)
-    options = ("--collection", LAYOUT, "--records", records)
-    assert "does not match" in export(tables, tmp_path / "to", *options, fails=True)
+def test_tables_of_different_ages_are_not_joined(source, out, tmp_path):
+    build(tile_source(source), out)
+    save(tile_path(source, "train_000"), tile_arrays(7))
+    assert materialize(source, out, "train", assets=["config"]).success
+    assert "cannot be joined" in export(out, tmp_path / "to", "--records", "graphs", fails=True)
+    assert "36 records" in export(out, tmp_path / "to")
 
 
 def test_a_damaged_table_is_named(tables, tmp_path):
-    path = Output.at(tables).table_files(TILE, "training", "train")[0]
-    path.write_bytes(path.read_bytes()[:-100])
+    flip_a_bit(path := next(tables.glob(f"{TILE}/training/split=train/*")))
     output = export(tables, tmp_path / "to", *TILE_TRAIN, fails=True)
     assert path.name in output
     assert "tile-assets build" in output
 
 
 def test_a_graph_past_the_limit_is_refused_with_a_way_out(sample_out, tmp_path, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_BYTES", 1000)
+    monkeypatch.setattr(graph_records, "MAX_BYTES", 1000)
     options = ("--collection", LAYOUT, "--records", "graphs")
     assert "--max-configs" in export(sample_out, tmp_path, *options, fails=True)

@@ -12,6 +12,8 @@ from tests import needs
 from tests.tfrecord.compare import contents, plainly
 from tile_assets import tfrecord
 
+pytestmark = pytest.mark.slow
+
 needs.extra("pyspark")
 needs.program("java")
 

@@ -9,6 +9,8 @@ import pytest
 from tests.tfrecord.compare import plainly
 from tile_assets import TileAssetsError, tfrecord
 
+pytestmark = pytest.mark.slow
+
 BOTH = ["large", "small"]
 
 

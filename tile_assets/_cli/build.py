@@ -1,19 +1,25 @@
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
-from tile_assets._cli import options
-from tile_assets._schema.collections import COLLECTIONS, SPLITS
+from tile_assets._cli import flags
+from tile_assets._cli.terminal import hush, say
 from tile_assets._schema.settings import BAD_FILE_POLICIES
 
 _REMEMBERED = "[default: as last time, or {}]"
 
+if TYPE_CHECKING:
+    from tile_assets._project import Project
+
 
 @click.command()
-@options.source
-@options.out
-@options.collections
-@options.splits
+@flags.source
+@flags.with_project(
+    *("source", "collections", "splits", "max_configs", "seed", "dedupe", "on_bad_file"),
+    *("workers", "memory", "engine", "master", "spark_conf"),
+)
+@flags.collections
+@flags.splits
 @click.option(
     "--max-configs",
     type=click.IntRange(min=0),
@@ -30,20 +36,22 @@ _REMEMBERED = "[default: as last time, or {}]"
     type=click.Choice(BAD_FILE_POLICIES),
     help=f"Fail, or build without bad files. {_REMEMBERED.format('fail')}",
 )
-@options.workers
+@flags.workers
 @click.option(
     "--memory", metavar="SIZE", help="A budget, such as 1GB, kept by working on fewer shards."
 )
-@options.engine
-@options.master
-@options.spark_conf
+@flags.engine
+@flags.master
+@flags.spark_conf
 @click.option("--dry-run", is_flag=True, help="Say what is stale and why, and change nothing.")
 @click.option("--force", is_flag=True, help="Rebuild everything.")
-@click.option("--prune", is_flag=True, help="Remove built splits that the source no longer has.")
-@options.verbose
-def build(collections: tuple[str, ...], splits: tuple[str, ...], **flags: Any) -> None:
+@click.option(
+    "--prune",
+    is_flag=True,
+    help="Remove splits that the source lacks, and features that the project lacks.",
+)
+@flags.verbose
+def build(project: "Project", **switches: bool) -> None:
     """Build the tables, redoing only what is stale."""
-    from tile_assets._cli.building import Request, run_build
-
-    chosen = [name for name in COLLECTIONS if name in collections]
-    run_build(Request(chosen, [split for split in SPLITS if split in splits], **flags))
+    hush(switches["verbose"])
+    say(project.build(**switches))

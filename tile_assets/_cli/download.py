@@ -6,24 +6,24 @@ from pathlib import Path
 
 import click
 
-from tile_assets._cli import options
-from tile_assets._download.archives import BASE_URL, CREDIT, Archive
+from tile_assets._cli import flags
 from tile_assets._errors import plural
-from tile_assets._schema.collections import COLLECTIONS, SPLITS, TILE
+from tile_assets._schema.collections import OFFICIAL, SPLITS, TILE_XLA, Collection
 from tile_assets._sizes import format_size
+from tile_assets._sources.download.archives import BASE_URL, CREDIT, Archive
 
 
 @click.command()
 @click.option(
     "--collection",
     "collections",
-    type=click.Choice([*COLLECTIONS, "all"]),
+    type=click.Choice([*OFFICIAL, "all"]),
     multiple=True,
-    default=[TILE.name],
+    default=[TILE_XLA],
     show_default=True,
     help="The collection. May be repeated. All together are about 6 GB.",
 )
-@options.splits
+@flags.splits
 @click.option(
     "--to",
     type=click.Path(file_okay=False, path_type=Path),
@@ -52,13 +52,13 @@ def download(
 
     An interrupted download resumes, and files that are already there are not fetched again.
     """
-    from tile_assets._download.fetching import fetch
-    from tile_assets._download.progress import Display
+    from tile_assets._sources.download.fetching import fetch
+    from tile_assets._sources.download.progress import Display
 
     to = to.expanduser()
     archives = [
-        Archive(collection, split)
-        for name, collection in COLLECTIONS.items()
+        Archive(Collection(name), split)
+        for name in OFFICIAL
         for split in SPLITS
         if (name in collections or "all" in collections) and split in (splits or SPLITS)
     ]

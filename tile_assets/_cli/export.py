@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tile_assets._cli import options
+from tile_assets._cli import flags
 from tile_assets._errors import TileAssetsError, plural
-from tile_assets._schema.collections import COLLECTIONS, TILE
+from tile_assets._schema.collections import TILE_XLA
 from tile_assets._sizes import format_size
 
 if TYPE_CHECKING:
-    from tile_assets._store.output import Output
+    from tile_assets._store.snapshot import Snapshot
     from tile_assets._tfrecord.destination import Written
 
 
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     required=True,
     help="Where the shards go, in a folder for each collection.",
 )
-@options.out
-@options.collections
-@options.splits
+@flags.with_snapshot
+@flags.collections
+@flags.splits
 @click.option(
     "--records",
     type=click.Choice(["rows", "graphs"]),
@@ -49,13 +49,13 @@ if TYPE_CHECKING:
     help="How shards are compressed.",
 )
 @click.option("--replace", is_flag=True, help="Also replace shards that no export made.")
-@options.workers
-@options.engine
-@options.master
-@options.spark_conf
+@flags.workers
+@flags.engine
+@flags.master
+@flags.spark_conf
 def export(
     to: Path,
-    out: str | None,
+    snapshot: "Snapshot",
     collections: tuple[str, ...],
     splits: tuple[str, ...],
     records: str,
@@ -75,17 +75,15 @@ def export(
     from tqdm import tqdm
 
     from tile_assets._engines.choice import open_engine
-    from tile_assets._store.output import Output
-    from tile_assets._tfrecord.export import export_split
+    from tile_assets._tfrecord.exporting import export_split
 
-    output = Output.at(out)
-    chosen = _chosen(output, collections, splits)
+    chosen = _chosen(snapshot, collections, splits)
     with open_engine(engine, workers=workers, master=master, spark_conf=spark_conf) as runner:
         for collection, split in chosen:
             name = f"{collection}/{split}"
             with tqdm(desc=name, unit=" records", leave=False, disable=None) as bar:
                 written = export_split(
-                    output,
+                    snapshot,
                     collection,
                     split,
                     to,
@@ -98,7 +96,7 @@ def export(
                 )
             click.echo(f"{name}: {_summary(written)}")
     click.echo()
-    if output.is_synthetic:
+    if snapshot.is_synthetic:
         click.echo("These records come from the synthetic sample, not from TpuGraphs.")
     if records == "rows":
         click.echo("`features` is rounded to float32.")
@@ -110,21 +108,21 @@ def export(
 
 
 def _chosen(
-    output: "Output", collections: tuple[str, ...], splits: tuple[str, ...]
+    snapshot: "Snapshot", collections: tuple[str, ...], splits: tuple[str, ...]
 ) -> list[tuple[str, str]]:
     """What was asked for by name must be built. Otherwise we take what there is."""
     chosen = []
-    ready = [name for name in COLLECTIONS if output.built_splits(name, "training")]
-    for collection in dict.fromkeys(collections or ready or [TILE.name]):
-        built = output.built_splits(collection, "training")
+    ready = [name for name in snapshot.collections if snapshot.splits(name, "training")]
+    for collection in dict.fromkeys(collections or ready or [TILE_XLA]):
+        built = snapshot.splits(collection, "training")
         if not built:
-            raise output.not_built(collection, "training", None)
+            raise snapshot.not_built(collection, "training", None)
         if collections and (lacking := [split for split in splits if split not in built]):
-            raise output.not_built(collection, "training", lacking[0])
+            raise snapshot.not_built(collection, "training", lacking[0])
         chosen += [(collection, split) for split in built if split in (splits or built)]
     if lacking := sorted(set(splits) - {split for _, split in chosen}):
         raise TileAssetsError(
-            f"No collection in {output.root} has a {lacking[0]} split. Run `tile-assets build`."
+            f"No collection in {snapshot.root} has a {lacking[0]} split. Run `tile-assets build`."
         )
     return chosen
 

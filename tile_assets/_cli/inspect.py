@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tile_assets._cli import options
+from tile_assets._cli import flags
 from tile_assets._errors import name_some, plural
 from tile_assets._sizes import format_size
 
@@ -14,13 +14,13 @@ from tile_assets._sizes import format_size
 @click.command()
 @click.argument("path")
 @click.option("--columns", "each_column", is_flag=True, help="List every column.")
-@options.as_json
+@flags.as_json
 def inspect(path: str, each_column: bool, as_json: bool) -> None:
     """Show the size and smallest dtypes of any Parquet data.
 
     PATH is a file, a folder or a quoted glob. Every value is read once, in little memory.
     """
-    from tile_assets._loading.inspection import inspect_data
+    from tile_assets._batches.inspection import inspect_data
 
     found = inspect_data(path)
     click.echo(json.dumps(found, indent=2) if as_json else _describe(found, each_column))

@@ -10,11 +10,12 @@ import click
 from tile_assets._errors import TileAssetsError, printable
 from tile_assets._version import __version__
 
-# Each is the function of that name in the module of that name.
-_COMMANDS = (
-    *("sample", "download", "build", "status", "peek", "show", "report", "ui", "sync"),
-    *("inspect", "export", "train", "submit", "score"),
-)
+# Each is the function of that name, in the module of that name unless another is given.
+_COMMANDS = {
+    **dict.fromkeys(("sample", "download", "build", "status", "peek", "show", "report")),
+    **dict.fromkeys(("history", "tag", "diff", "gc"), "snapshots"),
+    **dict.fromkeys(("ui", "sync", "inspect", "export", "train", "submit", "score")),
+}
 
 
 class _Commands(click.Group):
@@ -24,7 +25,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"{__package__}.{cmd_name}"), cmd_name)
+        module = import_module(f"{__package__}.{_COMMANDS[cmd_name] or cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> object:

@@ -1,34 +1,44 @@
+from typing import TYPE_CHECKING
+
 import click
 
-from tile_assets._cli import options
+from tile_assets._cli import flags
 from tile_assets._schema.collections import SPLITS
+
+if TYPE_CHECKING:
+    from tile_assets._store.snapshot import Snapshot
 
 
 @click.command()
 @click.argument("table")
-@options.out
-@options.collection
+@flags.with_snapshot
+@flags.collection
 @click.option("--split", type=click.Choice(SPLITS), help="[default: the first that is built]")
 @click.option(
     "-n", "--rows", type=click.IntRange(min=0), default=10, show_default=True, help="Rows to print."
 )
 @click.option("--columns", metavar="A,B", help="The columns to print. [default: those that fit]")
 def peek(
-    table: str, out: str | None, collection: str, split: str | None, rows: int, columns: str | None
+    table: str,
+    snapshot: "Snapshot",
+    collection: str,
+    split: str | None,
+    rows: int,
+    columns: str | None,
 ) -> None:
     """Print the first rows of a table, or of `examples`."""
     import shutil
 
     import polars as pl
 
-    from tile_assets._cli.terminal import say, say_table
+    from tile_assets._build.wording import text_table
+    from tile_assets._cli.terminal import say
     from tile_assets._errors import TileAssetsError, suggest
-    from tile_assets._reading.frames import scan
-    from tile_assets._store.output import Output
+    from tile_assets._query.frames import scan
+    from tile_assets._report.page import cell_text
 
-    frame = scan(table, split, collection, out)
-    with Output.at(out).reading(collection, [], []):
-        head = frame.head(rows).collect()
+    frame = scan(table, split, collection, snapshot.root, snapshot=snapshot.number or None)
+    head = frame.head(rows).collect()
     known = head.columns
     wanted = [name.strip() for name in columns.split(",")] if columns else known
     for name in wanted:
@@ -36,23 +46,16 @@ def peek(
             raise TileAssetsError(f"{table} has no column {name!r}.{suggest(name, known)}")
     head = head[list(dict.fromkeys(wanted))]
 
-    def text(value: object) -> str:
-        if isinstance(value, bytes):
-            return f"<{len(value):,} bytes>"
-        return (
-            "null" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
-        )
-
     shown: dict[str, list[str]] = {}
     room = max(shutil.get_terminal_size((120, 0)).columns, 100)
     for column in head.get_columns():
-        cells = [text(value) for value in column.to_list()]
+        cells = [cell_text(value) for value in column.to_list()]
         room -= max([len(column.name) + 2, *map(len, cells)]) + 2
         if room < 0 and len(shown) > 3 and not columns:
             break
         shown[column.name] = cells
     align = "".join("l" if head.schema[name] == pl.String else "r" for name in shown)
-    say_table(list(shown), zip(*shown.values(), strict=True), align)
-    synthetic = " of synthetic data" if Output.at(out).is_synthetic else ""
+    say(text_table(list(shown), zip(*shown.values(), strict=True), align))
+    synthetic = " of synthetic data" if snapshot.is_synthetic else ""
     hint = ". Choose others with --columns" if len(shown) < len(known) else ""
     say(f"\nThe first {len(head)} rows{synthetic}, and {len(shown)} of {len(known)} columns{hint}.")

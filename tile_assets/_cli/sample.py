@@ -8,8 +8,8 @@ import click
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="The seed.")
 def sample(folder: str, seed: int) -> None:
     """Write a small synthetic dataset."""
+    from tile_assets._files import absolute
     from tile_assets._sizes import format_size
-    from tile_assets._sources.discovery import absolute
     from tile_assets._sources.synthetic import write_sample
 
     paths = write_sample(absolute(folder), seed)

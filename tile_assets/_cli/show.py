@@ -1,21 +1,24 @@
+from typing import TYPE_CHECKING
+
 import click
 
-from tile_assets._cli import options
-from tile_assets._schema.collections import COLLECTIONS, SPLITS
+from tile_assets._cli import flags
+from tile_assets._schema.collections import SPLITS, TILE_XLA
+
+if TYPE_CHECKING:
+    from tile_assets._store.snapshot import Snapshot
 
 
 @click.command()
 @click.argument("file")
-@options.out
-@click.option(
-    "--collection", type=click.Choice(list(COLLECTIONS)), help="Look for the id only here."
-)
+@flags.with_snapshot
+@click.option("--collection", type=flags.COLLECTION, help="Look for the id only here.")
 @click.option("--split", type=click.Choice(SPLITS), help="Look for the id only here.")
 @click.option("--to", metavar="FILE", help="Draw the graph into this .svg, .html or .dot file.")
 @click.option("--computation", type=int, metavar="N", help="Show this computation's nodes.")
 def show(
     file: str,
-    out: str | None,
+    snapshot: "Snapshot",
     collection: str | None,
     split: str | None,
     to: str | None,
@@ -26,12 +29,12 @@ def show(
     FILE is a file id in the tables, or the path of an npz file.
     """
     from tile_assets._cli.terminal import say
-    from tile_assets._drawing.pictures import WHOLE_GRAPH_LIMIT, render
-    from tile_assets._drawing.structure import Structure
     from tile_assets._errors import TileAssetsError
-    from tile_assets._reading.lookup import find_file
-    from tile_assets._sources.discovery import absolute, describe_file
-    from tile_assets._store.output import Output
+    from tile_assets._files import absolute
+    from tile_assets._query.lookup import find_file
+    from tile_assets._report.pictures import WHOLE_GRAPH_LIMIT, render
+    from tile_assets._report.structure import Structure
+    from tile_assets._sources.discovery import describe_file
 
     path, synthetic = absolute(file), ""
     folder, slash, name = file.rpartition("/")
@@ -40,11 +43,10 @@ def show(
     elif slash and folder not in SPLITS:
         raise TileAssetsError(f"There is no file {path}. Give an npz file's path, or a file id.")
     else:
-        output = Output.at(out)
-        places = [COLLECTIONS[collection]] if collection else list(COLLECTIONS.values())
-        with find_file(output, places, split or folder or None, name) as found:
-            structure = Structure(found.file_id, *map(found.rows, ("node", "edge", "computation")))
-        synthetic = " (synthetic)" * output.is_synthetic
+        places = [collection] if collection else snapshot.collections or [TILE_XLA]
+        found = find_file(snapshot, places, split or folder or None, name)
+        structure = Structure(found.file_id, *map(found.rows, ("node", "edge", "computation")))
+        synthetic = " (synthetic)" * snapshot.is_synthetic
     text = structure.text() if computation is None else structure.listing(computation)
     picture = render(structure, computation, absolute(to)) if to else ""
     say(f"{structure.name}{synthetic}: {structure.summary()}\n{text}")

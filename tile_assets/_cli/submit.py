@@ -1,26 +1,30 @@
+from typing import TYPE_CHECKING
+
 import click
 
-from tile_assets._cli import options
+from tile_assets._cli import flags
+
+if TYPE_CHECKING:
+    from tile_assets._store.snapshot import Snapshot
 
 
 @click.command()
 @click.option("--to", metavar="FILE", required=True, help="The CSV file to write.")
-@options.out
-@options.verbose
-def submit(to: str, out: str | None, verbose: bool) -> None:
+@flags.with_snapshot
+@flags.verbose
+def submit(to: str, snapshot: "Snapshot", verbose: bool) -> None:
     """Write a Kaggle submission, training first if need be."""
+    from tile_assets._baseline.submission import submittable
     from tile_assets._cli.terminal import hush
     from tile_assets._errors import TileAssetsError, import_extra
-    from tile_assets._model.submission import submittable
-    from tile_assets._sources.discovery import absolute
-    from tile_assets._store.output import Output
+    from tile_assets._files import absolute
 
     hush(verbose)
-    output, path = Output.at(out), absolute(to)
+    path = absolute(to)
     if path.is_dir():
         raise TileAssetsError(f"{path} is a folder. Give --to a file, such as submission.csv.")
-    names = submittable(output)
+    names = submittable(snapshot)
     import_extra("lightgbm", "model")
-    from tile_assets._cli.modelling import run_model_assets
+    from tile_assets._dagster.launch import run_models
 
-    run_model_assets(output, names, str(path), verbose)
+    run_models(snapshot, names, str(path), verbose)

@@ -1,12 +1,17 @@
+from typing import TYPE_CHECKING
+
 import click
 
-from tile_assets._cli import options
+from tile_assets._cli import flags
+
+if TYPE_CHECKING:
+    from tile_assets._project import Project
 
 
 @click.command()
-@options.source
-@options.out
-def sync(source: str | None, out: str | None) -> None:
+@flags.source
+@flags.with_project("source")
+def sync(project: "Project") -> None:
     """Register a Dagster partition for each source file.
 
     They go into the instance at DAGSTER_HOME, or else into the one that `ui` uses.
@@ -14,25 +19,26 @@ def sync(source: str | None, out: str | None) -> None:
     import os
     import shlex
 
+    from tile_assets._build.pipeline import Pipeline
+    from tile_assets._build.single_files import source_files
     from tile_assets._cli.terminal import hush, say
     from tile_assets._errors import plural
-    from tile_assets._pipeline.files import source_files
-    from tile_assets._pipeline.warehouse import Warehouse
-    from tile_assets._schema.collections import COLLECTIONS, SPLITS
+    from tile_assets._schema.collections import OFFICIAL, SPLITS, in_order
 
     hush(verbose=False)
-    from tile_assets._orchestration.instance import instance_home, open_instance
-    from tile_assets._orchestration.partitions import can_be_partition, sync_partitions
+    from tile_assets._dagster.instance import instance_home, open_instance
+    from tile_assets._dagster.partitions import can_be_partition, sync_partitions
 
-    warehouse = Warehouse.open(source, out)
-    warehouse.require_source([], [])
-    if warehouse.output.recall().source is None:
-        warehouse.remember()
-    with open_instance(warehouse.output) as instance:
-        for name, collection in COLLECTIONS.items():
-            files = source_files(warehouse, collection)
-            spared = [f"{split}/" for _, split in warehouse.gone([name], SPLITS)]
-            done = sync_partitions(instance, collection, files, spared)
+    pipeline = Pipeline.open(project._options)
+    pipeline.require_fit()
+    if pipeline.store.defaults().source is None:
+        pipeline.remember()
+    latest = pipeline.store.latest()
+    with open_instance(pipeline.store) as instance:
+        for name in in_order(*OFFICIAL, *pipeline.collections(latest)):
+            files = source_files(pipeline, name)
+            gone = pipeline.gone(pipeline.starting_point(latest), [name], SPLITS)
+            done = sync_partitions(instance, name, files, [f"{split}/" for _, split in gone])
             if files or done.removed:
                 say(
                     f"{name}: {plural(done.total, 'partition')}, "
@@ -42,5 +48,5 @@ def sync(source: str | None, out: str | None) -> None:
                 if not can_be_partition(key):
                     say(f"  Dagster cannot name a partition {key!r}. It is built with its split.")
     if not os.environ.get("DAGSTER_HOME"):
-        home = shlex.quote(str(instance_home(warehouse.output)))
+        home = shlex.quote(str(instance_home(pipeline.store)))
         say(f"For `dagster` commands to see them: export DAGSTER_HOME={home}")

@@ -1,38 +1,48 @@
+from typing import TYPE_CHECKING
+
 import click
 
-from tile_assets._cli import options
+from tile_assets._cli import flags
+
+if TYPE_CHECKING:
+    from tile_assets._store.snapshot import Snapshot
 
 
 @click.command()
-@options.out
-@options.collections
-@options.verbose
-def train(out: str | None, collections: tuple[str, ...], verbose: bool) -> None:
+@flags.with_snapshot
+@flags.collections
+@flags.verbose
+def train(snapshot: "Snapshot", collections: tuple[str, ...], verbose: bool) -> None:
     """Train a baseline ranker, and score it on valid."""
+    from tile_assets._baseline.model import Baseline, trainable
     from tile_assets._cli.terminal import hush, say, say_scores
     from tile_assets._errors import TileAssetsError, import_extra
-    from tile_assets._model.workbench import Workbench, trainable
-    from tile_assets._schema.collections import COLLECTIONS, TILE
-    from tile_assets._store.output import Output
+    from tile_assets._schema.collections import TILE_XLA
+    from tile_assets._store.store import Store
 
     hush(verbose)
-    output = Output.at(out)
-    names = list(dict.fromkeys(collections)) or trainable(output) or [TILE.name]
+    names = list(dict.fromkeys(collections)) or trainable(snapshot) or [TILE_XLA]
     for name in names:
-        output.table_files(name, "training", "train")
-        if name not in trainable(output):
+        snapshot.table(name, "training", "train")
+        if name not in trainable(snapshot):
             raise TileAssetsError(
                 f"{name} has no labels in train to learn from, or its build is unfinished. "
                 "Run `tile-assets build` on files with real runtimes."
             )
     import_extra("lightgbm", "model")
-    from tile_assets._cli.modelling import run_model_assets
+    from tile_assets._dagster.launch import run_models
 
-    run_model_assets(output, names, None, verbose)
+    run_models(snapshot, names, None, verbose)
     for name in names:
-        if scores := Workbench(output, COLLECTIONS[name]).scores():
-            title = f"{name} valid{' (synthetic)' * output.is_synthetic}"
+        if scores := Baseline(snapshot, name).scores():
+            title = f"{name} valid{' (synthetic)' * snapshot.is_synthetic}"
             say_scores(title, {ranking: found["overall"] for ranking, found in scores.items()})
         else:
             say(f"{name} has no labels in valid to score against.\n")
-    say(f"Models and predictions are in {output.models}.")
+    is_kept = Store(snapshot.disk).is_writable
+    where = (
+        f"are in {snapshot.disk.path('models')}"
+        if is_kept
+        else "cannot be kept in a read-only output"
+    )
+    say(f"Models and predictions of snapshot {snapshot.number} {where}.")

@@ -1,29 +1,35 @@
+from typing import TYPE_CHECKING
+
 import click
 
-from tile_assets._cli import options
+from tile_assets._cli import flags
+
+if TYPE_CHECKING:
+    from tile_assets._project import Project
 
 
 @click.command()
-@options.source
-@options.out
+@flags.source
+@flags.with_project("source")
 @click.option(
     "--port", type=click.IntRange(1, 65535), default=3000, show_default=True, help="The port."
 )
-@options.verbose
-def ui(source: str | None, out: str | None, port: int, verbose: bool) -> None:
+@flags.verbose
+def ui(project: "Project", port: int, verbose: bool) -> None:
     """Start Dagster's UI and daemon, on this machine only."""
+    import json
     import os
     import socket
     import sys
 
-    from tile_assets._cli.summary import say_settings
+    from tile_assets._build.pipeline import Pipeline
+    from tile_assets._build.wording import settings_lines
     from tile_assets._cli.terminal import hush, say
     from tile_assets._errors import TileAssetsError
-    from tile_assets._pipeline.warehouse import Warehouse
 
     hush(verbose)
-    warehouse = Warehouse.open(source, out)
-    warehouse.require_source([], [])
+    pipeline = Pipeline.open(options := project._options)
+    pipeline.require_fit()
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
@@ -32,19 +38,25 @@ def ui(source: str | None, out: str | None, port: int, verbose: bool) -> None:
             "Choose another with --port."
         ) from None
 
-    from tile_assets._orchestration.automation import Automation
-    from tile_assets._orchestration.definitions import build_definitions
-    from tile_assets._orchestration.instance import instance_home, open_instance
+    from tile_assets._dagster.automation import Automation
+    from tile_assets._dagster.code_location import UI_FLAGS, build_definitions
+    from tile_assets._dagster.instance import instance_home, open_instance
 
-    build_definitions(automation=Automation.from_environment(os.environ))  # Fails on bad settings.
-    warehouse.remember()
-    open_instance(warehouse.output).dispose()
+    build_definitions(options, Automation.from_environment(os.environ))  # Fails on bad settings.
+    pipeline.remember()
+    open_instance(pipeline.store).dispose()
     # The source goes by the output's memory, so that a later `build --source` is not undone.
     os.environ.pop("TILE_ASSETS_SOURCE", None)
-    os.environ["TILE_ASSETS_OUT"] = str(warehouse.output.root)
-    os.environ["DAGSTER_HOME"] = str(instance_home(warehouse.output))
-    log = warehouse.output.state / f"ui-{port}.log"
-    say_settings(warehouse)
+    os.environ["TILE_ASSETS_OUT"] = str(pipeline.store.root)
+    os.environ["DAGSTER_HOME"] = str(instance_home(pipeline.store))
+    if name := click.get_current_context().params["project"] or os.environ.get(
+        "TILE_ASSETS_PROJECT"
+    ):
+        os.environ["TILE_ASSETS_PROJECT"] = name
+        places = {"source": options.source, "out": pipeline.store.root}
+        os.environ[UI_FLAGS] = json.dumps({key: str(path) for key, path in places.items() if path})
+    log = pipeline.store.disk.path(f"ui-{port}.log")
+    say("\n".join(settings_lines(pipeline)))
     say("" if verbose else f"Log:      {log}")
     say(f"Dagster is starting at http://127.0.0.1:{port}. Ctrl-C stops it.")
     sys.stdout.flush()

@@ -1,8 +1,9 @@
 """From the user's words to an engine."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
+from tile_assets._arguments import whole
 from tile_assets._engines.local import Engine, LocalEngine
 from tile_assets._errors import TileAssetsError
 from tile_assets._sizes import parse_size
@@ -21,7 +22,7 @@ def open_engine(
     spark_conf: Sequence[str] = (),
 ) -> Iterator[Engine]:
     if name == "spark":
-        from tile_assets._engines.spark import SparkEngine, spark_session
+        from tile_assets._engines.cluster import SparkEngine, spark_session
 
         with spark_session(master, spark_conf) as session:
             yield SparkEngine(session)
@@ -30,6 +31,8 @@ def open_engine(
         raise TileAssetsError(f"There is no engine {name!r}. Use local or spark.")
     if master or spark_conf:
         raise TileAssetsError("--master and --spark-conf apply to Spark. Add --engine spark.")
-    if workers is not None and workers < 1:
-        raise TileAssetsError(f"workers is {workers}. Give 1 or more.")
-    yield LocalEngine(workers, None if memory is None else max(parse_size(memory) - _DRIVER, 0))
+    budget = None if memory is None else max(parse_size(memory) - _DRIVER, 0)
+    with closing(
+        LocalEngine(None if workers is None else whole("workers", workers, 1), budget)
+    ) as engine:
+        yield engine

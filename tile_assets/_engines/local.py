@@ -1,30 +1,50 @@
 """Map over shards on this machine."""
 
+import errno
+import gc
 import os
+import pickle
+import signal
 import sys
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
-from functools import partial
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    Executor,
+    Future,
+    ThreadPoolExecutor,
+    wait,
+)
+from importlib import import_module
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from tile_assets._engines.processes import OVERHEAD, POOL
+from tile_assets._errors import TileAssetsError
+from tile_assets._machine import available_cores
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 POLL_SECONDS = 0.1
 """Once Polars has installed its signal handler, Ctrl-C no longer wakes a wait with no timeout."""
-DEFAULT_MEMORY = 2 * 10**9
-_A_WORKER = 300 * 10**6
+
+_DEFAULT_MEMORY = 2 * 10**9
+_A_WORKER, _AN_IDLE_WORKER = 300 * 10**6, 70 * 10**6
 _MANY_TASKS, _MUCH_MEMORY = 12, 10**9
+_ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # A worker for each core.
 
 
 class Engine(Protocol):
-    def prepare(self, readable: Sequence[Path], writable: Sequence[Path]) -> None:
-        """Fail, before any work starts, if the workers cannot run our code on these folders."""
+    def prepare(
+        self, readable: Sequence[Path], writable: Sequence[Path], code: Sequence[Any] = ()
+    ) -> None:
+        """Fail, before any work starts, if the workers cannot run our code on these folders.
+
+        `code` has the users' functions that tasks will carry.
+        """
 
     def map(
         self,
@@ -39,32 +59,44 @@ class Engine(Protocol):
         """
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@dataclass(frozen=True)
 class LocalEngine:
-    """Threads for a little work. Processes, which share no GIL, once they pay for their start."""
+    """Threads for a little work. Processes, which share no GIL, once they pay for their start.
 
-    workers: int | None = None
-    budget: int | None = None
-    """Bytes for all running tasks. A task that needs more runs alone."""
+    `budget` is the bytes for all running tasks. A task that needs more runs alone.
+    """
 
-    def prepare(self, readable: Sequence[Path], writable: Sequence[Path]) -> None:
+    def __init__(self, workers: int | None = None, budget: int | None = None) -> None:
+        self._workers = workers or available_cores()
+        self._budget = max(_DEFAULT_MEMORY, self._workers * _A_WORKER) if budget is None else budget
+        self._processes = min(self._workers, self._budget // _A_WORKER)
+        self._pool: Any = None
+
+    def prepare(
+        self, readable: Sequence[Path], writable: Sequence[Path], code: Sequence[Any] = ()
+    ) -> None:
         """Our workers see what we see."""
 
-    def _limits(self) -> tuple[int, int, int]:
-        """How many threads, how many processes, and how many bytes."""
-        workers = self.workers or available_cores()
-        budget = max(DEFAULT_MEMORY, workers * _A_WORKER) if self.budget is None else self.budget
-        return workers, min(workers, budget // _A_WORKER), budget
-
     def expect(self, tasks: int, preload: str) -> None:
-        """Start the processes early, if this many tasks will call for them."""
-        _, processes, _ = self._limits()
-        if processes > 1 and tasks >= _MANY_TASKS:
-            POOL.warm(min(processes, tasks), preload)
+        """Start the processes now, if this many tasks will call for them."""
+        if self._processes > 1 and tasks >= _MANY_TASKS and not self._pool:
+            # Forking after Polars has run hangs, and `multiprocessing` would import the main
+            # module again, which a script may not have guarded.
+            from loky import ProcessPoolExecutor
+
+            # After a kill, loky cleans up, and would complain of having had to.
+            os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
+            self._pool = ProcessPoolExecutor(
+                self._processes,
+                initializer=_serve,
+                initargs=(os.getpid(), preload),
+                env=_ONE_THREAD,
+            )
+            self._pool.submit(int)  # The first task starts them.
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(kill_workers=sys.exception() is not None)
+            self._pool = None
 
     def map(
         self,
@@ -72,32 +104,54 @@ class LocalEngine:
         tasks: Sequence[Task],
         memory: Callable[[Task], int] | None = None,
     ) -> Iterator[tuple[Task, Result]]:
-        workers, processes, budget = self._limits()
         waiting = deque((task, memory(task) if memory else 0) for task in tasks)
         # The memory that tasks need is also a fair measure of their work.
-        heavy = len(tasks) >= _MANY_TASKS and sum(needed for _, needed in waiting) >= _MUCH_MEMORY
-        call = function
-        if processes > 1 and (heavy or POOL.is_warm):
-            workers, call = processes, partial(POOL.call, function)
-            budget -= processes * OVERHEAD
+        if sum(needed for _, needed in waiting) >= _MUCH_MEMORY:
+            self.expect(len(tasks), __name__)
+        workers, budget, threads = self._workers, self._budget, ThreadPoolExecutor(self._workers)
+        pool: Executor = self._pool or threads
+        if self._pool:
+            workers, budget = self._processes, budget - self._processes * _AN_IDLE_WORKER
         running: dict[Future[Result], tuple[Task, int]] = {}
 
-        def fill(pool: ThreadPoolExecutor) -> None:
+        def fill() -> None:
             while waiting and len(running) < workers:
                 in_use = sum(needed for _, needed in running.values())
                 if running and in_use + waiting[0][1] > budget:
                     return
                 entry = waiting.popleft()
-                running[pool.submit(call, entry[0])] = entry
+                running[pool.submit(function, entry[0])] = entry
 
-        pool = ThreadPoolExecutor(workers)
         try:
-            fill(pool)
+            fill()
             while running:
                 for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
                     task, _ = running.pop(future)
                     result = future.result()
-                    fill(pool)  # First, so that workers stay busy while the caller publishes.
+                    fill()  # First, so that workers stay busy while the caller takes the result.
                     yield task, result
+        except BrokenExecutor as error:
+            self.close()
+            raise OSError(
+                errno.ECHILD,
+                "A worker process died. If memory ran out, lower --workers or --memory",
+            ) from error
+        except pickle.PicklingError as error:
+            raise TileAssetsError(
+                "A feature uses something that cannot be sent to a worker process, such as an "
+                "open file or a lock. Make it inside the function, or build with one worker."
+            ) from error
         finally:
-            pool.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt))
+            threads.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt))
+
+
+def _serve(parent: int, preload: str) -> None:
+    def outlive_nobody() -> None:
+        while os.getppid() == parent:
+            time.sleep(POLL_SECONDS)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    threading.Thread(target=outlive_nobody, daemon=True).start()
+    import_module(preload)
+    gc.freeze()

@@ -1,1 +1,1 @@
-"""What the dataset and the tables look like. Everything else imports from here."""
+"""What the dataset looks like: collections, splits, columns, opcodes and a file's arrays."""

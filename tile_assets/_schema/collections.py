@@ -1,53 +1,59 @@
-"""The collections of TpuGraphs, as descriptions that the one pipeline reads."""
+"""Collections and splits. A collection's name tells its kind and its folders."""
 
+import re
 from dataclasses import dataclass
-from typing import Literal
 
-from tile_assets._errors import TileAssetsError
+from tile_assets._arguments import one_of
+from tile_assets._errors import TileAssetsError, suggest
 
 SPLITS = ("train", "valid", "test")
+TILE_XLA = "tile_xla"
+OFFICIAL = (
+    TILE_XLA,
+    *("layout_xla_default", "layout_xla_random", "layout_nlp_default", "layout_nlp_random"),
+)
+FOLDERS_BELOW = {"tile": 1, "layout": 2}
+"""For each kind, how many folders lie between its own and the splits."""
 
-Kind = Literal["tile", "layout"]
+# A name that ends in `_files` would be that of another collection's Dagster group.
+_NAME = re.compile(rf"({'|'.join(FOLDERS_BELOW)})_[a-z0-9_]+(?<!_files)")
 
 
 @dataclass(frozen=True)
 class Collection:
-    kind: Kind
-    folders: tuple[str, ...]
-    """The path from the dataset's root to the split folders."""
+    name: str
+
+    def __post_init__(self) -> None:
+        if not is_collection(self.name):
+            raise TileAssetsError(
+                f"There is no collection {self.name!r}.{suggest(str(self.name), OFFICIAL)} Use "
+                f"{', '.join(OFFICIAL)}, or for your own files tile_<name> or layout_<a>_<b>, in "
+                "lower-case letters, digits and underscores, and not ending in _files."
+            )
 
     @property
-    def name(self) -> str:
-        return "_".join(self.folders)
+    def kind(self) -> str:
+        return self.name.partition("_")[0]
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        """The path from the dataset's root to the split folders."""
+        return tuple(self.name.split("_", FOLDERS_BELOW[self.kind]))
 
     @property
     def submission_prefix(self) -> str:
         return ":".join(self.folders) + ":"
 
 
-TILE = Collection("tile", ("tile", "xla"))
-COLLECTIONS = {
-    collection.name: collection
-    for collection in (
-        TILE,
-        Collection("layout", ("layout", "xla", "default")),
-        Collection("layout", ("layout", "xla", "random")),
-        Collection("layout", ("layout", "nlp", "default")),
-        Collection("layout", ("layout", "nlp", "random")),
-    )
-}
+def is_collection(name: object) -> bool:
+    return isinstance(name, str) and bool(_NAME.fullmatch(name))
 
 
-def collection_named(name: str) -> Collection:
-    if name not in COLLECTIONS:
-        raise TileAssetsError(f"There is no collection {name!r}. Use {', '.join(COLLECTIONS)}.")
-    return COLLECTIONS[name]
+def in_order(*names: str) -> list[str]:
+    """Each once: the official collections first, and then the others by name."""
+    return [name for name in OFFICIAL if name in names] + sorted(set(names) - set(OFFICIAL))
 
 
 def splits_named(split: str | None) -> tuple[str, ...]:
     """The one split named, or all of them for None."""
-    if split is None:
-        return SPLITS
-    if split not in SPLITS:
-        raise TileAssetsError(f"There is no split {split!r}. Use {', '.join(SPLITS)}.")
-    return (split,)
+    return SPLITS if split is None else (one_of("split", split, SPLITS),)

@@ -1,31 +1,32 @@
 """The scores of one graph. Lower predictions mean faster, and NaN means not ranked."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tile_assets._schema.collections import Kind
 from tile_assets._schema.graph import Ints
 
 Floats = NDArray[np.float64]
 
 
-def graph_scores(
-    kind: Kind, labels: Floats, runtimes: Ints, predictions: Floats
-) -> dict[str, float | None]:
-    """The first score is the one that graphs are judged by."""
+HIGHER_IS_BETTER = ("kaggle_score", "kendall_tau")
 
+
+def graph_scores(
+    names: Sequence[str], labels: Floats, runtimes: Ints, predictions: Floats
+) -> dict[str, float | None]:
     def slowdown(costs: Floats, count: int) -> float:
         return expected_best(costs / costs.min() - 1, predictions, count)
 
-    if kind == "layout":
-        return {
-            "kendall_tau": kendall_tau(runtimes, predictions),
-            "top_1_slowdown": slowdown(labels, 1),
-        }
-    scores = {f"top_{count}_slowdown": slowdown(labels, count) for count in (1, 5, 10)}
-    return {**scores, "kaggle_score": 1 - slowdown(runtimes.astype(np.float64), 5)}
+    scores: dict[str, Callable[[], float | None]] = {
+        **{f"top_{count}_slowdown": partial(slowdown, labels, count) for count in (1, 5, 10)},
+        "kaggle_score": lambda: 1 - slowdown(runtimes.astype(np.float64), 5),
+        "kendall_tau": lambda: kendall_tau(runtimes, predictions),
+    }
+    return {name: scores[name]() for name in names}
 
 
 def expected_best(costs: Floats, predictions: Floats, count: int) -> float:

@@ -1,12 +1,13 @@
 """Reading anyone's predictions: a submission, or a table of predicted costs."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import polars as pl
 
 from tile_assets._errors import TileAssetsError, name_some
-from tile_assets._schema.collections import COLLECTIONS
+from tile_assets._schema.collections import OFFICIAL, Collection
 from tile_assets._scoring.spreadsheet import Sheet, numbers, plain_name, read_sheet
 
 _SUBMISSION = ("ID", "TopConfigs")
@@ -19,11 +20,11 @@ _SCHEMA = {
 }
 
 
-def read_predictions(path: Path) -> pl.DataFrame:
+def read_predictions(path: Path, collections: Sequence[str]) -> pl.DataFrame:
     """`collection` (null where the file does not say), `file_id`, `config_id` and `prediction`."""
     if not path.exists():
         raise TileAssetsError(f"There is no file {path}. Give the path of a CSV or Parquet file.")
-    rows = _from_parquet(path) if _is_parquet(path) else _from_csv(path)
+    rows = _from_parquet(path) if _is_parquet(path) else _from_csv(path, collections)
     if rows is None:
         raise TileAssetsError(
             f"{path} lacks the columns of predictions. It needs {' and '.join(_SUBMISSION)}, "
@@ -65,14 +66,18 @@ def _from_parquet(path: Path) -> pl.DataFrame | None:
         ) from None
 
 
-def _from_csv(path: Path) -> pl.DataFrame | None:
+def _from_csv(path: Path, collections: Sequence[str]) -> pl.DataFrame | None:
     sheet = read_sheet(path, (_SUBMISSION, _TABLE))
     if sheet is None:
         return None
     for name in (*_SUBMISSION, *_TABLE):
         if sheet.header.count(plain_name(name)) > 1:
             raise TileAssetsError(f"{path} has two columns called {name}. Remove one.")
-    return _submission(path, sheet) if "topconfigs" in sheet.header else _table(path, sheet)
+    return (
+        _submission(path, sheet, collections)
+        if "topconfigs" in sheet.header
+        else _table(path, sheet)
+    )
 
 
 def _table(path: Path, sheet: Sheet) -> pl.DataFrame:
@@ -109,16 +114,17 @@ def _table(path: Path, sheet: Sheet) -> pl.DataFrame:
     return pl.DataFrame(columns)
 
 
-def _submission(path: Path, sheet: Sheet) -> pl.DataFrame:
+def _submission(path: Path, sheet: Sheet, collections: Sequence[str]) -> pl.DataFrame:
+    known = [Collection(name) for name in dict.fromkeys((*OFFICIAL, *collections))]
     at_id, at_configs = (sheet.header.index(plain_name(name)) for name in _SUBMISSION)
     rows: list[tuple[str, str, int, int]] = []
     for line, row in zip(sheet.lines, sheet.rows, strict=True):
         name, where = row[at_id], f"{path}, line {line}"
-        found = [c for c in COLLECTIONS.values() if name.lower().startswith(c.submission_prefix)]
+        found = [c for c in known if name.lower().startswith(c.submission_prefix)]
         if not found:
             raise TileAssetsError(
                 f"{where}: the ID {name!r} names no collection. Start it with one of "
-                f"{', '.join(c.submission_prefix for c in COLLECTIONS.values())}"
+                f"{', '.join(c.submission_prefix for c in known)}"
             )
         # Where semicolons also part the columns, an unquoted list spills into further cells.
         end = at_configs + 1 if any(sheet.header[at_configs + 1 :]) else None

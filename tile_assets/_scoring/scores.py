@@ -8,12 +8,13 @@ import numpy as np
 import polars as pl
 
 from tile_assets._errors import TileAssetsError, name_some, plural
-from tile_assets._features.examples import labels
-from tile_assets._features.identity import program_of
-from tile_assets._schema.collections import COLLECTIONS, Collection, collection_named
-from tile_assets._scoring.metrics import Floats, graph_scores
-from tile_assets._store.output import Output
-from tile_assets._store.parquet import scan_parts
+from tile_assets._kinds import kind_of
+from tile_assets._parquet import read_parquet
+from tile_assets._query.frames import scan_table
+from tile_assets._schema.collections import TILE_XLA
+from tile_assets._scoring.metrics import HIGHER_IS_BETTER, Floats, graph_scores
+from tile_assets._store.snapshot import Snapshot
+from tile_assets._tables.file import program_of
 
 _WORST = 5
 
@@ -22,35 +23,31 @@ Ranking = Callable[[str, int], Floats]
 
 
 def score_predictions(
-    output: Output, rows: pl.DataFrame, split: str, chosen: str | None
+    snapshot: Snapshot, rows: pl.DataFrame, split: str, chosen: str | None
 ) -> dict[str, Any]:
     """The scores of each collection that the predictions are for."""
     if rows["collection"].has_nulls():
-        name = chosen or _likeliest(output, rows, split)
+        name = chosen or _likeliest(snapshot, rows, split)
         rows = rows.with_columns(pl.col("collection").fill_null(name))
     if chosen and (rows := rows.filter(collection=chosen)).is_empty():
         raise TileAssetsError(f"None of the predictions is for {chosen}. Leave out --collection.")
     scores = {}
     for name in rows["collection"].unique(maintain_order=True):
-        collection = collection_named(name)
-        with output.reading(name, ["config"], [split]):
-            ranking = _matched(output, collection, split, rows.filter(collection=name))
-            scores[name] = score_ranking(output, collection, split, ranking)
+        ranking = _matched(snapshot, name, split, rows.filter(collection=name))
+        scores[name] = score_ranking(snapshot, name, split, ranking)
     return scores
 
 
 def score_ranking(
-    output: Output, collection: Collection, split: str, ranking: Ranking
+    snapshot: Snapshot, collection: str, split: str, ranking: Ranking
 ) -> dict[str, Any]:
-    per_graph, partial = [], 0
-    for file_id, configs in _labelled(output, collection, split):
+    kind, per_graph, partial = kind_of(collection), [], 0
+    for file_id, configs in _labelled(snapshot, collection, split):
         predictions = ranking(file_id, len(configs))
         partial += bool(np.isnan(predictions).any())
         costs, runtimes = configs["label"].to_numpy(), configs["config_runtime"].to_numpy()
-        scores = graph_scores(collection.kind, costs, runtimes, predictions)
-        per_graph.append(
-            {"file_id": file_id, "program": program_of(file_id, collection.kind), **scores}
-        )
+        scores = graph_scores(kind.scores, costs, runtimes, predictions)
+        per_graph.append({"file_id": file_id, "program": program_of(file_id, kind), **scores})
     if not per_graph:
         raise _unlabelled(collection, split)
     metrics = list(per_graph[0])[2:]
@@ -60,7 +57,10 @@ def score_ranking(
     means = (pl.len().alias("graphs"), pl.col(metrics).mean())
     programs = graphs.group_by(pl.col("program").fill_null("(unnamed)")).agg(means).sort("program")
     worst = graphs.sort(
-        metrics[0], descending=collection.kind == "tile", nulls_last=True, maintain_order=True
+        metrics[0],
+        descending=metrics[0] not in HIGHER_IS_BETTER,
+        nulls_last=True,
+        maintain_order=True,
     )
     return {
         "overall": graphs.select(means).row(0, named=True),
@@ -70,25 +70,26 @@ def score_ranking(
     }
 
 
-def is_labelled(output: Output, collection: Collection, split: str) -> bool:
-    return split in output.built_splits(collection.name, "config") and any(
-        _labelled(output, collection, split)
+def is_labelled(snapshot: Snapshot, collection: str, split: str) -> bool:
+    return split in snapshot.splits(collection, "config") and any(
+        _labelled(snapshot, collection, split)
     )
 
 
-def _unlabelled(collection: Collection, split: str) -> TileAssetsError:
+def _unlabelled(collection: str, split: str) -> TileAssetsError:
     return TileAssetsError(
-        f"{collection.name} {split} has no labels, because its runtimes are placeholders. "
+        f"{collection} {split} has no labels, because its runtimes are placeholders. "
         "Score predictions for valid or train instead."
     )
 
 
 def _labelled(
-    output: Output, collection: Collection, split: str
+    snapshot: Snapshot, collection: str, split: str
 ) -> Iterator[tuple[str, pl.DataFrame]]:
-    for path in output.table_files(collection.name, "config", split):
-        configs = scan_parts([path]).select("file_id", "^config_runtime.*$").collect()
-        configs = configs.with_columns(labels(collection.kind, configs))
+    kind = kind_of(collection)
+    for file in snapshot.files(collection, "config", split).values():
+        configs = read_parquet(file.verified(), ["file_id", *kind.measurements])
+        configs = configs.with_columns(kind.labels(configs))
         for rows in configs.drop_nulls("label").partition_by("file_id"):
             yield rows["file_id"][0], rows
 
@@ -97,12 +98,12 @@ def _spelling(file_id: str) -> str:
     return unicodedata.normalize("NFC", file_id).casefold().removesuffix(".npz")
 
 
-def _likeliest(output: Output, rows: pl.DataFrame, split: str) -> str:
+def _likeliest(snapshot: Snapshot, rows: pl.DataFrame, split: str) -> str:
     """The collection that has the most of these ids."""
     given, matches = set(map(_spelling, rows["file_id"].unique())), {}
-    for name in COLLECTIONS:
-        if split in output.built_splits(name, "file"):
-            ids = scan_parts(output.table_files(name, "file", split)).select("file_id").collect()
+    for name in snapshot.collections:
+        if split in snapshot.splits(name, "file"):
+            ids = scan_table(snapshot, name, "file", split).select("file_id").collect()
             matches[name] = len(given.intersection(map(_spelling, ids.to_series())))
     most = max(matches.values(), default=0)
     best = [name for name, count in matches.items() if count == most]
@@ -110,12 +111,12 @@ def _likeliest(output: Output, rows: pl.DataFrame, split: str) -> str:
         raise TileAssetsError(
             f"These file ids occur in {' and '.join(best)}. Choose one with --collection."
         )
-    return best[0] if best else next(iter(COLLECTIONS))
+    return best[0] if best else TILE_XLA
 
 
-def _matched(output: Output, collection: Collection, split: str, rows: pl.DataFrame) -> Ranking:
+def _matched(snapshot: Snapshot, collection: str, split: str, rows: pl.DataFrame) -> Ranking:
     """Raises one error that names everything wrong with the predictions."""
-    configs = scan_parts(output.table_files(collection.name, "config", split))
+    kind, configs = kind_of(collection), scan_table(snapshot, collection, "config", split)
     facts = (
         configs.group_by("file_id", maintain_order=True)
         .agg(pl.len(), pl.col("config_runtime").max() > 0)
@@ -158,14 +159,14 @@ def _matched(output: Output, collection: Collection, split: str, rows: pl.DataFr
         if names
     ]
     short = [name for name in labelled if name in graphs and len(graphs[name]) < counts[name]]
-    if short and collection.kind == "layout":
+    if short and kind.configs_submitted is None:
         problems.append(f"{plural(len(short), 'graph')} ranked only in part: {name_some(short)}")
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
         raise TileAssetsError(
-            f"The predictions do not fit {collection.name} {split}:{lines}\nPredict each graph's "
+            f"The predictions do not fit {collection} {split}:{lines}\nPredict each graph's "
             f"configs once. "
-            f'tile_assets.scan("examples", "{split}", "{collection.name}") has them all.'
+            f'tile_assets.scan("examples", "{split}", "{collection}") has them all.'
         )
 
     def ranking(file_id: str, count: int) -> Floats:

@@ -4,17 +4,26 @@ import errno
 import io
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from tile_assets._errors import TileAssetsError
-from tile_assets._schema.collections import COLLECTIONS, SPLITS, TILE
-from tile_assets._sources.fingerprint import content_hash, digest, signature
+from tile_assets._errors import TileAssetsError, name_some
+from tile_assets._files import content_hash, digest, signature
+from tile_assets._schema.collections import (
+    FOLDERS_BELOW,
+    OFFICIAL,
+    SPLITS,
+    TILE_XLA,
+    Collection,
+    in_order,
+    is_collection,
+)
 from tile_assets._sources.npz import BadFileError
 
 SYNTHETIC_MARKER = "SYNTHETIC.json"
@@ -23,6 +32,7 @@ _WRAPPERS = ("npz", "npz_all", "predict-ai-model-runtime")
 _SPLIT_FOLDERS = {split: split for split in SPLITS} | {"val": "valid", "validation": "valid"}
 _DENIED = "permission to read it is denied"
 _READ_WHOLE = 8 << 20
+_DEEPEST = len(_WRAPPERS) + 5
 
 
 class SourceFile(NamedTuple):
@@ -39,9 +49,14 @@ class SourceFile(NamedTuple):
     def path(self) -> str:
         return os.path.join(self.folder, self.name)
 
+    def lasting_signature(self, listed_at: float) -> str | None:
+        """The signature, unless another write could have landed in the same tick of the clock."""
+        tick = 0.02 if self.changed_at % 1 else 2
+        return self.signature if abs(listed_at - self.changed_at) > tick else None
+
     @contextmanager
-    def opened(self) -> Iterator[tuple[BinaryIO, str, os.stat_result]]:
-        """The file with its hash and status, which are sure to describe the bytes read."""
+    def opened(self) -> Iterator[tuple[BinaryIO, str, int]]:
+        """The file with its hash and size, which are sure to describe the bytes read."""
         if self.problem:
             raise BadFileError(self.problem)
         try:
@@ -51,7 +66,7 @@ class SourceFile(NamedTuple):
         with file:
             status = os.fstat(file.fileno())
             content = io.BytesIO(file.read()) if status.st_size <= _READ_WHOLE else file
-            yield content, content_hash(content), status
+            yield content, content_hash(content), status.st_size
             if signature(os.fstat(file.fileno())) != signature(status):
                 raise OSError(errno.EAGAIN, "The file changed while it was being read", self.path)
 
@@ -64,43 +79,49 @@ def sample_listing(folder: Path) -> list[str]:
         return []
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
-    """Symlinks are kept, so that a remembered link follows its target when that changes."""
-    expanded = Path(os.path.expanduser(path))
-    return expanded.resolve() if ".." in expanded.parts else expanded.absolute()
-
-
 @dataclass(frozen=True)
 class Source:
     root: Path
-    unnamed: str = TILE.name
+    unnamed: str = TILE_XLA
     """The collection that `root` is, if it holds split folders and its path does not tell."""
+    named: tuple[str, ...] = ()
+    """The collections to take besides the official ones."""
 
     @cached_property
     def folders(self) -> dict[str, Path]:
         """The folder of each collection that is here."""
-        root = self.root
+        root, wanted = self.root, in_order(*OFFICIAL, *self.named)
         while True:
-            found = {
-                name: folder
-                for name, collection in COLLECTIONS.items()
-                if (folder := _locate(root, collection.folders))
-            }
-            if found:
-                return found
-            children = _subfolders(root)
-            wrappers = [child for child in children if child.name.lower() in _WRAPPERS]
+            found: dict[str | None, Path] = {}
+            for folder in _split_parents(root, 1 + max(FOLDERS_BELOW.values())):
+                found.setdefault(_collection_at(folder, root), folder)
+            if ours := {name: found[name] for name in wanted if name in found}:
+                return ours
+            wrappers = [child for child in _subfolders(root) if child.name.lower() in _WRAPPERS]
             if not wrappers:
-                has_splits = any(child.name.lower() in _SPLIT_FOLDERS for child in children)
-                return {self.unnamed: root} if has_splits else {}
+                return {self.unnamed: root} if root in found.values() else {}
             root = wrappers[0]
+
+    def _passed_over(self) -> dict[Path, str]:
+        """Each folder of npz files that no collection takes, with the way to include it."""
+        found = {}
+        for folder in _npz_folders(self.root, _DEEPEST):
+            if folder.name.lower() not in _SPLIT_FOLDERS:
+                found[folder] = "put its files in a collection's train, valid or test folder"
+            elif (parent := folder.parent) not in self.folders.values():
+                name = _collection_at(parent, parent)
+                if name and replace(self, named=(*self.named, name)).folders.get(name) == parent:
+                    found[parent] = f"build once with --collection {name}"
+                else:
+                    found[parent] = "move it to tile/<name> or layout/<a>/<b>, and name it"
+        return found
 
     @cached_property
     def _sample(self) -> tuple[Path, list[str]] | None:
         """The top of the synthetic sample that this is, and the files that it was written with."""
         for name, folder in self.folders.items():
             for path in (folder, folder.resolve()):
-                for parent in path.parents[: len(COLLECTIONS[name].folders)]:
+                for parent in path.parents[: len(Collection(name).folders)]:
                     if any((parent / file).exists() for file in sample_listing(parent)):
                         return parent, sample_listing(parent)
         return None
@@ -110,18 +131,19 @@ class Source:
         """Tells one synthetic sample from another, and is None for any other data."""
         return self._sample and digest(self._sample[1])
 
-    def strangers(self) -> list[str]:
-        """Files that were put into a synthetic sample, and would pass as part of it."""
-        if not self._sample:
-            return []
-        names = {file.rpartition("/")[2] for file in self._sample[1]}
-        entries = (
-            entry
-            for name in self.folders
-            for split in SPLITS
-            for _, entry in self._entries(name, split)
-        )
-        return sorted(entry.name for entry in entries if entry.name not in names)
+    def notes(self) -> Iterator[str]:
+        """What a user would not want to learn only later."""
+        for folder, way in self._passed_over().items():
+            yield f"Passed over the npz files in {folder}. To include them, {way}."
+        if self._sample:
+            names = {file.rpartition("/")[2] for file in self._sample[1]}
+            files = (f for c in self.folders for s in SPLITS for f in self.files(c, s).values())
+            if strangers := sorted(file.name for file in files if file.name not in names):
+                yield (
+                    f"Warning: the synthetic sample in {self.root} has gained "
+                    f"{name_some(strangers, 3)}. Move any real files to a source of their own, "
+                    "or their rows will be mixed with synthetic ones and called synthetic."
+                )
 
     def splits(self, collection: str) -> list[str]:
         """The splits that have files. Nothing but dead links is what an unmounted disk leaves."""
@@ -163,7 +185,7 @@ class Source:
             raise TileAssetsError(
                 f"The source {self.root} holds no npz files where they are expected, so nothing "
                 "was changed. Point --source at the folder that holds tile/xla/train, or at one "
-                "that holds train, valid or test."
+                "that holds train, valid or test." + "".join(f"\n{note}" for note in self.notes())
             )
 
     def _entries(self, collection: str, split: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
@@ -173,10 +195,7 @@ class Source:
             if _SPLIT_FOLDERS.get(child.name.lower()) == split:
                 folder = str(child)
                 with os.scandir(folder) as entries:
-                    for entry in entries:
-                        name = entry.name
-                        if name.lower().endswith(".npz") and name[0] != "." and not entry.is_dir():
-                            yield folder, entry
+                    yield from ((folder, entry) for entry in entries if _is_npz(entry))
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -187,18 +206,39 @@ def _subfolders(folder: Path) -> list[Path]:
         return []
 
 
-def _locate(root: Path, folders: tuple[str, ...]) -> Path | None:
-    """Follow the part of a collection's path that `root` has not already covered."""
-    spellings = {tuple(part.lower() for part in path.parts) for path in (root, root.resolve())}
-    for covered in range(len(folders) + 1):
-        if covered and all(parts[-covered:] != folders[:covered] for parts in spellings):
-            continue
-        found = [root]
-        for name in folders[covered:]:
-            found = [sub for at in found for sub in _subfolders(at) if sub.name.lower() == name]
-        if found:
-            return found[0]
+def _split_parents(folder: Path, depth: int) -> Iterator[Path]:
+    """The folders that hold split folders."""
+    children = _subfolders(folder)
+    if any(child.name.lower() in _SPLIT_FOLDERS for child in children):
+        yield folder
+    for child in children if depth else ():
+        if os.access(child, os.R_OK):
+            yield from _split_parents(child, depth - 1)
+
+
+def _npz_folders(folder: Path, depth: int) -> Iterator[Path]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        if any(map(_is_npz, entries)):
+            yield folder
+        for child in _subfolders(folder) if depth else ():
+            if child.name[0] not in "._":
+                yield from _npz_folders(child, depth - 1)
+
+
+def _collection_at(folder: Path, root: Path) -> str | None:
+    """The name that a folder's path gives it, if its kind's folder is `root`'s child or above."""
+    below = folder.relative_to(root).parts
+    for parts in (root.parts + below, root.resolve().parts + below):
+        for kind, depth in FOLDERS_BELOW.items():
+            first, *rest = (re.sub(r"[^a-z0-9]", "_", part.lower()) for part in parts[-depth - 1 :])
+            name = "_".join([first, *rest])
+            if first == kind and len(below) <= depth + 1 and is_collection(name):
+                return name
     return None
+
+
+def _is_npz(entry: os.DirEntry[str]) -> bool:
+    return entry.name.lower().endswith(".npz") and entry.name[0] != "." and not entry.is_dir()
 
 
 def _text(name: str) -> str:

@@ -78,7 +78,7 @@ class Member:
             )
 
 
-class Archive:
+class NpzFile:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._size = file.seek(0, io.SEEK_END)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tile_assets._errors import TileAssetsError
-from tile_assets._schema.collections import COLLECTIONS, SPLITS
+from tile_assets._schema.collections import OFFICIAL, SPLITS, Collection
 from tile_assets._sources.discovery import SYNTHETIC_MARKER, sample_listing
 from tile_assets._sources.synthetic_graphs import CONFIGURABLE, kernel, program
 
@@ -97,7 +97,7 @@ def npz_bytes(arrays: Mapping[str, NDArray[Any]]) -> bytes:
 
 
 def _sample(seed: int) -> Iterator[tuple[str, Arrays]]:
-    for number, collection in enumerate(COLLECTIONS.values()):
+    for number, collection in enumerate(map(Collection, OFFICIAL)):
         for split, files in zip(SPLITS, _FILES[collection.kind], strict=True):
             for index in range(files):
                 rng = np.random.default_rng([seed, number, SPLITS.index(split), index])

@@ -1,1 +1,1 @@
-"""The output folder: its layout, manifest, locks and publishing steps."""
+"""Files that never change, and the snapshots that list them. It knows no table by name."""

@@ -1,32 +1,83 @@
-"""The few steps that change what readers see. Each is atomic."""
+"""All that the store does to its folder. Each operation is atomic, and one that a bucket has."""
 
-import ctypes
-import errno
-import json
 import os
 import shutil
-import sys
-import uuid
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+from tile_assets._files import drafting, flush, locked, replacing
 
-
-def move(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    os.replace(source, target)
+DRAFTS = "drafts"
 
 
-def remove(path: Path) -> None:
-    path.unlink(missing_ok=True)
+@dataclass(frozen=True)
+class Disk:
+    root: Path
 
+    def path(self, name: str) -> Path:
+        return self.root / name
 
-def remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+    def unmigrated(self, name: str) -> Path | None:
+        """Where an output of an older format has this file."""
+        return None
+
+    def get(self, name: str) -> bytes | None:
+        try:
+            return self.path(name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def list(self, folder: str) -> dict[str, os.stat_result]:
+        """Everything below a folder, by name."""
+        found = {}
+        for parent, _, names in os.walk(self.path(folder)):
+            prefix = os.path.relpath(parent, self.root)
+            for name in names:
+                with suppress(FileNotFoundError):
+                    found[f"{prefix}/{name}"] = os.stat(os.path.join(parent, name))
+        return found
+
+    def put(self, name: str, content: bytes) -> None:
+        self._replace(name, lambda draft: draft.write_bytes(content))
+
+    def copy(self, source: Path, name: str) -> None:
+        self._replace(name, lambda draft: duplicate(source, draft))
+
+    def put_if_absent(self, name: str, content: bytes) -> bool:
+        path = self.path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with drafting(self.path(DRAFTS)) as draft:
+            draft.write_bytes(content)
+            flush(draft)
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                return False
+            except OSError:  # This file system has no hard links.
+                with locked(self.path("locks/commit")):
+                    if path.exists():
+                        return False
+                    draft.replace(path)
+        self._flush_folders(name)
+        return True
+
+    def delete(self, name: str) -> None:
+        self.path(name).unlink(missing_ok=True)
+        if name.count("/") > 1:  # As in a bucket, a nested folder goes with its last file.
+            with suppress(OSError):
+                self.path(name).parent.rmdir()
+
+    def _replace(self, name: str, write: Callable[[Path], object]) -> None:
+        self.path(name).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path(name), self.path(DRAFTS)) as draft:
+            write(draft)
+        self._flush_folders(name)
+
+    def _flush_folders(self, name: str) -> None:
+        for folder in self.path(name).parents[: name.count("/") + 2]:
+            flush(folder)
 
 
 def duplicate(source: Path, target: Path) -> None:
@@ -35,44 +86,3 @@ def duplicate(source: Path, target: Path) -> None:
         os.link(source, target, follow_symlinks=False)
     except OSError:
         shutil.copy2(source, target, follow_symlinks=False)
-
-
-def exchange(staged: Path, live: Path) -> None:
-    """Put a folder in the place of another, which takes its place in turn."""
-    if not live.exists():
-        move(staged, live)
-    elif not _swapped(staged, live):
-        # NFS cannot swap. The folder is then absent for an instant, but never mixed.
-        aside = staged.with_name(f"{staged.name}.{uuid.uuid4().hex}")
-        move(live, aside)
-        move(staged, live)
-        move(aside, staged)
-
-
-def _swapped(first: Path, second: Path) -> bool:
-    libc, paths = ctypes.CDLL(None, use_errno=True), (os.fsencode(first), os.fsencode(second))
-    if sys.platform == "darwin":
-        failed = libc.renamex_np(*paths, _RENAME_EXCHANGE)
-    elif hasattr(libc, "renameat2"):
-        failed = libc.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _RENAME_EXCHANGE)
-    else:
-        return False
-    if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
-        raise OSError(code, os.strerror(code), str(second))
-    return not failed
-
-
-def write_json(path: Path, value: object) -> None:
-    """The caller holds a lock, so the draft's name can be fixed, and never piles up."""
-    draft = path.with_suffix(".draft")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft.write_text(json.dumps(value, separators=(",", ":")))
-    move(draft, path)
-
-
-def read_json(path: Path) -> Any:
-    """None if the file is absent or damaged: what a manifest forgets is merely built again."""
-    try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from tile_assets._schema.collections import Kind
-from tile_assets._sources.fingerprint import digest
+from tile_assets._files import digest
 
 SHARD_FILES = 100
 SHARD_BYTES = 6 * 10**6
@@ -34,13 +33,11 @@ class Sharding:
         return f"{bisect_right(self.bounds, file_id):05}"
 
 
-def redraw(kind: Kind, previous: Sharding | None, sizes: Mapping[str, int]) -> Sharding:
+def redraw(previous: Sharding | None, sizes: Mapping[str, int]) -> Sharding:
     """Keep the previous shards unless they have grown too full or too sparse.
 
     `sizes` gives each file's bytes, in id order.
     """
-    if kind == "layout":
-        return Sharding(None)
     fresh = _cuts(sizes)
     if previous is None or previous.bounds is None:
         return Sharding(tuple(fresh))

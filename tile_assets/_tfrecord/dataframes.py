@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tile_assets._engines.spark import SparkEngine
+from tile_assets._engines.cluster import SparkEngine
 from tile_assets._errors import TileAssetsError
 from tile_assets._tfrecord.description import NULLS
 from tile_assets._tfrecord.records import Encoder, Record
-from tile_assets._tfrecord.shards import Sharding, Staged
+from tile_assets._tfrecord.staging import ShardOptions, Staged, stage_records
 from tile_assets._tfrecord.tensors import RAGGED, Unstorable
-from tile_assets._tfrecord.writing import stage_records
 
 _DTYPES = {
     "float": "float32",
@@ -27,7 +26,7 @@ _DTYPES = {
 
 
 def stage_dataframe(
-    frame: Any, encoder: Encoder, staging: Path, sharding: Sharding
+    frame: Any, encoder: Encoder, staging: Path, sharding: ShardOptions
 ) -> list[Staged]:
     """Spark keeps the report of one attempt at each partition, and only its files are published."""
     task = _PartitionWriter(_columns(frame), encoder, staging, sharding)
@@ -44,7 +43,7 @@ def stage_dataframe(
 
 
 @dataclass(frozen=True)
-class _Column:
+class _SparkColumn:
     name: str
     dtype: str
     rank: int
@@ -66,7 +65,7 @@ class _Column:
         return np.array(items, self.dtype).reshape(shape), has_null
 
 
-def _columns(frame: Any) -> list[_Column]:
+def _columns(frame: Any) -> list[_SparkColumn]:
     columns = []
     for field in frame.schema.fields:
         element, rank = field.dataType, 0
@@ -79,16 +78,16 @@ def _columns(frame: Any) -> list[_Column]:
             )
         if frame.columns.count(field.name) > 1:
             raise TileAssetsError(f"Several columns are named {field.name!r}. Rename them.")
-        columns.append(_Column(field.name, _DTYPES[element.typeName()], rank))
+        columns.append(_SparkColumn(field.name, _DTYPES[element.typeName()], rank))
     return columns
 
 
 @dataclass(frozen=True)
 class _PartitionWriter:
-    columns: list[_Column]
+    columns: list[_SparkColumn]
     blank: Encoder
     staging: Path
-    sharding: Sharding
+    sharding: ShardOptions
 
     def run(self, partition: int, rows: Iterable[Any]) -> Iterator[object]:
         encoder, of = deepcopy(self.blank), f" of partition {partition}"

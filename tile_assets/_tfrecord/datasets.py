@@ -7,9 +7,9 @@ from typing import Any
 from tile_assets._errors import TileAssetsError, import_extra
 from tile_assets._tfrecord import union
 from tile_assets._tfrecord.description import STORED_AS, Feature, side_key
-from tile_assets._tfrecord.plan import STRIDE, Plan, Schedule, check_count
+from tile_assets._tfrecord.folders import Piece, Records
+from tile_assets._tfrecord.mixing import STRIDE, Mix, Schedule, check_count
 from tile_assets._tfrecord.reading import piece_frames
-from tile_assets._tfrecord.sources import Piece, Source
 
 tf: Any = import_extra("tensorflow", "tensorflow")
 
@@ -21,7 +21,7 @@ _OPEN_SHARDS = 16
 
 
 def build_dataset(
-    plan: Plan, *, batch_size: int | None, drop_remainder: bool, shuffle: int, seed: int
+    plan: Mix, *, batch_size: int | None, drop_remainder: bool, shuffle: int, seed: int
 ) -> Any:
     if shuffle is True:
         raise TileAssetsError("shuffle is the size of a buffer. Give a number, such as 10_000.")
@@ -57,7 +57,7 @@ def without_auto_sharding(records: Any) -> Any:
     return records.with_options(options)
 
 
-def _records(plan: Plan, source: Source, share: range, shard_seed: int | None) -> Any:
+def _records(plan: Mix, source: Records, share: range, shard_seed: int | None) -> Any:
     description, pieces = source.description, list(source.pieces(share))
     if not description.features:
         raise TileAssetsError(f"{source.folder} has no records, so it has no features to parse.")
@@ -141,7 +141,7 @@ def _parse(features: dict[str, Feature], examples: Any) -> Tensors:
     return tensors
 
 
-def _mixed(plan: Plan, schedule: Schedule, parts: list[Any]) -> Any:
+def _mixed(plan: Mix, schedule: Schedule, parts: list[Any]) -> Any:
     quotas, keys = tf.constant(schedule.quotas, tf.int64), tf.constant(schedule.keys)
 
     def turns(block: Any) -> Any:
@@ -155,7 +155,7 @@ def _mixed(plan: Plan, schedule: Schedule, parts: list[Any]) -> Any:
     return tf.data.Dataset.choose_from_datasets([part.repeat() for part in parts], choices)
 
 
-def _fitted(plan: Plan, source: Source, own: Tensors, batch: list[Any]) -> Tensors:
+def _fitted(plan: Mix, source: Records, own: Tensors, batch: list[Any]) -> Tensors:
     fit, tensors = union.fit(source, plan.sources, plan.features), dict(own)
     for name, positions in fit.columns.items():
         padded = tf.concat([own[name], tf.zeros_like(own[name][..., :1])], axis=-1)
@@ -166,7 +166,7 @@ def _fitted(plan: Plan, source: Source, own: Tensors, batch: list[Any]) -> Tenso
     return {name: tensors[name] for name in plan.features}
 
 
-def _chained(plan: Plan, renames: list[dict[str, str]], *parts: Tensors) -> Tensors:
+def _chained(plan: Mix, renames: list[dict[str, str]], *parts: Tensors) -> Tensors:
     tensors: Tensors = {}
     for source, names, part in zip(plan.sources, renames, parts, strict=True):
         for name, value in part.items():

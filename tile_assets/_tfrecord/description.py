@@ -57,7 +57,7 @@ class Feature:
 
 
 @dataclass(frozen=True)
-class Shard:
+class RecordFile:
     file: str
     records: int
     bytes: int
@@ -68,7 +68,7 @@ class Shard:
 @dataclass(frozen=True)
 class Description:
     features: dict[str, Feature]
-    shards: tuple[Shard, ...]
+    shards: tuple[RecordFile, ...]
     compression: str | None
     source: dict[str, Any] | None
     """The tables and settings of an export. None for records that were passed to `write`."""
@@ -110,7 +110,7 @@ def load_description(path: Path) -> Description:
                 f"to {_VERSION}. Upgrade tile-assets."
             )
         features = {name: _feature(entry) for name, entry in content["features"].items()}
-        shards = tuple(Shard(**entry) for entry in content["shards"])
+        shards = tuple(RecordFile(**entry) for entry in content["shards"])
         pattern = shard_pattern(path.name.removesuffix(SUFFIX))
         if odd := [shard.file for shard in shards if not pattern.fullmatch(shard.file)]:
             raise ValueError(f"{odd[0]!r} is not a shard of this split")

@@ -5,29 +5,29 @@ shards are moved in, and the new description is written. A journal in the stagin
 which files are ours while there is no description.
 """
 
-import fcntl
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tile_assets._errors import TileAssetsError, name_some
+from tile_assets._files import locked, replacing
 from tile_assets._tfrecord.description import (
     SUFFIX,
     Description,
     Feature,
     NewerFormat,
-    Shard,
+    RecordFile,
     load_description,
     shard_name,
     shard_pattern,
 )
-from tile_assets._tfrecord.shards import Staged
+from tile_assets._tfrecord.staging import Staged
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Destination:
             raise TileAssetsError(
                 f"{self.folder} cannot be a folder, as a file is in the way. Choose another."
             ) from None
-        with _locked(self.folder / f".{self.split}.lock"):
+        with locked(self.folder / f".{self.split}.lock"):
             previous = self._previous(is_export, replace)
             self._clear_staging()
             self.staging.mkdir(exist_ok=True)
@@ -90,7 +90,7 @@ class Destination:
             finally:
                 self._clear_staging()
 
-    def intact(self, description: Description | None) -> dict[tuple[int, str], Shard]:
+    def intact(self, description: Description | None) -> dict[tuple[int, str], RecordFile]:
         """The shards that are there in full, by position and digest."""
         sizes = self._shard_sizes()
         return {
@@ -101,20 +101,20 @@ class Destination:
 
     def publish(
         self,
-        shards: Sequence[Staged | Shard],
+        shards: Sequence[Staged | RecordFile],
         features: dict[str, Feature],
         compression: str | None,
         source: dict[str, Any] | None,
         previous: Description | None,
     ) -> Written:
-        """Make these the split's shards. A `Shard` is one that is already in place."""
+        """Make these the split's shards. A `RecordFile` is one that is already in place."""
         intact, moves, listed = self.intact(previous), {}, []
         for index, shard in enumerate(shards):
             shard = intact.get((index, shard.digest), shard)
             if isinstance(shard, Staged):
                 name = shard_name(self.split, index)
                 moves[name] = shard.path
-                shard = Shard(name, shard.records, shard.path.stat().st_size, shard.digest)
+                shard = RecordFile(name, shard.records, shard.path.stat().st_size, shard.digest)
             listed.append(shard)
         description = Description(features, tuple(listed), compression, source)
         names, present = {shard.file for shard in listed}, self._shard_sizes().keys()
@@ -161,12 +161,8 @@ class Destination:
         return {name: (self.folder / name).lstat().st_size for name in names}
 
     def _put(self, path: Path, text: str) -> None:
-        draft = self.staging / "draft"
-        with draft.open("w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with replacing(path, self.staging) as draft:
+            draft.write_text(text)
 
     def _clear_staging(self) -> None:
         if self._journal.exists():
@@ -175,20 +171,3 @@ class Destination:
         else:
             # A speculative task that lost its race may still be writing here.
             shutil.rmtree(self.staging, ignore_errors=True)
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Hold a lock that leaves no file behind."""
-    while True:
-        with path.open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            is_current = False
-            with suppress(FileNotFoundError):  # The holder that we waited for removed it.
-                is_current = os.path.samestat(os.fstat(file.fileno()), path.stat())
-            if is_current:
-                try:
-                    yield
-                finally:
-                    path.unlink(missing_ok=True)
-                return

@@ -1,9 +1,9 @@
-"""The wire format of `tf.train.Example`, to and from flat arrays.
+"""The wire format of `tf.train.Example`, from flat arrays.
 
-The protobuf library visits each number in Python. Here a list of floats is one copy.
+To fill a message, the protobuf library visits each number in Python. Here, floats are one copy.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +17,7 @@ BYTES, FLOATS, INTS = 1, 2, 3
 """The fields of `tf.train.Feature`."""
 
 MAX_BYTES = 2**31 - 1
-_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_SIZED = 2
 _SHIFTS = np.arange(0, 64, 7, dtype=np.uint64)
 _FEW = 24  # Below this many numbers, a loop beats NumPy.
 
@@ -100,77 +100,3 @@ def _varint(value: int) -> bytes:
 
 def _head(field: int, size: int) -> bytes:
     return bytes([field << 3 | _SIZED]) + _varint(size)
-
-
-def decode(data: bytes) -> dict[str, Flat]:
-    """Raises ValueError if the data is not an Example. A list of no type comes as floats."""
-    lists = {}
-    try:
-        for field, features in _fields(memoryview(data)):
-            if field != 1:
-                raise ValueError(f"it has a field {field}")
-            for _, entry in _fields(features):
-                parts = dict(_fields(entry))
-                lists[str(parts.get(1, b""), "utf-8")] = _list(parts.get(2, memoryview(b"")))
-    except IndexError:
-        raise ValueError("a field runs past its end") from None
-    return lists
-
-
-def _list(feature: memoryview) -> Flat:
-    field, body = next(_fields(feature), (FLOATS, feature))
-    items = [item for _, item in _fields(body)]
-    if field == BYTES:
-        return np.array([bytes(item) for item in items], object)
-    # Numbers that are not packed come one to an item, so joining packs them.
-    packed = bytearray().join(items)
-    if field == FLOATS:
-        return np.frombuffer(packed, "<f4")
-    if field == INTS:
-        return _integers(packed)
-    raise ValueError(f"a feature has a field {field}")
-
-
-def _integers(packed: bytearray) -> NDArray[np.int64]:
-    if len(packed) < _FEW:
-        values, at = [], 0
-        while at < len(packed):
-            value, at = _read_varint(packed, at)
-            values.append(value % 2**64)
-        return np.array(values, np.uint64).view(np.int64)
-    digits = np.frombuffer(packed, np.uint8)
-    ends = np.flatnonzero(digits < 0x80) + 1
-    widths = np.diff(ends, prepend=0)
-    starts = ends - widths
-    places = np.arange(len(digits)) - np.repeat(starts, widths)
-    shifted = (digits & 0x7F).astype(np.uint64) << _SHIFTS[places]
-    return np.bitwise_or.reduceat(shifted, starts).view(np.int64)
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    at, length = 0, len(message)
-    while at < length:
-        tag, start = _read_varint(message, at)
-        wire = tag & 7
-        if wire == _SIZED:
-            size, start = _read_varint(message, start)
-            at = start + size
-        elif wire == _VARINT:
-            _, at = _read_varint(message, start)
-        elif wire in (_FIXED32, _FIXED64):
-            at = start + (4 if wire == _FIXED32 else 8)
-        else:
-            raise ValueError(f"it has a field of wire type {wire}")
-        if at > length:
-            raise IndexError
-        yield tag >> 3, message[start:at]
-
-
-def _read_varint(data: memoryview | bytearray, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while (digit := data[at]) > 0x7F:
-        value |= (digit & 0x7F) << shift
-        shift, at = shift + 7, at + 1
-        if shift > 63:
-            raise ValueError("a number is too long")
-    return value | digit << shift, at + 1

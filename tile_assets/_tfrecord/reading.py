@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from tile_assets._errors import TileAssetsError
-from tile_assets._tfrecord import example, union
+from tile_assets._tfrecord import parsing, union
 from tile_assets._tfrecord.description import Feature
+from tile_assets._tfrecord.folders import Piece, Records
 from tile_assets._tfrecord.framing import FRAME_BYTES, damaged, read_frames
-from tile_assets._tfrecord.plan import Plan, Schedule
+from tile_assets._tfrecord.mixing import Mix, Schedule
 from tile_assets._tfrecord.records import Record, numpy_type, restore
-from tile_assets._tfrecord.sources import Piece, Source
 
 
-def read_plan(plan: Plan) -> Iterator[Record]:
+def read_plan(plan: Mix) -> Iterator[Record]:
     if plan.schedule is not None:
         return _mixed(plan, plan.schedule)
     if plan.renames is not None:
@@ -53,7 +53,7 @@ def piece_frames(piece: Piece) -> Iterator[tuple[int, bytes]]:
         raise damaged(piece.path, end, cause)
 
 
-def _records(source: Source, share: range) -> Iterator[Record]:
+def _records(source: Records, share: range) -> Iterator[Record]:
     for piece in source.pieces(share):
         for offset, data in piece_frames(piece):
             yield _decode(piece.path, offset, data, source.description.features)
@@ -61,14 +61,14 @@ def _records(source: Source, share: range) -> Iterator[Record]:
 
 def _decode(path: Path, offset: int, data: bytes, features: dict[str, Feature] | None) -> Record:
     try:
-        lists = example.decode(data)
+        lists = parsing.decode(data)
         return lists if features is None else restore(lists, features)
     except ValueError as error:
         raise damaged(path, offset, f"not a usable tf.train.Example ({error})") from None
 
 
-def _mixed(plan: Plan, schedule: Schedule) -> Iterator[Record]:
-    def endless(source: Source, share: range) -> Iterator[Record]:
+def _mixed(plan: Mix, schedule: Schedule) -> Iterator[Record]:
+    def endless(source: Records, share: range) -> Iterator[Record]:
         fit = union.fit(source, plan.sources, plan.features)
         columns = {name: np.array(positions) for name, positions in fit.columns.items()}
         while True:
@@ -92,7 +92,7 @@ def _blank(feature: Feature, shape: tuple[int, ...]) -> Any:
     return np.full(shape, value, numpy_type(feature))[()]
 
 
-def _chained(plan: Plan, renames: list[dict[str, str]]) -> Iterator[Record]:
+def _chained(plan: Mix, renames: list[dict[str, str]]) -> Iterator[Record]:
     streams = zip(*map(_records, plan.sources, plan.shares), strict=True)
     for index, parts in enumerate(streams, plan.shares[0].start):
         record: Record = {}

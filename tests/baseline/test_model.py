@@ -1,0 +1,146 @@
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import dagster as dg
+import numpy as np
+import pytest
+
+from tests import needs
+from tests.building import build, command, run, status
+from tests.invoking import invoke
+from tests.npz_files import save, tile_arrays, tile_path, tile_source
+from tile_assets._baseline.model import Baseline
+from tile_assets._query.opening import open_snapshot
+
+pytestmark = pytest.mark.slow
+
+
+def baseline(out):
+    return Baseline(open_snapshot(out, None), "tile_xla")
+
+
+@pytest.fixture(scope="module")
+def submitted(tmp_path_factory):
+    needs.extra("lightgbm")
+    folder = tmp_path_factory.mktemp("model")
+    for collection in ("tile/xla", "layout/nlp/random"):
+        shutil.copytree(needs.SAMPLE / collection, folder / "source" / collection)
+    build(folder / "source", folder / "out")
+    return folder, run("submit", "--to", folder / "submission.csv", "--out", folder / "out")
+
+
+def test_the_submission_lists_ids_that_exist_and_says_what_it_lacks(submitted):
+    folder, printed = submitted
+    assert "It lacks layout_xla_default, layout_xla_random, layout_nlp_default" in printed
+    header, *rows = csv.reader((folder / "submission.csv").read_text().splitlines())
+    assert header == ["ID", "TopConfigs"]
+    listed = {name: list(map(int, configs.split(";"))) for name, configs in rows}
+    for path in (folder / "source").glob("**/test/*.npz"):
+        *collection, _ = path.parent.relative_to(folder / "source").parts
+        with np.load(path) as arrays:
+            count = len(arrays["config_runtime"])
+        configs = listed.pop(":".join([*collection, path.stem]))
+        assert (
+            len(set(configs))
+            == len(configs)
+            == (min(5, count) if collection[0] == "tile" else count)
+        )
+        assert set(configs) <= set(range(count))
+    assert listed == {}
+
+
+def test_the_model_clearly_beats_chance_on_the_sample_and_the_ui_shows_it(submitted):
+    out = submitted[0] / "out"
+    printed = run("train", "--out", out)
+    assert "Making" not in printed
+    assert "compiler's default" in printed
+    with dg.DagsterInstance.from_config(str(out / "_state/dagster")) as instance:
+        shown = {
+            key: instance.get_latest_materialization_event(
+                dg.AssetKey(key.split("/"))
+            ).asset_materialization.metadata
+            for key in ("tile_xla/scores", "tile_xla/ranker", "layout_nlp_random/scores")
+        }
+    ours, random, _ = (record.data for record in shown["tile_xla/scores"]["comparison"].records)
+    assert ours["top_1_slowdown"] < random["top_1_slowdown"] / 10
+    assert shown["layout_nlp_random/scores"]["kendall_tau"].value > 0.7
+    assert (
+        shown["tile_xla/ranker"]["feature_importances"].records[0].data["feature"]
+        == "output_bounds_product"
+    )
+
+    scored = json.loads(invoke("score", baseline(out).predictions("valid"), "--out", out, "--json"))
+    assert (
+        scored["collections"]["tile_xla"]["overall"]["top_1_slowdown"]
+        == shown["tile_xla/scores"]["top_1_slowdown"].value
+    )
+
+
+def test_the_ranker_depends_on_train_and_the_seed_and_not_on_valid_or_test(source, tmp_path):
+    needs.extra("lightgbm")
+
+    def ranker(name, **settings):
+        build(source, tmp_path / name, **settings)
+        return baseline(tmp_path / name).ranker().read_text()
+
+    tile_source(source, 8)
+    alone = ranker("alone")
+    tile_source(source, 8, 3, 3)
+    assert ranker("with others") == alone != ranker("with others", seed=1)
+    save(tile_path(source, "train_000"), tile_arrays(99))
+    assert ranker("alone") != alone
+
+
+def test_a_train_split_with_nothing_to_learn_ties_every_config_or_is_left_out(source, out):
+    needs.extra("lightgbm")
+    save(tile_path(source, "same"), tile_arrays(config_feat=np.zeros((12, 24))))
+    build(tile_source(source, 0, 1), out)
+    scores = baseline(out).scores()
+    assert scores["LightGBM"] == scores["random"]
+    save(tile_path(source, "same"), tile_arrays(labelled=False))
+    build(source, out)
+    assert "no labels in train" in invoke("train", "--out", out, code=1)
+
+
+def test_without_the_extra_the_error_says_what_to_install(sample_out, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightgbm", None)
+    assert "pip install '.[model]'" in invoke("train", "--out", sample_out, code=1)
+
+
+def test_a_model_notes_its_snapshot_and_status_says_when_it_is_behind(source, out):
+    needs.extra("lightgbm")
+    build(tile_source(source, 3, 1), out)
+    baseline(out).scores()
+    assert [(each["snapshot"], each["behind"]) for each in status(out)["models"]] == [(1, [])] * 2
+    save(tile_path(source, "valid_000", "valid"), tile_arrays(5))
+    build(source, out)
+    predictions, ranker = status(out)["models"]
+    assert ("valid/config" in predictions["behind"], ranker["behind"]) == (True, [])
+    assert "Run `tile-assets train`" in repr(status(out))
+    assert "Making" not in run("train", "--out", out, "--snapshot", 1)
+    assert "ranker.txt" not in run("train", "--out", out)
+    assert "Nothing is stale" in repr(status(out))
+
+
+def test_submitting_needs_no_write_access(source, out, tmp_path):
+    needs.extra("lightgbm")
+    build(tile_source(source, 3, 1, 1), out)
+    before = sorted(out.rglob("*"))
+    subprocess.run(["chmod", "-R", "a-w", out], check=True)
+    # Root ignores modes until it gives up that power.
+    unprivileged = (
+        [needs.program("setpriv"), "--bounding-set=-dac_override"] if os.getuid() == 0 else []
+    )
+    for arguments in (
+        ("submit", "--to", tmp_path / "best.csv"),
+        ("export", "--to", tmp_path),
+        ("status",),
+    ):
+        subprocess.run([*unprivileged, *command(*arguments, "--out", out)], check=True)
+    assert len((tmp_path / "best.csv").read_text().splitlines()) == 2
+    assert sorted(out.rglob("*")) == before
+    subprocess.run(["chmod", "-R", "u+w", out], check=True)

@@ -1,0 +1,127 @@
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.browser import open_page
+from tests.building import build
+from tests.invoking import invoke
+from tests.needs import program
+from tests.npz_files import save, tile_arrays, tile_path, worked_example
+
+pytestmark = pytest.mark.slow
+
+HOSTILE = '<img src=x onerror=alert(1)> &lt; \\N " {{7*7}}'
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+def drawn(path, kind):
+    """The text and the shapes of each node, edge or cluster, by Graphviz's name for it."""
+    groups = ElementTree.parse(path).iterfind(f".//{SVG}g[@class='{kind}']")
+    return {
+        group.findtext(f"{SVG}title"): (
+            " ".join(text.text for text in group.iter(f"{SVG}text")),
+            ElementTree.tostring(group).decode(),
+        )
+        for group in groups
+    }
+
+
+@pytest.fixture
+def example(source):
+    return save(tile_path(source, "example"), worked_example())
+
+
+def test_a_path_and_an_id_tell_the_same_call_tree(example, source, out):
+    build(source, out)
+    assert (
+        invoke("show", example)
+        == invoke("show", "train/example.npz", "--out", out)
+        == (
+            "example: 13 nodes, 13 edges, 3 computations\n"
+            "Output: node 12, fusion tuple\n"
+            "Roots:  2, 8, 12\n\n"
+            "entry: computation 2 (4 nodes), root: node 12, fusion tuple\n"
+            "└─ fusion calls computation 1 (6 nodes), root: node 8, tuple\n"
+            "   └─ reduce calls computation 0 (3 nodes), root: node 2, add f32[]\n"
+        )
+    )
+    assert "7 = f32[64] reduce(6, 5, computation 0)" in invoke("show", example, "--computation", 1)
+    assert "Did you mean example" in invoke("show", "exmaple", "--out", out, code=1)
+    assert "from 0 to 2" in invoke("show", example, "--computation", 3, code=1)
+
+
+def test_the_picture_marks_computations_roots_the_output_and_calls(example, tmp_path):
+    program("dot")
+    invoke("show", example, "--to", picture := tmp_path / "x.svg")
+    nodes = drawn(picture, "node")
+    assert (len(nodes), len(drawn(picture, "cluster"))) == (13, 3)
+    assert [nodes[node][0] for node in ("2", "6", "12")] == [
+        "2 add (root) f32[]",
+        "6 convolution f32[8,28,28,64]",
+        "12 fusion (output) tuple",
+    ]
+    assert {
+        name for name, (_, shapes) in drawn(picture, "edge").items() if "dasharray" in shapes
+    } == {"2->7", "8->12"}
+
+
+def test_a_large_program_draws_as_a_folded_call_tree_whose_parts_open(real_out, tmp_path):
+    program("dot")
+    arguments = (
+        "show",
+        "3a0c5517a87df8d82fd637b83298a3ba",
+        "--out",
+        real_out,
+        "--to",
+        picture := tmp_path / "x.svg",
+    )
+    assert "as a call tree" in invoke(*arguments)
+    boxes = [text for text, _ in drawn(picture, "node").values()]
+    assert len(boxes) == 6
+    assert any(text.startswith("computation 1 and 1,500 identical") for text in boxes)
+    invoke(*arguments, "--computation", 1532)
+    assert "(output)" in drawn(picture, "node")["21917"][0]
+    assert "without the 14,781 nodes" in picture.read_text()
+
+
+def test_without_graphviz_a_dot_file_still_works_and_a_picture_says_what_to_install(
+    example, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "apt-get install graphviz" in invoke("show", example, "--to", tmp_path / "x.svg", code=1)
+    assert "End it in .svg" in invoke("show", example, "--to", tmp_path / "x.png", code=1)
+    invoke("show", example, "--to", tmp_path / "x.dot")
+    assert "subgraph cluster_2" in (tmp_path / "x.dot").read_text()
+    assert not list(tmp_path.glob("x.[sp]*"))
+
+
+def test_a_file_name_stays_text_in_the_picture_page_and_the_report(source, out, tmp_path):
+    program("dot")
+    for split in ("train", "valid"):
+        path = save(tile_path(source, HOSTILE, split), tile_arrays())
+    build(source, out)
+    invoke("show", path, "--to", tmp_path / "graph.html")
+    invoke("report", "--out", out)
+    with open_page() as page:
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        pages = [(tmp_path / "graph.html").as_uri(), (out / "report.html").as_uri()]
+        page.goto(pages[0])
+        assert (
+            page.locator("svg text").first.text_content()
+            == page.locator("h1").text_content()
+            == HOSTILE
+        )
+        page.goto(pages[1])
+        assert page.locator("li code").first.text_content() == f"train/{HOSTILE}"
+        assert page.locator("img").count() == 0
+        assert page.locator("svg").count() == 6
+        assert (
+            page.get_by_role("row")
+            .filter(has_text="training")
+            .first.locator("td")
+            .nth(1)
+            .inner_text()
+            == "12"
+        )
+    assert requests == pages

@@ -1,0 +1,257 @@
+import json
+import time
+from datetime import timedelta
+
+import pytest
+
+from tests.building import build, copy_output, flip_a_bit, materialize, stamps, status
+from tests.invoking import invoke
+from tests.npz_files import layout_arrays, save, tile_arrays, tile_path, tile_source
+from tile_assets import Batches, Project, TileAssetsError, load_arrays, load_graph, scan
+from tile_assets._store import stored_file
+from tile_assets._store.store import Store
+
+DAY = 86_400
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    """Snapshot 2 has another seed than 1, and 3 has other files than 2."""
+    folder = tmp_path_factory.mktemp("three")
+    source = tile_source(folder / "source", 3, 1)
+    build(source, folder / "out", max_configs=4)
+    build(source, folder / "out", seed=1)
+    save(tile_path(source, "train_000"), tile_arrays(9, nodes=4))
+    tile_path(source, "train_001").rename(tile_path(source, "train_009"))
+    build(source, folder / "out")
+    return folder / "out"
+
+
+@pytest.fixture
+def copied(three, out):
+    return copy_output(three, out)
+
+
+def epoch(batches):
+    return [batch["y"].tolist() for batch in batches]
+
+
+def test_readers_take_a_number_or_a_tag(copied):
+    assert Project(out=copied).tag("before", 2) == 2
+    for snapshot, nodes in ((None, 4), ("latest", 4), (2, 6), ("1", 6), ("before", 6)):
+        where = {"out": copied, "snapshot": snapshot}
+        assert len(load_arrays("train_000", **where)["node_feat"]) == nodes
+        assert len(load_graph("train_000", **where)) == nodes
+        assert scan("examples", "train", **where).collect()["node_count"][0] == nodes
+        assert (
+            next(iter(Batches.from_table(**where, columns="node_count", shuffle=False)))[
+                "node_count"
+            ][0]
+            == nodes
+        )
+    assert "train_001" in invoke("peek", "file", "--out", copied, "--snapshot", "before")
+    assert "6 nodes" in invoke("show", "train_000", "--out", copied, "--snapshot", 1)
+    invoke("report", "--out", copied, "--snapshot", 1)
+    assert "Snapshot 1, built" in (page := (copied / "report.html").read_text())
+    assert "--seed 0" in page
+    with pytest.raises(TileAssetsError, match=r"no snapshot befor. Did you mean before"):
+        scan("file", out=copied, snapshot="befor")
+
+
+def test_history_and_diff_say_what_changed(three):
+    history = Project(out=three).history()
+    assert [(each["snapshot"], each["settings"]["seed"]) for each in history] == [
+        (3, 1),
+        (2, 1),
+        (1, 0),
+    ]
+    assert "seed changed from 0 to 1" in history[1]["changes"][0]
+    assert "files changed (1): train_000" in invoke("history", "--out", three)
+    assert json.loads(invoke("history", "--out", three, "--json")) == history
+    assert Project(out=three).diff(1, 2) == {
+        "snapshots": [1, 2],
+        "settings": {"seed": [0, 1]},
+        "files": {},
+        "tables": {
+            "tile_xla/training/train": [12, 12],
+            "tile_xla/column_stats/train": [302, 302],
+            "tile_xla/training/valid": [4, 4],
+        },
+    }
+    assert Project(out=three).diff(2)["files"] == {
+        "tile_xla/train/train_000": "changed",
+        "tile_xla/train/train_001": "removed",
+        "tile_xla/train/train_009": "added",
+    }
+    assert "tile_xla/node/train: 18 rows -> 16 rows" in invoke("diff", 2, 3, "--out", three)
+    assert "the same" in invoke("diff", 3, 3, "--out", three)
+
+
+def test_a_tag_is_never_moved_by_mistake(copied):
+    assert "names snapshot 3" in invoke("tag", "v1", "--out", copied)
+    invoke("tag", "v1", 3, "--out", copied)
+    assert "already names snapshot 3" in invoke("tag", "v1", 1, "--out", copied, code=1)
+    for name in ("7", "latest", "../up", ""):
+        assert "cannot be a tag" in invoke("tag", name, "--out", copied, code=1)
+    assert "no snapshot 9" in invoke("tag", "v2", 9, "--out", copied, code=1)
+    assert "(v1)" in invoke("history", "--out", copied)
+    assert "no longer" in invoke("tag", "v1", "--delete", "--out", copied)
+    assert "no tag 'v1'" in invoke("tag", "v1", "--delete", "--out", copied, code=1)
+
+
+def test_gc_keeps_tags_the_latest_and_what_was_lately_the_latest(copied, monkeypatch):
+    project, held = Project(out=copied), scan("training", out=copied, snapshot=2)
+    batches = Batches.from_table(out=copied, snapshot=2)
+    project.tag("first", 1)
+    assert project.gc()["snapshots"] == []
+    before = sorted(copied.rglob("*"))
+    assert "Would remove 1 snapshot (2)" in invoke(
+        "gc", "--out", copied, "--older-than", "0s", "--dry-run"
+    )
+    assert sorted(copied.rglob("*")) == before
+    assert "not an age" in invoke("gc", "--out", copied, "--older-than", "7", code=1)
+
+    gone = project.gc(timedelta(0))
+    assert (gone["snapshots"], gone["bytes"] > 100_000) == ([2], True)
+    assert [entry["snapshot"] for entry in project.history()] == [3, 1]
+    assert project.status(verify=True)["damaged"] == []
+    for read in (
+        held.collect,
+        lambda: epoch(batches),
+        lambda: scan("node", out=copied, snapshot=2),
+    ):
+        with pytest.raises(TileAssetsError, match="Snapshot 2 has been collected"):
+            read()
+
+
+@pytest.mark.slow
+def test_builds_collect_a_snapshot_a_week_after_it_was_replaced(copied, monkeypatch):
+    now = time.time()
+    for days, seed, kept in ((6, 2, [4, 3, 2, 1]), (8, 3, [5, 4, 3]), (100, 4, [6, 5])):
+        monkeypatch.setattr(time, "time", lambda days=days: now + days * DAY)
+        monkeypatch.setattr("tile_assets._store.lease._LASTS", 999 * DAY)
+        build(None, copied, seed=seed)
+        assert [entry["snapshot"] for entry in Project(out=copied).history()] == kept
+
+
+@pytest.mark.slow
+def test_shared_files_take_the_disk_once(copied):
+    assert build(None, copied, seed=2).rebuilt["tile_xla/training"] == 2
+    assert "tile_xla/training" not in build(None, copied, seed=1).rebuilt
+    inodes = {path.stat().st_ino: path.read_bytes() for path in copied.rglob("*.parquet")}
+    stats = {path.read_bytes() for path in copied.glob("tile_xla/column_stats/*/*")}
+    assert len(inodes) == len(set(inodes.values()))
+    assert stats <= set(inodes.values())
+
+
+def test_readers_outlive_builds(source, out, small_shards):
+    build(tile_source(source, 5), out, max_configs=4)
+    frames = [scan(table, "train", out=out) for table in ("training", "examples")]
+    rows, batches = (
+        [frame.collect() for frame in frames],
+        Batches.from_table(out=out, batch_size=2, memory="6kB"),
+    )
+    expected, steps = epoch(batches), iter(batches)
+    first, state = next(steps), batches.state_dict()
+
+    save(tile_path(source, "train_004"), tile_arrays(9, nodes=4, configs=3))
+    build(source, out, seed=1)
+    assert epoch([first, *steps]) == expected
+    build(source, out, force=True)
+    assert epoch(batches) == expected
+    assert all(frame.collect().equals(then) for frame, then in zip(frames, rows, strict=True))
+
+    resumed = Batches.from_table(out=out, batch_size=2, memory="6kB")
+    assert (resumed.snapshot, state["snapshot"]) == (2, 1)
+    resumed.load_state_dict(json.loads(json.dumps(state)))
+    assert (resumed.snapshot, epoch(resumed), epoch(resumed)) == (1, expected[1:], expected)
+    with pytest.raises(TileAssetsError, match="data has changed"):
+        Batches.from_table(out=out, batch_size=2, memory="6kB", snapshot=2).load_state_dict(state)
+    Project(out=out).gc("0s")
+    with pytest.raises(TileAssetsError, match="Snapshot 1 has been collected"):
+        Batches.from_table(out=out, batch_size=2, memory="6kB").load_state_dict(state)
+
+
+@pytest.mark.slow
+def test_a_stop_at_a_bad_file_leaves_later_tables_behind_and_unjoined(source, out):
+    build(tile_source(source), out)
+    held = scan("examples", "train", out=out)
+    expected, training = held.collect(), scan("training", out=out).collect()
+    save(tile_path(source, "train_000"), tile_arrays(9, nodes=4))
+    tile_path(source, "bad").touch()
+    with pytest.raises(TileAssetsError, match=r"bad.npz"):
+        build(source, out)
+
+    assert len(load_graph("train_000", out=out)) == 4
+    assert held.collect().equals(expected)
+    assert scan("training", out=out).collect().equals(training)
+    with pytest.raises(TileAssetsError, match="cannot be joined"):
+        scan("examples", out=out)
+    behind = [
+        n
+        for n, t in status(out)["collections"]["tile_xla"]["tables"].items()
+        if t["train"]["behind"]
+    ]
+    assert behind == ["opcode_counts", "node_sums", "graph_features", "training", "column_stats"]
+    assert "36 (behind)" in repr(status(out))
+
+
+@pytest.mark.slow
+def test_statistics_of_another_sample_never_scale_it(copied):
+    assert materialize(None, copied, "train", assets=["training"], seed=7).success
+    with pytest.raises(TileAssetsError, match="column_stats missing, or behind"):
+        Batches.from_table(out=copied, scale="standard")
+
+
+@pytest.mark.parametrize("policy", ["fail", "skip"])
+@pytest.mark.slow
+def test_a_build_in_which_no_file_is_good_changes_no_table_and_no_setting(copied, tmp_path, policy):
+    before, remembered = stamps(copied), dict(status(copied))
+    for split in ("train", "valid"):
+        save(tmp_path / "my_layouts" / split / "x.npz", layout_arrays())
+    with pytest.raises(TileAssetsError, match="layout file in a tile folder"):
+        build(tmp_path / "my_layouts", copied, seed=5, on_bad_file=policy, prune=policy == "skip")
+    assert (stamps(copied), status(copied)) == (before, remembered)
+
+
+@pytest.mark.slow
+def test_the_loser_of_a_race_builds_on_the_winners_snapshot(source, out, monkeypatch):
+    def overtaken(store, parent, **changes):
+        monkeypatch.undo()
+        build(source, out, splits="valid")
+        return store.commit(parent, **changes)
+
+    tile_source(source, 2, 1)
+    monkeypatch.setattr(Store, "commit", overtaken)
+    result = build(source, out, splits="train")
+    assert (result.snapshot, result.rebuilt["tile_xla/node"]) == (2, 1)
+    assert scan("file", out=out).collect()["split"].to_list() == ["train", "train", "valid"]
+    assert status(out)["current"]
+
+
+def test_a_flipped_bit_is_named_by_every_reader_and_mended_by_a_build(copied):
+    held, batches = scan("training", "train", out=copied), Batches.from_table(out=copied)
+    expected = held.collect()
+    flip_a_bit(path := next(copied.glob("tile_xla/training/split=train/*")), 0.002)
+    for read in (held.collect, lambda: epoch(batches), lambda: Batches.from_table(out=copied)):
+        with pytest.raises(TileAssetsError, match=f"{path.name} is damaged"):
+            read()
+    assert f"Damaged: {path.relative_to(copied)}" in invoke(
+        "status", "--out", copied, "--verify", code=1
+    )
+    assert build(None, copied).snapshot == 3
+    assert held.collect().equals(expected)
+    assert "Every file matches" in invoke("status", "--out", copied, "--verify")
+
+
+@pytest.mark.slow
+def test_rot_that_no_time_stamp_shows_is_found_by_verify_and_then_mended(copied, monkeypatch):
+    for module in ("cache", "stored_file"):
+        monkeypatch.setattr(f"tile_assets._store.{module}.signature", lambda stat: f"{stat.st_ino}")
+    build(None, copied)
+    flip_a_bit(path := next(copied.glob("tile_xla/edge/split=train/*")))
+    assert status(copied)["current"]
+    assert Project(out=copied).status(verify=True)["damaged"] == [str(path.relative_to(copied))]
+    stored_file._hash_of.cache_clear()  # As in the next process.
+    assert build(None, copied).rebuilt == {"tile_xla/edge": 1}
+    assert Project(out=copied).status(verify=True)["damaged"] == []

@@ -1,0 +1,84 @@
+"""Arrow values to NumPy."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tile_assets._errors import TileAssetsError
+from tile_assets._numbers import FLOAT32, Array, DType, assign
+
+_NUMBERS = (
+    *("bool", "float16", "float32", "float64"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+_DTYPES = {pa.from_numpy_dtype(np.dtype(name)).id: np.dtype(name) for name in _NUMBERS}
+
+
+def dtype_of(arrow_type: pa.DataType) -> DType | None:
+    """The NumPy twin of a number type, and None for any other type."""
+    return _DTYPES.get(arrow_type.id)
+
+
+def parse_dtype(dtype: Any) -> DType:
+    try:
+        name: str = np.dtype(dtype).name
+        if name in _NUMBERS:
+            return np.dtype(name)
+    except (TypeError, ValueError):
+        pass
+    raise TileAssetsError(f"dtype {dtype!r} is not a NumPy number type. Use {', '.join(_NUMBERS)}.")
+
+
+def shared_dtype(dtypes: Iterable[DType]) -> DType:
+    """One type for several columns, which is float64 only if they all are."""
+    distinct = set(dtypes)
+    shared = np.result_type(*distinct)
+    return FLOAT32 if shared == np.float64 and len(distinct) > 1 else shared
+
+
+def view(array: pa.Array) -> Array:
+    """The numbers of an array, with anything at its nulls. `to_numpy` would import pandas."""
+    dtype, data = _DTYPES[array.type.id], array.buffers()[1]
+    if not len(array):
+        return np.empty(0, dtype)
+    if dtype.kind == "b":
+        return _bits(data, array)
+    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize)
+
+
+def valid(array: pa.Array) -> NDArray[np.bool_]:
+    return view(array.is_valid())
+
+
+def _bits(data: pa.Buffer, array: pa.Array) -> Array:
+    stop = array.offset + len(array)
+    bits = np.unpackbits(np.frombuffer(data, np.uint8), count=stop, bitorder="little")
+    return bits[array.offset :].view(np.bool_)
+
+
+def store(array: pa.Array, target: Array, column: str) -> None:
+    """Write a flat Arrow array into `target`, with NaN for nulls."""
+    if array.null_count:
+        fill_nulls(target, column)
+        if array.null_count < len(array):
+            present = np.empty(len(array) - array.null_count, target.dtype)
+            store(array.drop_null(), present, column)
+            target[valid(array)] = present
+    elif len(array):
+        if pa.types.is_decimal(array.type):
+            # Through text, because Arrow's direct cast can miss the nearest float.
+            whole = array.type.scale == 0 and array.type.precision <= 18
+            array = array.cast(pa.int64()) if whole else array.cast(pa.string()).cast(pa.float64())
+        assign(view(array), target, f"Column {column!r}")
+
+
+def fill_nulls(target: Array, column: str) -> None:
+    if target.dtype.kind != "f":
+        raise TileAssetsError(
+            f"Column {column!r} has nulls, which {target.dtype} cannot hold. "
+            "Ask for a float dtype, where they become NaN."
+        )
+    target[...] = np.nan

@@ -1,0 +1,297 @@
+"""What a set of Parquet files holds, from their footers alone."""
+
+import hashlib
+import os
+import re
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tile_assets._batches.footers import Section, sections
+from tile_assets._batches.lists import leaf_type
+from tile_assets._batches.paths import FolderKeys, find_files
+from tile_assets._errors import TileAssetsError, name_some, suggest
+from tile_assets._files import Location
+from tile_assets._store.stored_file import StoredFile
+
+_READ_BUFFER = 32 * 1024
+# A parsed footer holds about this much for each column of each row group, and twice for the schema.
+_FOOTER_BYTES_A_CHUNK = 1000
+_DIGEST_BYTES = 256_000_000
+_DIGEST_BLOCK = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Field:
+    type: pa.DataType
+    leaf: int | None
+    """Its number among the file's Parquet columns. None if it has several, or shares its name."""
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """A Parquet file, or the row groups of one section of its footer."""
+
+    path: Path
+    section: Section | None
+    stamp: tuple[int, int]
+    """Size and modification time when the footer was read."""
+    row_groups: tuple[int, ...]
+    fields: dict[str, Field]
+    keys: dict[str, str | int | None]
+    """The columns that `key=value` folders add."""
+    footer_bytes: int
+    stored: StoredFile | None
+    """Set for a file of a snapshot, which goes by its hash and not by its stamp."""
+
+    @contextmanager
+    def open(self, footer: pq.FileMetaData | None = None) -> Iterator["OpenFile"]:
+        with _opened(self.check_unchanged(), footer or self.section) as (parquet, descriptor):
+            yield OpenFile(self, parquet, descriptor)
+
+    def check_unchanged(self) -> Path:
+        if self.stored:
+            return self.stored.verified()
+        if not self.path.exists() or _stamp(self.path) != self.stamp:
+            raise TileAssetsError(
+                f"{self.path} has changed since it was opened. "
+                "Make a new Batches to read the data as it is now."
+            )
+        return self.path
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    file: File
+    parquet: pq.ParquetFile
+    descriptor: int
+
+    def chunks(
+        self, row_group: int, names: Sequence[str], rows: int
+    ) -> Generator[tuple[int, list[pa.Array]], None, None]:
+        """The columns of a row group, `rows` at a time, each time with the row count."""
+        fields = self.file.fields
+        stored = [name for name in dict.fromkeys(names) if name in fields]
+        if not stored:
+            total = self.file.row_groups[row_group]
+            for start in range(0, total, rows):
+                count = min(rows, total - start)
+                yield count, [pa.repeat(self.file.keys[name], count) for name in names]
+            return
+        # By number, since PyArrow takes a dot in a name for a path into a struct.
+        leaves = [fields[name].leaf for name in stored]
+        for batch in self.parquet.reader.iter_batches(
+            rows, [row_group], column_indices=leaves, use_threads=False
+        ):
+            count = batch.num_rows
+            columns = [
+                batch.column(name) if name in fields else pa.repeat(self.file.keys[name], count)
+                for name in names
+            ]
+            yield count, columns
+
+
+class Catalog:
+    """The files' rows are numbered through, in file order."""
+
+    def __init__(
+        self, path: Location | Sequence[Location] | Sequence[StoredFile], memory: int = 256_000_000
+    ) -> None:
+        stored = (
+            {f.located(): f for f in path if isinstance(f, StoredFile)}
+            if isinstance(path, list)
+            else {}
+        )
+        try:
+            found = {file: FolderKeys() for file in stored} or find_files(cast(Any, path))
+        except OSError as error:
+            raise TileAssetsError(f"{error}. Fix that, or name the files to read.") from error
+        self.all_files: list[File] = []
+        self._stored_bytes: dict[str, float] = {}
+        for file, keys in zip(found, _typed_keys(found.values()), strict=True):
+            # Its rows' count decides what every rank reads, so even the footer must be sound.
+            if file in stored:
+                stored[file].verified()
+            with _explained(file), file.open("rb") as stream:
+                parts = sections(stream.fileno(), _footer_limit(memory))
+            for section in parts or (None,):
+                self.all_files.append(self._describe(file, section, keys, stored.get(file)))
+        self.stamps = {file.path: file.stamp for file in self.all_files}
+        # A file without rows has no say in the schema: writers often leave its types open.
+        self.files = [file for file in self.all_files if any(file.row_groups)] or self.all_files
+        self.row_groups = [
+            (file, index)
+            for file in self.files
+            for index, rows in enumerate(file.row_groups)
+            if rows
+        ]
+        sizes = [file.row_groups[index] for file, index in self.row_groups]
+        self.edges = np.cumsum([0, *sizes], dtype=np.int64)
+        self.rows = int(self.edges[-1])
+        self.footer_bytes = max(file.footer_bytes for file in self.files)
+        self._layouts = list({(id(f.fields), *f.keys): f for f in reversed(self.files)}.values())
+
+    def _describe(
+        self,
+        path: Path,
+        section: Section | None,
+        keys: dict[str, str | int | None],
+        stored: StoredFile | None,
+    ) -> File:
+        with _opened(path, section) as (parquet, _):
+            footer, fields = parquet.metadata, _fields(parquet)
+            if self.all_files and fields == self.all_files[-1].fields:
+                fields = self.all_files[-1].fields
+            groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+            for name, field in fields.items():
+                if field.leaf is not None and not pa.types.is_primitive(field.type):
+                    sizes = (_row_bytes(group, field) for group in groups if group.num_rows)
+                    self._stored_bytes[name] = max([self._stored_bytes.get(name, 0), *sizes])
+            weight = footer.num_columns * (len(groups) + 2) * _FOOTER_BYTES_A_CHUNK
+            rows = tuple(group.num_rows for group in groups)
+            return File(path, section, _stamp(path), rows, fields, keys, weight, stored)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for f in self.files for name in (*f.fields, *f.keys)))
+
+    def types(self, name: str) -> dict[pa.DataType, Path]:
+        """The types that a column has, each with a file that has it so."""
+        types = {}
+        for file in self._layouts:
+            if field := file.fields.get(name):
+                if field.leaf is None:
+                    raise TileAssetsError(
+                        f"Column {name!r} of {file.path} is {field.type}. A struct, a map, a list "
+                        "view or a repeated name cannot be read. Leave it out of columns, or "
+                        "write it as plain columns."
+                    )
+                types[field.type] = file.path
+            elif name in file.keys:
+                numbered = any(isinstance(other.keys.get(name), int) for other in self.files)
+                types[pa.int64() if numbered else pa.string()] = file.path
+            elif name in self.names:
+                raise TileAssetsError(
+                    f"{file.path} has no column {name!r}, which other files have. "
+                    "Leave out that column or that file."
+                )
+            else:
+                raise TileAssetsError(
+                    f"There is no column {name!r} in {file.path}.{suggest(str(name), self.names)} "
+                    f"The columns are {name_some(self.names)}."
+                )
+        return types
+
+    def stored_bytes(self, name: str) -> float:
+        """About what one row of a list or text column takes, in its heaviest row group."""
+        return self._stored_bytes.get(name, 8)
+
+    def chunks(self, name: str, rows: int) -> Generator[pa.Array, None, None]:
+        """One column, from the first row to the last."""
+        for file in self.files:
+            with file.open() as opened:
+                for index in np.flatnonzero(file.row_groups).tolist():
+                    for _, (column,) in opened.chunks(index, [name], rows):
+                        yield column
+
+    @cached_property
+    def stamp(self) -> str:
+        """Equal while these very files are untouched. Costs no reading."""
+        return hashlib.sha256(repr(self.stamps).encode()).hexdigest()[:32]
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for a copy of the files. Of large data, it covers the footers and a sample."""
+        digest = hashlib.sha256()
+        files = {file.path: file for file in self.files}.values()
+        stride = _DIGEST_BLOCK * -(-sum(file.stamp[0] for file in files) // _DIGEST_BYTES)
+        for file in files:
+            size = file.stamp[0]
+            digest.update(repr((size, file.keys)).encode())
+            with file.check_unchanged().open("rb") as stream:
+                stream.seek(-8, os.SEEK_END)
+                footer = size - 8 - int.from_bytes(stream.read(4), "little")
+                for offset in (*range(0, footer, stride), *range(footer, size, _DIGEST_BLOCK)):
+                    digest.update(os.pread(stream.fileno(), _DIGEST_BLOCK, offset))
+        return digest.hexdigest()[:32]
+
+
+def _footer_limit(memory: int) -> int:
+    """The most footer to parse at once. Parsed, it is about ten times as large."""
+    return max(2_000_000, memory // 50)
+
+
+@contextmanager
+def _opened(
+    path: Path, footer: pq.FileMetaData | Section | None
+) -> Iterator[tuple[pq.ParquetFile, int]]:
+    with _explained(path), pa.OSFile(os.fspath(path)) as source:
+        if isinstance(footer, Section):
+            footer = footer.parse(source.fileno())
+        # With any other settings, PyArrow holds whole column chunks.
+        parquet = pq.ParquetFile(
+            source, metadata=footer, pre_buffer=False, buffer_size=_READ_BUFFER
+        )
+        yield parquet, source.fileno()
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise TileAssetsError(
+            f"{path} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "
+            "Replace the file, or leave it out."
+        ) from error
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _fields(parquet: pq.ParquetFile) -> dict[str, Field]:
+    leaves: dict[str, int | None] = {}
+    for index, (name, *_) in enumerate(parquet.reader.column_paths):
+        leaves[name] = None if name in leaves else index
+    return {
+        field.name: Field(
+            field.type, None if leaf_type(field.type).num_fields else leaves.get(field.name)
+        )
+        for field in parquet.schema_arrow
+    }
+
+
+def _row_bytes(group: pq.RowGroupMetaData, field: Field) -> float:
+    chunk, leaf = group.column(field.leaf), leaf_type(field.type)
+    if pa.types.is_primitive(leaf):
+        return float(chunk.num_values * max(leaf.bit_width // 8, 1) / group.num_rows)
+    size = chunk.total_uncompressed_size
+    # A dictionary hides how long the values are, and the extremes give a hint.
+    if chunk.physical_type == "BYTE_ARRAY" and chunk.is_stats_set and chunk.statistics.has_min_max:
+        longest = max(len(chunk.statistics.min_raw), len(chunk.statistics.max_raw))
+        size = max(size, longest * chunk.num_values)
+    return float((size + 8 * chunk.num_values) / group.num_rows)
+
+
+def _typed_keys(folders: Iterable[FolderKeys]) -> list[dict[str, str | int | None]]:
+    """A key is a number if it is written as one everywhere."""
+    folders = list(folders)
+    textual = {
+        key
+        for keys in folders
+        for key, text in keys.items()
+        if text is not None and not re.fullmatch(r"-?[0-9]{1,18}", text)
+    }
+    return [
+        {key: text if text is None or key in textual else int(text) for key, text in keys.items()}
+        for keys in folders
+    ]

@@ -1,0 +1,44 @@
+"""Finds where the groups of `group_by` start, from that one column."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tile_assets._batches.casting import view
+from tile_assets._batches.catalog import Catalog
+from tile_assets._batches.lists import is_list, plain
+from tile_assets._batches.outputs import common_type
+from tile_assets._batches.ranges import Ints
+from tile_assets._errors import TileAssetsError
+
+_CHUNK_ROWS = 65_536
+
+
+def group_edges(catalog: Catalog, name: str) -> Ints:
+    """The first row of each group, and the row count. Nulls are a group like any other."""
+    key_type = common_type(catalog, name)
+    if is_list(key_type):
+        raise TileAssetsError(f"Column {name!r} holds lists. Group by a column of single values.")
+    starts, keys, row = [], [], 0
+    last_key = None
+    for chunk in catalog.chunks(name, _CHUNK_ROWS):
+        runs = pc.run_end_encode(plain(chunk).cast(key_type), run_end_type=pa.int64())
+        _refuse_repeats(name, runs.values)
+        continued = int(last_key is not None and runs.values[:1].equals(last_key))
+        starts.append(row + np.r_[0, view(runs.run_ends)[:-1]][continued:])
+        keys.append(runs.values[continued:])
+        last_key = runs.values[-1:]
+        row += len(chunk)
+    if keys:
+        _refuse_repeats(name, pa.concat_arrays(keys))
+    return np.concatenate([*starts, [row]]).astype(np.int64)
+
+
+def _refuse_repeats(name: str, keys: pa.Array) -> None:
+    counted = pc.value_counts(keys)
+    if len(counted) < len(keys):
+        key = counted.field("values")[int(view(counted.field("counts")).argmax())].as_py()
+        raise TileAssetsError(
+            f"The rows with {name} = {key!r} are not next to each other, so they cannot be read "
+            f"as one group. Sort the data by {name}, or read fewer files at once."
+        )

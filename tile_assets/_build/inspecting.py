@@ -1,0 +1,149 @@
+"""What is built, and what a build would do. Only `damaged_files` ever writes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tile_assets._build.listing import Scope
+from tile_assets._build.pipeline import Pipeline
+from tile_assets._build.planner import SplitPlan, SplitState
+from tile_assets._errors import TileAssetsError
+from tile_assets._query.opening import stored_tables, warnings_of
+from tile_assets._schema.collections import SPLITS
+from tile_assets._store.cache import Cache
+from tile_assets._store.provenance import provenances
+from tile_assets._store.snapshot import Snapshot
+from tile_assets._store.store import Store
+from tile_assets._store.stored_file import fresh_hash
+from tile_assets._tables.table import Tables
+
+
+@dataclass(frozen=True)
+class SplitStatus:
+    state: SplitState
+    tables: Tables
+    plan: SplitPlan
+
+    @property
+    def in_source(self) -> bool:
+        return bool(self.state.listing.files)
+
+
+def split_statuses(
+    pipeline: Pipeline,
+    latest: Snapshot,
+    collections: Sequence[str] | None = None,
+    splits: Sequence[str] = SPLITS,
+    scope: Scope | None = None,
+) -> Iterator[SplitStatus]:
+    """Of each split that is in the source or in the output."""
+    start = pipeline.starting_point(latest)
+    for name in pipeline.collections(latest) if collections is None else collections:
+        is_without_project = not (pipeline.options.features or pipeline.prunes)
+        tables = stored_tables(start, name) if is_without_project else pipeline.tables(start, name)
+        for split in splits:
+            state = SplitState(pipeline, name, split, scope or Scope())
+            if state.listing.files:
+                yield SplitStatus(state, tables, state.plan(start, tables))
+            elif split in latest.splits(name):
+                yield SplitStatus(state, tables, state.plan(pipeline.readable(latest), tables))
+
+
+def status_of(pipeline: Pipeline, latest: Snapshot, found: Sequence[SplitStatus]) -> dict[str, Any]:
+    """What `status --json` prints."""
+
+    def is_current(each: SplitStatus) -> bool:
+        failing = each.plan.bad and pipeline.settings.on_bad_file == "fail"
+        return each.in_source and not each.plan.is_stale and not failing
+
+    latest, names = pipeline.readable(latest), dict.fromkeys(each.state.collection for each in found)
+    return {
+        "format_version": pipeline.store.defaults().format_version,
+        "snapshot": latest.number or None,
+        "source": str(pipeline.source.root),
+        "out": str(pipeline.store.root),
+        "synthetic": latest.is_synthetic,
+        "settings": asdict(pipeline.settings),
+        "current": bool(found) and all(map(is_current, found)),
+        "collections": {
+            name: _collection(latest, name, [f for f in found if f.state.collection == name])
+            for name in names
+        },
+        "models": _products(latest, "models"),
+        "exports": _products(latest, "exports"),
+    }
+
+
+def _collection(snapshot: Snapshot, name: str, found: Sequence[SplitStatus]) -> dict[str, Any]:
+    tables: dict[str, dict[str, Any]] = {}
+    failed: dict[str, list[str]] = {}
+    for each in found:
+        manifest = snapshot.manifest(name, each.state.split)
+        for table in {**each.tables, **manifest.tables}:
+            stored = manifest.tables.get(table)
+            tables.setdefault(table, {})[each.state.split] = {
+                "rows": stored.rows if stored else 0,
+                "bytes": stored.size if stored else 0,
+                "shards": len(stored.parts) if stored else 0,
+                "stale": dict(each.plan.reasons.get(table, {})),
+                "behind": bool(stored and manifest.is_behind(table)),
+            }
+        for check, names in each.state.cache.failures.items():
+            failed.setdefault(check, []).extend(names)
+    warnings = {}
+    with suppress(TileAssetsError):  # Damage is among the reasons above.
+        warnings = {check.name: f for check, f in warnings_of(snapshot, name).items() if f}
+    return {
+        "tables": tables,
+        "features": [each["name"] for each in snapshot.features.get(name, ())],
+        "bad_files": {
+            f"{each.state.split}/{file_id}": file.error
+            for each in found
+            for file_id, file in each.plan.bad.items()
+        },
+        "missing_from_source": [each.state.split for each in found if not each.in_source],
+        "failed_checks": failed,
+        "warnings": warnings,
+    }
+
+
+def _products(snapshot: Snapshot, folder: str) -> list[dict[str, Any]]:
+    return [
+        {"path": str(path), "snapshot": each.snapshot, "behind": each.behind(snapshot)}
+        for path, each in provenances(snapshot.disk, folder)
+    ]
+
+
+def damaged_files(store: Store) -> list[str]:
+    """Hash every file of every snapshot, and the plain folders. The next build mends what it can."""
+    expected: dict[Path, tuple[str, str]] = {}
+    damaged = []
+    for number in reversed(store.numbers()):
+        snapshot, is_latest = store.snapshot(number), not expected
+        for collection in snapshot.collections:
+            for split in snapshot.splits(collection):
+                try:
+                    for table, stored in snapshot.manifest(collection, split).tables.items():
+                        snapshot.summaries(collection, table, split)
+                        for shard, file in snapshot.files(collection, table, split).items():
+                            label = file.label + f" of snapshot {number}" * (not is_latest)
+                            expected.setdefault(file.located(), (file.hash, label))
+                            plain = snapshot.plain_folder(collection, table, split) / stored.plain_name(shard)
+                            if is_latest and not _is_same(plain, file.located()):
+                                expected[plain] = file.hash, label
+                except TileAssetsError:
+                    damaged.append(f"the records of {collection} {split} in snapshot {number}")
+    damaged += [label for path, (wanted, label) in expected.items() if fresh_hash(path) != wanted]
+    if damaged and store.defaults().format_version > 1:
+        # Rot leaves a file's signature as it was, so a build would otherwise trust it.
+        with suppress(OSError):
+            for collection, splits in store.latest().manifests.items():
+                for split in splits:
+                    Cache(store.disk, collection, split).save()
+    return list(dict.fromkeys(damaged))
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    return first.exists() and second.exists() and first.samefile(second)

@@ -1,0 +1,269 @@
+"""Building one collection: plan and work until nothing is stale, and then commit once."""
+
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from tile_assets._build.committing import commit_collection
+from tile_assets._build.listing import Scope
+from tile_assets._build.pipeline import Pipeline
+from tile_assets._build.planner import Reasons, SplitPlan, SplitState
+from tile_assets._build.task import ShardResult, ShardTask, make_shard
+from tile_assets._errors import TileAssetsError, name_some, plural
+from tile_assets._query.format_1 import migrate
+from tile_assets._schema.graph import FileFacts
+from tile_assets._schema.settings import Settings
+from tile_assets._store.garbage import collect_if_due
+from tile_assets._store.lease import Lease, leased
+from tile_assets._store.manifest import Blob, Part
+from tile_assets._store.plain_folders import update_plain_folders
+from tile_assets._store.snapshot import Snapshot
+from tile_assets._store.stored_file import fresh_hash
+from tile_assets._tables.table import Table, Tables, with_inputs
+
+
+@dataclass
+class Outcome:
+    """What a run did. Files are named `<split>/<file_id>`."""
+
+    snapshot: Snapshot
+    settings: Settings
+    tables: Tables = field(default_factory=dict)
+    """Those that it was about."""
+    committed: bool = False
+    reasons: dict[str, dict[str, Reasons]] = field(default_factory=dict)
+    """By split and table."""
+    rebuilt: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    """How many shards were made, by split and table."""
+    bad: dict[str, FileFacts] = field(default_factory=dict)
+    """The bad files that were not skipped."""
+    stopped: bool = False
+    """Whether they kept the later tables from being built."""
+    failures: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """The offending files for each `table/check` that failed."""
+
+    def require_checks(self, collection: str) -> None:
+        if self.failures:
+            raise TileAssetsError(
+                "".join(
+                    f"The check {collection}/{check} failed for {name_some(files)}. "
+                    for check, files in self.failures.items()
+                )
+                + "No table was changed. This is a fault in tile-assets, not in the files. "
+                "Try --force, and report it if it persists."
+            )
+
+
+def bad_files_error(collection: str, bad: Mapping[str, FileFacts]) -> TileAssetsError:
+    them = "it" if len(bad) == 1 else "them"
+    return TileAssetsError(
+        f"{collection} has {plural(len(bad), 'bad file')}:\n"
+        + "".join(f"  {key}.npz: {file.error}.\n" for key, file in bad.items())
+        + f"Replace or remove {them}, or pass --on-bad-file skip to build without {them}."
+    )
+
+
+def build_collection(
+    pipeline: Pipeline, collection: str, splits: Sequence[str], scope: Scope
+) -> Outcome:
+    """Bad files and failed checks are reported in the outcome."""
+    tables = pipeline.tables(pipeline.store.latest(), collection)
+    reads_source = any(scope.selects(name) for name, table in tables.items() if table.is_base)
+    if reads_source or pipeline.is_new_source:
+        pipeline.require_fit([collection], splits)
+    pipeline = replace(pipeline, store=migrate(pipeline.store))
+    with leased(pipeline.store) as lease:
+        outcome = _Run(pipeline, collection, splits, scope, lease).execute()
+    if outcome.committed:
+        try:
+            collect_if_due(pipeline.store)
+        except TileAssetsError as error:
+            pipeline.reporter.note(f"Old snapshots were not collected. {error}")
+    return outcome
+
+
+class _Run:
+    def __init__(
+        self, pipeline: Pipeline, collection: str, splits: Sequence[str], scope: Scope, lease: Lease
+    ) -> None:
+        self.pipeline, self.collection, self.scope, self.lease = pipeline, collection, scope, lease
+        self.outcome = Outcome(pipeline.store.latest(), pipeline.settings)
+        self.start = self.outcome.snapshot
+        self.states = {split: self._state(split, scope) for split in splits}
+        self.columns: dict[str, dict[str, str]] = {}
+        """Of the features that have been run for the first time."""
+        self.remembered = False
+        self.finished: dict[str, dict[str, tuple[Part, bool]]] = {}
+
+    def _state(self, split: str, scope: Scope) -> SplitState:
+        return SplitState(
+            self.pipeline,
+            self.collection,
+            split,
+            scope,
+            adopt=partial(self._adopt, split),
+            has_notes=lambda shard: f"{self.collection}.{split}.{shard}" in self.lease.notes,
+        )
+
+    def execute(self) -> Outcome:
+        pipeline, outcome = self.pipeline, self.outcome
+        code = [feature.function for feature in pipeline.options.features]
+        pipeline.engine.prepare(list(pipeline.source.folders.values()), [pipeline.store.disk.root], code)
+        while True:
+            parent = outcome.snapshot = pipeline.store.latest()
+            pipeline.require_features(parent, [self.collection])
+            self.start = pipeline.starting_point(parent)
+            plans = self._work()
+            if outcome.failures or self._commit(parent, plans):
+                break
+            for state in self.states.values():  # Another build committed first.
+                state.listing.refresh()
+        self._finish()
+        if held := [f"{split}/{name}" for split, plan in plans.items() for name in plan.held]:
+            raise TileAssetsError(
+                f"The base tables of {self.collection} need rebuilding, but that would lose the "
+                f"rows of {name_some(held)}, which the source has lost, or is still copying, or "
+                "has only as a bad file. Restore or remove them, or pass --on-bad-file skip."
+            )
+        return outcome
+
+    def _work(self) -> dict[str, SplitPlan]:
+        """Each round learns what the next must know: bad files, features' columns, summaries."""
+        while not self.outcome.failures:
+            plans = self._plan()
+            tasks = [task for plan in plans.values() if not plan.held for task in plan.tasks]
+            unknown = {n for n, t in self.outcome.tables.items() if t.is_feature and not t.values}
+            if trials := [task for task in tasks if unknown.intersection(task.make)]:
+                tasks = [min(trials, key=lambda task: task.size)]
+            elif self._widen():
+                continue
+            if not tasks:
+                return plans
+            self.pipeline.reporter.progress(self.collection, 0, len(tasks))
+            work = partial(make_shard, self.lease.writer)
+            results = self.pipeline.engine.map(work, tasks, lambda task: task.memory)
+            for done, (task, result) in enumerate(results, 1):
+                self._take(task, result)
+                self.pipeline.reporter.progress(self.collection, done, len(tasks))
+        return {}
+
+    def _plan(self) -> dict[str, SplitPlan]:
+        outcome, scope = self.outcome, self.scope
+        forced = [f.name for f in self.pipeline.options.features if scope.force and scope.selects(f.name)]
+        tables = self.pipeline.tables(self.start, self.collection, dict.fromkeys(forced, {}) | self.columns)
+        outcome.tables = with_inputs(tables, () if outcome.stopped else filter(scope.selects, tables))
+        plans = {split: state.plan(self.start, outcome.tables) for split, state in self.states.items()}
+        skips = self.pipeline.settings.on_bad_file == "skip"
+        if skips and any(plan.all_bad for plan in plans.values()):
+            skips = self.pipeline.has_good_file()
+        outcome.bad, is_news = {}, False
+        for split, plan in plans.items():
+            outcome.reasons.setdefault(split, plan.reasons)
+            if not skips:
+                outcome.bad |= {f"{split}/{name}": file for name, file in plan.bad.items()}
+                is_news |= bool(plan.bad.keys() - self.states[split].listing.known_bad)
+                if plan.all_bad:  # Most likely the wrong folder, so the split stays as it is.
+                    plans[split] = SplitPlan(self.start.manifest(self.collection, split), all_bad=True)
+        # Automation stops at a bad file once. After that it only warns, so other files flow on.
+        if outcome.bad and (is_news or scope.settled_by is None) and not outcome.stopped:
+            outcome.stopped = True
+            return self._plan()
+        return plans
+
+    def _widen(self) -> bool:
+        """Readers open a table across its splits, so a schema changes in all of them at once."""
+        before = len(self.states)
+        for split in set(self.start.splits(self.collection)) - self.states.keys():
+            stored = self.start.manifest(self.collection, split).tables
+            tables = self.outcome.tables
+            if changed := {n for n in stored if n in tables and stored[n].schema != tables[n].schema_id}:
+                self.states[split] = self._state(split, Scope(frozenset(changed), settled_by=self.scope.settled_by))
+        return len(self.states) > before
+
+    def _take(self, task: ShardTask, result: ShardResult) -> None:
+        state = self.states[task.split]
+        state.listing.known |= result.read
+        self.columns |= result.learned
+        for check, names in result.failures.items():
+            self.outcome.failures[check] += [f"{task.split}/{name}" for name in names]
+        parts = {name: self._kept(state, part) for name, part in result.parts.items()}
+        state.made |= {part.key: part for part in parts.values()}
+        self.outcome.rebuilt[task.split].update(list(parts))
+        if any(not facts.error for facts in result.read.values()):
+            self._remember()
+        if parts:
+            self.lease.note_finished(f"{self.collection}.{task.split}.{task.shard}", parts)
+
+    def _remember(self) -> None:
+        """Only once a file has proved good, so that a wrong source is never remembered."""
+        if not self.remembered:
+            self.pipeline.remember()
+            self.remembered = True
+
+    def _kept(self, state: SplitState, part: Part) -> Part:
+        """The snapshot's own files where it has the same bytes. Damaged ones are mended."""
+        old = {blob.hash: blob for blob in self.start.manifest(self.collection, state.split).blobs}
+
+        def kept(blob: Blob) -> Blob:
+            disk, twin = self.pipeline.store.disk, old.get(blob.hash, blob)
+            if twin != blob and fresh_hash(disk.path(twin.name)) != twin.hash:
+                disk.copy(disk.path(blob.name), twin.name)
+                state.cache.distrust()
+            return twin
+
+        return part._replace(data=kept(part.data), summary=part.summary and kept(part.summary))
+
+    def _adopt(self, split: str, shard: str, table: Table, key: str) -> Part | None:
+        place, state = f"{self.collection}.{split}.{shard}", self.states[split]
+        if place not in self.finished:
+            self.finished[place] = {part.key: (part, ended) for part, ended in self.lease.finished(place)}
+        part, ended = self.finished[place].get(key, (None, False))
+        # What a feature calls may have been edited since, above all if it made that build fail.
+        if not part or (table.is_feature and ended):
+            return None
+        data, summary = self.lease.adopt(part.data), part.summary and self.lease.adopt(part.summary)
+        if not data or bool(summary) != bool(part.summary):
+            del self.finished[place][key]
+            return None
+        state.made[key] = self._kept(state, part._replace(data=data, summary=summary))
+        return state.made[key]
+
+    def _commit(self, parent: Snapshot, plans: dict[str, SplitPlan]) -> bool:
+        sound = {s: p for s, p in plans.items() if p.shards and not p.all_bad and not p.held}
+        if not sound:
+            return True
+        self._remember()
+        snapshot = commit_collection(
+            self.pipeline, self.lease, parent, self.collection, self.outcome.tables,
+            {split: plan.manifest for split, plan in sound.items()}, self.outcome.reasons,
+        )
+        if snapshot:
+            self.outcome.snapshot, self.outcome.committed = snapshot, snapshot is not parent
+        return bool(snapshot)
+
+    def _finish(self) -> None:
+        snapshot, store = self.outcome.snapshot, self.pipeline.store
+        is_whole = not (self.outcome.stopped or self.outcome.failures)
+        snapshot = self.pipeline.starting_point(snapshot)
+        if is_whole:
+            blobs = snapshot.manifests.get(self.collection, {})
+            manifests = [snapshot.manifest(self.collection, split) for split in blobs]
+            kept = [*blobs.values(), *(blob for each in manifests for blob in each.blobs)]
+            self.lease.discard_all_but({blob.name for blob in kept})
+        checks = {split: state.cache.is_intact for split, state in self.states.items()}
+        update_plain_folders(store, self.collection, checks)
+        for split, state in self.states.items():
+            # Linking has changed the files' signatures.
+            for blob in snapshot.manifest(self.collection, split).blobs:
+                state.cache.is_intact(store.disk.path(blob.name), blob.hash)
+            state.cache.failures = {
+                check: ours
+                for check, names in self.outcome.failures.items()
+                if (ours := [name for name in names if name.startswith(f"{split}/")])
+            }
+            if state.listing.files:
+                state.listing.save()
+                state.cache.save()

@@ -1,0 +1,66 @@
+"""Single source files, by `<split>/<file_id>`: their validation and their state."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+
+from tile_assets._build.inspecting import split_statuses
+from tile_assets._build.listing import Scope
+from tile_assets._build.pipeline import Pipeline
+from tile_assets._build.reading_files import STREAMING_MEMORY, read_file
+from tile_assets._errors import TileAssetsError, name_some
+from tile_assets._kinds import kind_of
+from tile_assets._kinds.kind import Kind
+from tile_assets._query.opening import file_facts
+from tile_assets._schema.collections import SPLITS
+from tile_assets._schema.graph import FileFacts
+from tile_assets._sources.discovery import SourceFile
+from tile_assets._store.sharding import SHARD_FILES
+
+Facts = dict[str, FileFacts]
+
+
+def source_files(pipeline: Pipeline, collection: str) -> dict[str, SourceFile]:
+    return {
+        f"{split}/{file_id}": file
+        for split in SPLITS
+        for file_id, file in pipeline.source.files(collection, split).items()
+    }
+
+
+def files_named(pipeline: Pipeline, collection: str, keys: Iterable[str]) -> dict[str, SourceFile]:
+    pipeline.source.require_files()
+    files = source_files(pipeline, collection)
+    if missing := [key for key in keys if key not in files]:
+        raise TileAssetsError(
+            f"{pipeline.source.root} has no {collection} file for {name_some(missing)}. "
+            "Restore it, or run `tile-assets sync` to bring the partitions in step."
+        )
+    return {key: files[key] for key in keys}
+
+
+def validate(pipeline: Pipeline, collection: str, files: dict[str, SourceFile]) -> Facts:
+    """Read files as a build would, and write nothing."""
+    kind, entries = kind_of(collection), list(files.items())
+    step, memory = (1, STREAMING_MEMORY) if kind.streams else (SHARD_FILES, 0)
+    batches = [dict(entries[at : at + step]) for at in range(0, len(entries), step)]
+    pipeline.engine.prepare(list(pipeline.source.folders.values()), [])
+    results = pipeline.engine.map(partial(_validate, kind), batches, lambda _: memory)
+    return {key: facts for _, found in results for key, facts in found.items()}
+
+
+def _validate(kind: Kind, files: dict[str, SourceFile]) -> Facts:
+    return {key: read_file(file, kind, key.partition("/")[0])[0] for key, file in files.items()}
+
+
+def file_states(pipeline: Pipeline, collection: str, scope: Scope) -> tuple[Facts, Facts]:
+    """Those whose rows are current, and the bad ones. The rest have yet to be converted."""
+    current, bad, latest = Facts(), Facts(), pipeline.store.latest()
+    for each in split_statuses(pipeline, latest, [collection], scope=scope):
+        split, known = each.state.split, each.state.listing.known
+        bad |= {f"{split}/{name}": file for name, file in each.plan.bad.items()}
+        with suppress(TileAssetsError):
+            for name, file in file_facts(pipeline.starting_point(latest), collection, split).items():
+                if name in known and known[name].identity == file.identity and not file.error:
+                    current[f"{split}/{name}"] = file
+    return current, bad

@@ -1,0 +1,126 @@
+"""Builds, plans and the state of an output, in words."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from tile_assets._build.inspecting import SplitStatus
+from tile_assets._build.pipeline import Pipeline
+from tile_assets._build.planner import NOT_BUILT, Reasons, describe
+from tile_assets._build.run import Outcome
+from tile_assets._errors import name_some, plural
+from tile_assets._query.opening import warnings_of
+from tile_assets._schema.collections import SPLITS, in_order
+from tile_assets._sizes import format_size
+from tile_assets._tables.file import NO_SKIPPED_FILES
+
+
+def text_table(headers: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> str:
+    """`align` has an l or an r for each column."""
+    sides = ["left" if side == "l" else "right" for side in align]
+    rows = list(rows)
+    return tabulate(rows, headers, colalign=sides, disable_numparse=True) if rows else ""
+
+
+def settings_lines(pipeline: Pipeline) -> Iterator[str]:
+    yield f"Source:   {pipeline.source.root}{' (synthetic data)' * bool(pipeline.source.synthetic_id)}"
+    yield f"Tables:   {pipeline.store.root}"
+    yield f"Settings: {pipeline.settings}"
+
+
+def summary_lines(outcomes: Sequence[tuple[str, Outcome]]) -> Iterator[str]:
+    """The first collection table by table, and any others in a line each, to keep it short."""
+    lines: dict[str, list[int]] = {}
+    names = in_order(*(collection for collection, _ in outcomes))
+    for collection, outcome in sorted(outcomes, key=lambda each: names.index(each[0])):
+        for split, reasons in outcome.reasons.items():
+            if (why := reasons.get("file", {})).keys() - {NOT_BUILT}:
+                yield f"{collection} {split}: {describe(why)}"
+            stored = outcome.snapshot.manifest(collection, split).tables
+            for name in (name for name in outcome.tables if name in stored):
+                table, label = stored[name], name if collection == names[0] else "*"
+                figures = table.rows, table.size, outcome.rebuilt[split][name], len(table.parts)
+                totals = lines.setdefault(f"{collection}/{label}", [0] * len(figures))
+                totals[:] = map(sum, zip(totals, figures, strict=True))
+    rows = [
+        (name, f"{rows:,}", format_size(size), f"{min(rebuilt, shards)} of {shards}")
+        for name, (rows, size, rebuilt, shards) in lines.items()
+    ]
+    yield text_table(("Table", "Rows", "Size", "Shards rebuilt"), rows, "lrrr") + "\n"
+    for collection, outcome in dict(outcomes).items():
+        for check, findings in warnings_of(outcome.snapshot, collection).items():
+            if check is NO_SKIPPED_FILES:
+                yield from (f"Skipped {collection} {key}.npz: {why}." for key, why in findings.items())
+            elif findings:
+                files = plural(len(findings), "file")
+                yield f"Note: {collection} has {files} {check.wording}: {name_some(findings, 1)}."
+
+
+def stale_lines(found: Sequence[SplitStatus], is_all_else_well: bool = True) -> Iterator[str]:
+    for each in found:
+        plan, place = each.plan, f"{each.state.collection} {each.state.split}"
+        if not plan.manifest.tables and plan.is_stale:
+            yield f"{place}: {NOT_BUILT}"
+        elif plan.is_stale:
+            yield f"{place} is stale:"
+            merged: dict[str, tuple[set[str], Reasons]] = {}
+            for name, reasons in plan.reasons.items():
+                label = "base tables" if each.tables[name].is_base else name
+                shards, why = merged.setdefault(label, (set(), {}))
+                shards |= plan.stale[name]
+                why |= {key: [*dict.fromkeys(why.get(key, []) + files)] for key, files in reasons.items()}
+            for label, (shards, why) in merged.items():
+                total = 1 if label in each.tables and each.tables[label].whole_split else plan.shards
+                if why:
+                    yield f"  {label}, {len(shards)} of {plural(total, 'shard')}: {describe(why)}"
+        for name, file in plan.bad.items():
+            yield f"Bad file in {each.state.collection}: {each.state.split}/{name}.npz: {file.error}."
+    if found and is_all_else_well and not any(each.plan.is_stale for each in found):
+        yield f"Nothing {'else ' * any(each.plan.bad for each in found)}is stale."
+
+
+def status_lines(
+    pipeline: Pipeline, status: Mapping[str, Any], found: Sequence[SplitStatus]
+) -> Iterator[str]:
+    def cell(entry: Mapping[str, Any] | None) -> str:
+        if not (entry and entry["shards"]):
+            return "-"
+        return f"{entry['rows']:,}" + (" (behind)" if entry["behind"] else " (stale)" * bool(entry["stale"]))
+
+    yield from settings_lines(pipeline)
+    yield f"Snapshot: {status['snapshot'] or 'none'}\n"
+    rows = [
+        (f"{name}/{table}", *(cell(splits.get(split)) for split in SPLITS), format_size(size))
+        for name, collection in status["collections"].items()
+        for table, splits in collection["tables"].items()
+        if (size := sum(entry["bytes"] for entry in splits.values()))
+    ]
+    table = text_table(("Rows in", *SPLITS, "Size"), rows, "lrrrr")
+    yield f"{table}\n" if rows else "Nothing is built. Run `tile-assets build`."
+    if status["synthetic"] and pipeline.source.folders and not pipeline.source.synthetic_id:
+        yield "The tables hold synthetic data. The next build replaces them all."
+    for name, collection in status["collections"].items():
+        if lacking := pipeline.lacking_features(pipeline.store.latest(), name):
+            yield f"{name} has the features {name_some(lacking)}, so a build needs their project."
+        for split in collection["missing_from_source"]:
+            yield f"{name} {split} is built, but the source has no files for it."
+        for check, ids in collection["failed_checks"].items():
+            yield f"{name} fails {check}: {name_some(ids, 2)}"
+    behind = [
+        f"The {kind} {each['path']}, from snapshot {each['snapshot'] or 'unknown'}, is behind "
+        f"{name_some(each['behind'], 3)}. Run `tile-assets {command}`."
+        for kind, command in (("model", "train"), ("export", "export"))
+        for each in status[f"{kind}s"]
+        if each["behind"]
+    ]
+    yield from behind
+    damaged = status.get("damaged")
+    yield from stale_lines([each for each in found if each.in_source], not behind and not damaged)
+    if damaged is not None:
+        yield from (f"Damaged: {label}" for label in damaged)
+        yield (
+            "`tile-assets build` writes anew those of the latest snapshot."
+            if damaged
+            else "Every file matches its hash."
+        )

@@ -1,0 +1,92 @@
+"""The Dagster instance that commands and the UI share."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import dagster as dg
+
+from tile_assets._errors import TileAssetsError
+from tile_assets._files import absolute, digest, locked, replacing
+from tile_assets._machine import available_cores, has_died
+from tile_assets._store.store import Store
+
+PROCESS_TAG = "tile_assets/process"
+
+_SETTINGS = """\
+# Written once by tile-assets. Edit it freely.
+telemetry:
+  enabled: false
+nux:
+  enabled: false
+concurrency:
+  runs:
+    max_concurrent_runs: {runs}
+run_monitoring:
+  enabled: true
+retention:
+  sensor:
+    purge_after_days:
+      skipped: 1
+"""
+# Dagster would otherwise redirect a command's output into files, and the progress bar with it.
+_KEEP_THE_TERMINAL = {
+    "compute_logs": {
+        "module": "dagster._core.storage.noop_compute_log_manager",
+        "class": "NoOpComputeLogManager",
+    }
+}
+_ACTIVE = [dg.DagsterRunStatus[name] for name in ("QUEUED", "STARTING", "STARTED", "CANCELING")]
+
+
+def instance_home(store: Store) -> Path:
+    """DAGSTER_HOME, or else a folder under the output. Its settings are made if it has none."""
+    given = os.environ.get("DAGSTER_HOME")
+    home = absolute(given) if given else store.disk.path("dagster")
+    home.mkdir(parents=True, exist_ok=True)
+    if not given and not (settings := home / "dagster.yaml").exists():
+        # Each run keeps every core busy. A few at once let small ones overtake a large one.
+        with replacing(settings) as draft:
+            draft.write_text(_SETTINGS.format(runs=min(max(2, available_cores() // 2), 6)))
+    return _alias(home) if re.search(r"\?|%[0-9a-fA-F]{2}", str(home)) else home
+
+
+def _alias(home: Path) -> Path:
+    """Dagster pastes this path into database URLs, where `?` and `%20` mean something else."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tile-assets"
+    cache.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        (cache / digest(str(home))).symlink_to(home)
+    return cache / digest(str(home))
+
+
+def open_instance(store: Store) -> dg.DagsterInstance:
+    os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
+    if not (os.environ.get("DAGSTER_HOME") or store.is_writable):
+        return dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}})
+    # Two processes that create one SQLite database at once can each fail.
+    with locked((home := instance_home(store)) / ".opening"):
+        try:
+            return dg.DagsterInstance.local_temp(str(home), _KEEP_THE_TERMINAL)
+        except OSError:
+            raise
+        except Exception as error:  # Each storage has errors of its own.
+            cause = getattr(error, "orig", error)
+            raise TileAssetsError(
+                f"The Dagster instance in {home} cannot be opened: {cause}. "
+                "Check its dagster.yaml, its database and the room on its disk. "
+                "Deleting the folder loses the run history, and no table."
+            ) from error
+
+
+def active_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
+    """The runs at work. One whose command was killed is failed here, or it would clog the queue."""
+    runs = []
+    for run in instance.get_runs(dg.RunsFilter(statuses=_ACTIVE)):
+        # A re-execution inherits the tag, but not the process.
+        if run.parent_run_id is None and has_died(run.tags.get(PROCESS_TAG, "")):
+            instance.report_run_failed(run, "The command that was executing this run was killed.")
+        else:
+            runs.append(run)
+    return runs

@@ -1,1 +1,0 @@
-"""Pictures and pages: graphs, charts and the dataset report."""

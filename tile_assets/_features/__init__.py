@@ -1,1 +1,0 @@
-"""Arrays and frames in, frames out: no paths and no I/O."""

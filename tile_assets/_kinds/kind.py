@@ -1,0 +1,113 @@
+"""All that the rest of the package may ask of a kind of collection."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tile_assets._schema.columns import Column
+from tile_assets._schema.graph import Graph, Ints
+from tile_assets._schema.names import NODE_FEATURES
+from tile_assets._sources.npz import NpzFile
+
+Arrays = dict[str, NDArray[Any]]
+Sink = Callable[[Iterator[pl.DataFrame]], None]
+
+
+class NpzArray(NamedTuple):
+    dtype: Literal["float32", "int64"]
+    shape: tuple[int | None, ...]
+    """None for each dimension that varies."""
+    description: str
+    names: tuple[str, ...] | None = None
+    """The name of each position along the last dimension."""
+
+
+@dataclass(frozen=True)
+class Kind(ABC):
+    name: ClassVar[str]
+    arrays: ClassVar[Mapping[str, NpzArray]]
+    config_array: ClassVar[str]
+    """The array that has the configs, by which a file of this kind is known."""
+    streams: ClassVar[bool]
+    """Whether one file's configs may not fit in memory. Such a file is a shard of its own."""
+
+    file_columns: ClassVar[Sequence[Column]] = ()
+    node_columns: ClassVar[Sequence[Column]] = ()
+    config_columns: ClassVar[Sequence[Column]]
+    feature_columns: ClassVar[Sequence[Column]]
+    """The built-in columns of `training` that differ between the configs of one graph."""
+    label_divisor: ClassVar[str]
+
+    scores: ClassVar[Sequence[str]]
+    """A graph is judged by the first."""
+    configs_submitted: ClassVar[int | None]
+    """How many of a graph's configs a ranking needs to name. None means all."""
+    ranker_truncation: ClassVar[int]
+    merit: ClassVar[pl.Expr]
+    """What the baseline learns to rank by: from 0 to 1, over the labels of one graph."""
+
+    @property
+    def measurements(self) -> list[str]:
+        """The columns of `config`, and the arrays, that labels are made from."""
+        return [column.name for column in self.config_columns if column.measured]
+
+    @abstractmethod
+    def program_of(self, file_id: str) -> str:
+        """The model that a file is from."""
+
+    @abstractmethod
+    def read(self, archive: NpzFile, structure: Graph) -> Graph:
+        """Add this kind's arrays, validated. Absent runtimes become placeholders."""
+
+    @abstractmethod
+    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> Ints:
+        """The file's `config_groups`. A kind that streams hands its `config` rows to `sink`."""
+
+    def file_values(self, graph: Graph) -> dict[str, Any]:
+        return {}
+
+    def node_values(self, graphs: Sequence[Graph]) -> dict[str, pl.Series]:
+        return {}
+
+    def config_values(self, graphs: Sequence[Graph]) -> dict[str, Any]:
+        """The `config_columns` of the graphs' configs, unless they were streamed."""
+        return {}
+
+    @abstractmethod
+    def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
+        """For one file's `config` rows, numbers from 0 up that only identical configs share."""
+
+    @abstractmethod
+    def divisors(self, config: pl.DataFrame) -> Ints:
+        """What runtimes are divided by, for the rows of whole files."""
+
+    def labels(self, config: pl.DataFrame) -> pl.Series:
+        # In NumPy, since Polars may multiply by a reciprocal, which rounds differently.
+        runtime, ratios = config["config_runtime"].to_numpy(), np.full(len(config), np.nan)
+        np.divide(runtime, self.divisors(config), out=ratios, where=runtime > 0)
+        return pl.Series("label", ratios, nan_to_null=True)
+
+    @abstractmethod
+    def features(
+        self, node: Callable[[Sequence[str]], pl.DataFrame]
+    ) -> Callable[[pl.DataFrame], pl.DataFrame]:
+        """A function from a shard's `config` rows to their `feature_columns`."""
+
+    @abstractmethod
+    def arrays_of(self, file: pl.DataFrame, node: pl.DataFrame, config: pl.DataFrame) -> Arrays:
+        """This kind's own arrays again, from one file's rows."""
+
+
+SHARED_ARRAYS = {
+    "node_feat": NpzArray(
+        "float32", (None, len(NODE_FEATURES)), "Each node's features.", NODE_FEATURES
+    ),
+    "node_opcode": NpzArray("int64", (None,), "Each node's operation."),
+    "edge_index": NpzArray("int64", (None, 2), "Each row is a consumer and its operand."),
+    "config_runtime": NpzArray("int64", (None,), "Each config's runtime in nanoseconds."),
+}

@@ -1,0 +1,166 @@
+"""Layout collections: whole programs, whose configs choose layouts for some of their nodes."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tile_assets._kinds.kind import SHARED_ARRAYS, Arrays, Kind, NpzArray, Sink
+from tile_assets._kinds.layout_summary import NODE_COLUMNS, SUMMARY, summarise_layouts
+from tile_assets._schema.columns import BOOLEAN, INT32, RUNTIME, Column, from_npz
+from tile_assets._schema.graph import Graph, Ints
+from tile_assets._schema.names import LAYOUT_SLOTS
+from tile_assets._sources.layout_stream import stream_layouts
+from tile_assets._sources.npz import ARRAY_LIMIT, BadFileError, NpzFile
+from tile_assets._sources.validation import as_integers, read_runtimes, read_vector, require_nodes
+
+_BOUNDARIES = "The boundaries of the major computations."
+_IDS = from_npz("node_config_ids")
+
+
+class Layout(Kind):
+    name = "layout"
+    arrays = SHARED_ARRAYS | {
+        "node_config_feat": NpzArray(
+            "float32", (None, None, len(LAYOUT_SLOTS)), "Each config's layouts.", LAYOUT_SLOTS
+        ),
+        "node_config_ids": NpzArray("int64", (None,), "The configurable nodes."),
+        "node_splits": NpzArray("int64", (1, None), _BOUNDARIES),
+    }
+    config_array = "node_config_feat"
+    streams = True
+
+    file_columns = (Column("node_splits", pl.List(INT32), _BOUNDARIES, from_npz("node_splits")),)
+    node_columns = (
+        Column("is_configurable", BOOLEAN, "True for the nodes in `node_config_ids`.", _IDS),
+        Column("layout_index", INT32, "The node's row in a config's `layouts`, else null.", _IDS),
+    )
+    config_columns = (
+        RUNTIME,
+        Column(
+            "layouts",
+            pl.Binary(),
+            "The config's slice of `node_config_feat`: 18 int8 values for each configurable "
+            "node, in `layout_index` order.",
+            from_npz("node_config_feat"),
+        ),
+    )
+    feature_columns = SUMMARY
+    label_divisor = "the file's smallest"
+
+    # What counts is the whole order.
+    scores = ("kendall_tau", "top_1_slowdown")
+    configs_submitted = None
+    ranker_truncation = 500
+    merit = 1 - (pl.col("label").rank() - 1) / pl.len()
+
+    def program_of(self, file_id: str) -> str:
+        return file_id
+
+    def read(self, archive: NpzFile, structure: Graph) -> Graph:
+        nodes = len(structure.node_opcode)
+        return replace(
+            structure,
+            config_runtime=_runtimes(archive),
+            node_config_ids=_configurable_ids(archive, nodes),
+            node_splits=_splits(archive, nodes),
+        )
+
+    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> Ints:
+        digests = bytearray()
+
+        def batches() -> Iterator[pl.DataFrame]:
+            end = 0
+            for batch in stream_layouts(archive, graph):
+                layouts, first, end = [row.tobytes() for row in batch], end, end + len(batch)
+                digests.extend(_digests(layouts))
+                yield pl.DataFrame(
+                    {
+                        "file_id": pl.repeat(file_id, len(batch), eager=True),
+                        "config_id": np.arange(first, end, dtype=np.int32),
+                        "config_runtime": graph.config_runtime[first:end],
+                        "layouts": pl.Series(layouts, dtype=pl.Binary),
+                    }
+                )
+
+        sink(batches())
+        return _groups(bytes(digests))
+
+    def file_values(self, graph: Graph) -> dict[str, Any]:
+        return {"node_splits": graph.node_splits.tolist()}
+
+    def node_values(self, graphs: Sequence[Graph]) -> dict[str, pl.Series]:
+        indices = [np.full(len(graph.node_opcode), -1, np.int32) for graph in graphs]
+        for graph, index in zip(graphs, indices, strict=True):
+            index[graph.node_config_ids] = np.arange(len(graph.node_config_ids))
+        column = pl.Series(np.concatenate(indices))
+        return {"is_configurable": column >= 0, "layout_index": column.replace(-1, None)}
+
+    def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
+        return _groups(b"".join(_digests(rows["layouts"]) for rows in batches))
+
+    def divisors(self, config: pl.DataFrame) -> Ints:
+        return config.select(pl.col("config_runtime").min().over("file_id")).to_series().to_numpy()
+
+    def features(
+        self, node: Callable[[Sequence[str]], pl.DataFrame]
+    ) -> Callable[[pl.DataFrame], pl.DataFrame]:
+        nodes = _configurable(node((*NODE_COLUMNS, "is_configurable", "layout_index")))
+        return lambda config: summarise_layouts(nodes, _layout_array(config, len(nodes)))
+
+    def arrays_of(self, file: pl.DataFrame, node: pl.DataFrame, config: pl.DataFrame) -> Arrays:
+        ids = _configurable(node)["node_id"].to_numpy().astype(np.int64)
+        return {
+            "node_config_feat": _layout_array(config, len(ids)).astype(np.float32),
+            "node_config_ids": ids,
+            "node_splits": np.array([file["node_splits"].item().to_list()], np.int64),
+        }
+
+
+def _runtimes(archive: NpzFile) -> Ints:
+    if "config_runtime" in archive:
+        return read_runtimes(archive, None)
+    configs, *_ = *archive.open("node_config_feat").shape, 0
+    if configs * np.int64().itemsize > ARRAY_LIMIT:
+        raise BadFileError(f"node_config_feat declares {configs:,} configs, which is too many")
+    return np.zeros(configs, np.int64)
+
+
+def _configurable_ids(archive: NpzFile, nodes: int) -> Ints:
+    ids = read_vector(archive, "node_config_ids", None)
+    require_nodes("node_config_ids", ids, nodes)
+    if len(ids) and (counts := np.bincount(ids)).max() > 1:
+        raise BadFileError(f"node_config_ids lists node {counts.argmax()} more than once")
+    return ids
+
+
+def _splits(archive: NpzFile, nodes: int) -> Ints:
+    member = archive.open("node_splits")
+    if not member.shape or member.shape[:-1] not in ((), (1,)):
+        raise BadFileError(f"node_splits has shape {member.shape}, but needs a single row")
+    splits = as_integers("node_splits", member.read().reshape(-1))
+    require_nodes("node_splits", splits, nodes, ends=True)
+    return splits
+
+
+def _digests(layouts: Iterable[bytes]) -> bytes:
+    """Sixteen bytes for each config, so that identical ones are found without keeping any."""
+    return b"".join(hashlib.sha256(config).digest()[:16] for config in layouts)
+
+
+def _groups(digests: bytes) -> Ints:
+    return np.unique(np.frombuffer(digests, "V16"), return_inverse=True)[1]
+
+
+def _configurable(node: pl.DataFrame) -> pl.DataFrame:
+    """One file's configurable nodes, in the order that its layouts list them."""
+    return node.filter("is_configurable").sort("layout_index")
+
+
+def _layout_array(config: pl.DataFrame, nodes: int) -> NDArray[np.int8]:
+    flat = np.frombuffer(b"".join(config["layouts"].to_list()), np.int8)
+    return flat.reshape(len(config), nodes, len(LAYOUT_SLOTS))

@@ -1,0 +1,129 @@
+"""Tile collections: small fused kernels, whose configs are tile sizes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tile_assets._kinds.kind import SHARED_ARRAYS, Arrays, Kind, NpzArray, Sink
+from tile_assets._schema.columns import (
+    INT64,
+    RUNTIME,
+    Column,
+    as_columns,
+    copied,
+    feature_matrix,
+    from_npz,
+    matrix_columns,
+)
+from tile_assets._schema.graph import Graph, Ints
+from tile_assets._schema.names import CONFIG_FEATURES
+from tile_assets._sources.npz import BadFileError, NpzFile
+from tile_assets._sources.validation import (
+    read_matrix,
+    read_runtimes,
+    read_vector,
+    require_positive,
+)
+
+_NORMALIZERS = "config_runtime_normalizers"
+_SIZES = matrix_columns(CONFIG_FEATURES, "config_feat")
+_MULTIPLIERS = np.random.PCG64(0).random_raw(len(CONFIG_FEATURES)) | np.uint64(1)
+
+
+class Tile(Kind):
+    name = "tile"
+    arrays = SHARED_ARRAYS | {
+        "config_feat": NpzArray(
+            "float32", (None, len(CONFIG_FEATURES)), "Each config's tile sizes.", CONFIG_FEATURES
+        ),
+        _NORMALIZERS: NpzArray("int64", (None,), "The default config's runtime."),
+    }
+    config_array = "config_feat"
+    streams = False
+
+    config_columns = (
+        *_SIZES,
+        RUNTIME,
+        Column(
+            _NORMALIZERS,
+            INT64,
+            "The default config's runtime on the same machine.",
+            from_npz(_NORMALIZERS),
+            measured=True,
+        ),
+    )
+    feature_columns = tuple(copied("config", *_SIZES))
+    label_divisor = "its normalizer"
+
+    # What counts is finding the fastest few.
+    scores = ("top_1_slowdown", "top_5_slowdown", "top_10_slowdown", "kaggle_score")
+    configs_submitted = 5
+    ranker_truncation = 30
+    merit = pl.col("label").min() / pl.col("label")
+
+    def program_of(self, file_id: str) -> str:
+        return file_id.rpartition("_")[0] or file_id
+
+    def read(self, archive: NpzFile, structure: Graph) -> Graph:
+        sizes = read_matrix(archive, "config_feat", len(CONFIG_FEATURES))
+        configs = ("config_feat", len(sizes))
+        runtime, normalizers = np.zeros(len(sizes), np.int64), np.ones(len(sizes), np.int64)
+        if "config_runtime" in archive:
+            runtime = read_runtimes(archive, configs)
+        if _NORMALIZERS in archive:
+            normalizers = read_vector(archive, _NORMALIZERS, configs)
+        elif runtime.any():
+            raise BadFileError(f"it has real runtimes, and no {_NORMALIZERS} to divide them by")
+        if len(runtime):
+            require_positive(_NORMALIZERS, normalizers, real=bool(runtime[0]))
+        return replace(
+            structure,
+            config_feat=sizes,
+            config_runtime=runtime,
+            config_runtime_normalizers=normalizers,
+        )
+
+    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> Ints:
+        return _groups(graph.config_feat)
+
+    def config_values(self, graphs: Sequence[Graph]) -> dict[str, Any]:
+        return {
+            **as_columns(CONFIG_FEATURES, [graph.config_feat for graph in graphs]),
+            "config_runtime": np.concatenate([graph.config_runtime for graph in graphs]),
+            _NORMALIZERS: np.concatenate([graph.config_runtime_normalizers for graph in graphs]),
+        }
+
+    def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
+        return _groups(feature_matrix(pl.concat(batches), CONFIG_FEATURES))
+
+    def divisors(self, config: pl.DataFrame) -> Ints:
+        return config[_NORMALIZERS].to_numpy()
+
+    def features(
+        self, node: Callable[[Sequence[str]], pl.DataFrame]
+    ) -> Callable[[pl.DataFrame], pl.DataFrame]:
+        return lambda config: config[list(CONFIG_FEATURES)]
+
+    def arrays_of(self, file: pl.DataFrame, node: pl.DataFrame, config: pl.DataFrame) -> Arrays:
+        return {
+            "config_feat": feature_matrix(config, CONFIG_FEATURES),
+            _NORMALIZERS: config[_NORMALIZERS].to_numpy(writable=True),
+        }
+
+
+def _groups(sizes: NDArray[np.float32]) -> Ints:
+    bits = (sizes + np.float32(0)).view(np.uint32)  # Adding zero makes -0.0 equal to 0.0.
+    hashes = np.einsum("ij,j->i", bits, _MULTIPLIERS)
+    order = np.argsort(hashes)
+    repeats = np.flatnonzero(np.diff(hashes[order]) == 0)
+    if not np.array_equal(bits[order[repeats]], bits[order[repeats + 1]]):
+        return np.unique(bits, axis=0, return_inverse=True)[1].reshape(-1)  # The hashes collided.
+    is_new = np.ones(len(bits), np.int64)
+    is_new[repeats + 1] = 0
+    groups = np.empty_like(is_new)
+    groups[order] = np.cumsum(is_new) - 1
+    return groups

@@ -1,0 +1,34 @@
+"""This machine's cores, spare disk and processes."""
+
+import os
+import socket
+import tempfile
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def spill_folder() -> str:
+    # /tmp is often held in memory, which is what we are short of.
+    if "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
+        return "/var/tmp"
+    return os.environ.get("TMPDIR") or tempfile.gettempdir()
+
+
+def this_process() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def has_died(process: str) -> bool:
+    """False for a process of another machine, since there is no telling."""
+    host, _, pid = process.rpartition(":")
+    if host != socket.gethostname():
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return False

@@ -1,0 +1,56 @@
+"""Copying numbers between NumPy types, refusing any change but to a float's precision."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tile_assets._errors import TileAssetsError
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+FLOAT32 = np.dtype("float32")
+
+
+def assign(values: Array, target: Array, what: str) -> None:
+    if _is_safe(values.dtype, target.dtype) or not values.size:
+        target[...] = values
+        return
+    if target.dtype.kind == "f":
+        try:
+            with np.errstate(over="raise", under="ignore", invalid="ignore"):
+                target[...] = values
+        except FloatingPointError:
+            finite = values[np.isfinite(values)]
+            worst = max(finite.min().item(), finite.max().item(), key=abs)
+            raise _overflow(what, worst, target.dtype) from None
+        return
+    if values.dtype.kind == "f" and (broken := values != np.trunc(values)).any():
+        raise TileAssetsError(
+            f"{what} holds {values[broken][0]}, which {target.dtype} cannot hold. "
+            "Ask for a float dtype."
+        )
+    low, high = limits(target.dtype)
+    # As Python numbers, which compare exactly.
+    for extreme in (values.min().item(), values.max().item()):
+        if not low <= extreme <= high:
+            raise _overflow(what, extreme, target.dtype)
+    target[...] = values
+
+
+def limits(dtype: DType) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+@cache
+def _is_safe(source: DType, target: DType) -> bool:
+    return np.can_cast(source, target) or (source.kind in "iu" and target == FLOAT32)
+
+
+def _overflow(what: str, value: float, dtype: DType) -> TileAssetsError:
+    return TileAssetsError(
+        f"{what} holds {value}, which would overflow {dtype}. Ask for a wider dtype, or leave "
+        "the column out."
+    )

@@ -1,0 +1,63 @@
+"""`scan`: any table as a lazy frame."""
+
+from __future__ import annotations  # So that `help` shows them as they are written.
+
+from collections.abc import Iterator
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from tile_assets._arguments import one_of
+from tile_assets._errors import TileAssetsError
+from tile_assets._files import Location
+from tile_assets._parquet import scan_parquet
+from tile_assets._query.examples import scan_examples
+from tile_assets._query.opening import open_snapshot, stored_tables
+from tile_assets._schema.collections import splits_named
+from tile_assets._store.cache import Cache
+from tile_assets._store.snapshot import Snapshot
+
+
+def scan(
+    table: str,
+    split: str | None = None,
+    collection: str = "tile_xla",
+    out: Location | None = None,
+    *,
+    snapshot: int | str | None = None,
+) -> pl.LazyFrame:
+    """A table or a feature as a lazy frame, which stays on the snapshot that it opened.
+
+    `examples` is `training` over every config, joined as it is read. With no `split`, the frame
+    has every built split, and a `split` column. `snapshot` is a number or a tag.
+    """
+    opened = open_snapshot(out, snapshot)
+    one_of("table", table, [*stored_tables(opened, collection), "examples"])
+    if split is not None:
+        return scan_table(opened, collection, table, *splits_named(split))
+    stored = "config" if table == "examples" else table
+    if not (splits := opened.splits(collection, stored)):
+        raise opened.not_built(collection, stored, None)
+    frames = [
+        scan_table(opened, collection, table, s).with_columns(split=pl.lit(s)) for s in splits
+    ]
+    return pl.concat(frames, parallel=False)
+
+
+def scan_table(snapshot: Snapshot, collection: str, table: str, split: str) -> pl.LazyFrame:
+    if table == "examples":
+        return scan_examples(snapshot, collection, split)
+    files = list(snapshot.files(collection, table, split).values())
+    cache = Cache(snapshot.disk, collection, split)
+
+    def guard(*_: object) -> Iterator[pl.DataFrame]:
+        """It has no rows. It runs first, whenever the frame is collected."""
+        for file, path in zip(files, paths, strict=True):
+            if not cache.is_intact(path, file.hash) and file.verified() != path:
+                raise TileAssetsError(f"{snapshot.root} has been migrated. Call scan again.")
+        yield from ()
+
+    paths = [file.located() for file in files]
+    schema = scan_parquet(files[0].verified()).collect_schema()
+    rows = [register_io_source(guard, schema=schema), scan_parquet(*paths, schema=schema)]
+    return pl.concat(rows, parallel=False)

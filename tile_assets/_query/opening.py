@@ -1,0 +1,58 @@
+"""Opening an output, and seeing a snapshot's tables as they were declared."""
+
+import os
+
+from tile_assets._errors import TileAssetsError
+from tile_assets._files import Location, absolute
+from tile_assets._kinds import kind_of
+from tile_assets._query.format_1 import as_format_2
+from tile_assets._schema.graph import FileFacts
+from tile_assets._store.disk import Disk
+from tile_assets._store.snapshot import Snapshot
+from tile_assets._store.store import STATE, Store
+from tile_assets._tables import tables_of
+from tile_assets._tables.checks import Findings, WarningCheck
+from tile_assets._tables.table import Table
+from tile_assets._tables.user_features import from_record
+
+
+def open_store(out: Location | None) -> Store:
+    """It writes nothing, whatever the format."""
+    root = absolute(
+        os.environ.get("TILE_ASSETS_OUT") or "data/tables" if out in (None, "") else out
+    )
+    if root.exists() and not root.is_dir():
+        raise TileAssetsError(f"The output {root} is a file. Give --out a folder.")
+    store = Store(Disk(root / STATE))
+    store.defaults()  # Refuses a newer format.
+    return store if store.numbers() else as_format_2(store)
+
+
+def open_snapshot(out: Location | None, snapshot: int | str | None) -> Snapshot:
+    return open_store(out).snapshot(snapshot)
+
+
+def stored_features(snapshot: Snapshot, collection: str) -> list[Table]:
+    return [from_record(record) for record in snapshot.features.get(collection, ())]
+
+
+def stored_tables(snapshot: Snapshot, collection: str) -> dict[str, Table]:
+    """With the features that the snapshot has, which need no project to be read."""
+    return tables_of(kind_of(collection), stored_features(snapshot, collection))
+
+
+def file_facts(snapshot: Snapshot, collection: str, split: str) -> dict[str, FileFacts]:
+    if "file" not in snapshot.manifest(collection, split).tables:
+        return {}
+    summaries = snapshot.summaries(collection, "file", split)
+    return {name: FileFacts(*facts) for summary in summaries for name, facts in summary.items()}
+
+
+def warnings_of(snapshot: Snapshot, collection: str) -> dict[WarningCheck, Findings]:
+    files = {
+        (split, file_id): facts
+        for split in snapshot.splits(collection)
+        for file_id, facts in file_facts(snapshot, collection, split).items()
+    }
+    tables = tables_of(kind_of(collection)).values()
+    return {check: check.find(files) for table in tables for check in table.warnings}

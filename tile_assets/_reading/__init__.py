@@ -1,1 +1,0 @@
-"""The tables as frames, arrays and graphs."""

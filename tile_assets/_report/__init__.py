@@ -1,0 +1,1 @@
+"""Pictures of graphs, charts, and the page that profiles an output."""

@@ -1,0 +1,51 @@
+"""The profile of every built table, as one self-contained page."""
+
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from tile_assets._query.opening import file_facts, stored_tables, warnings_of
+from tile_assets._report.profile import profile
+from tile_assets._schema.collections import TILE_XLA
+from tile_assets._sizes import format_size
+from tile_assets._store.snapshot import Snapshot
+
+
+def report_page(snapshot: Snapshot) -> str:
+    if not snapshot.collections:
+        raise snapshot.not_built(TILE_XLA, "file", None)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= {"size": format_size, "number": "{:,}".format, "cell": cell_text}
+    template = environment.from_string(
+        (resources.files(__package__) / "page.html").read_text("utf-8")
+    )
+    return template.render(
+        snapshot=snapshot, collections=[_section(snapshot, name) for name in snapshot.collections]
+    )
+
+
+def cell_text(value: object) -> str:
+    if isinstance(value, bytes):
+        return f"<{len(value):,} bytes>"
+    return "null" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _section(snapshot: Snapshot, name: str) -> dict[str, Any]:
+    tables, splits = stored_tables(snapshot, name), snapshot.splits(name)
+    files = [file for split in splits for file in file_facts(snapshot, name, split).values()]
+    return {
+        "name": name,
+        "splits": splits,
+        "tables": tables,
+        "profiles": {
+            table: {
+                split: profile(snapshot, name, table, split)
+                for split in snapshot.splits(name, table)
+            }
+            for table in tables
+        },
+        "configs": sum(file.configs for file in files),
+        "distinct": sum(file.distinct_configs for file in files),
+        "warnings": [(check, list(f.items())) for check, f in warnings_of(snapshot, name).items()],
+    }

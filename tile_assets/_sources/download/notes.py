@@ -1,0 +1,23 @@
+"""The small JSON files that let a later run pick up from this one."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tile_assets._files import replacing
+
+_VERSION = 1
+
+
+def save_note(path: Path, **fields: object) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps({"version": _VERSION, **fields}))
+
+
+def load_note(path: Path) -> dict[str, Any]:
+    """Empty if the note is missing or unusable, which only costs a new download."""
+    try:
+        note = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return note if isinstance(note, dict) and note.pop("version", None) == _VERSION else {}

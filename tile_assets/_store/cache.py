@@ -1,0 +1,51 @@
+"""What a build has learned about one split's files. Losing it costs only their hashing."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tile_assets._files import signature
+from tile_assets._store.disk import Disk
+from tile_assets._store.manifest import compact
+from tile_assets._store.stored_file import hash_of
+
+
+def cache_name(collection: str, split: str) -> str:
+    return f"cache/{collection}.{split}.json"
+
+
+class Cache:
+    def __init__(self, disk: Disk, collection: str, split: str) -> None:
+        self._disk, self._name = disk, cache_name(collection, split)
+        self._saved = _load(disk, self._name)
+        self.sources: dict[str, Any] = self._saved.get("sources", {})
+        self.failures: dict[str, list[str]] = self._saved.get("failures", {})
+        """The offending file ids for each `table/check` that stopped the last build."""
+        self._trusted: dict[str, str] = self._saved.get("hashes", {})
+        self._hashes: dict[str, str] = {}
+
+    def is_intact(self, path: Path, expected: str) -> bool:
+        """By its signature, if a file with that signature was once hashed."""
+        try:
+            now = signature(os.stat(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        if (found := self._hashes.get(now) or self._trusted.get(now) or hash_of(path)) == expected:
+            self._hashes[now] = expected
+        return found == expected
+
+    def distrust(self) -> None:
+        self._trusted, self._hashes = {}, {}
+
+    def save(self) -> None:
+        content = {"sources": self.sources, "failures": self.failures, "hashes": self._hashes}
+        if content != self._saved:
+            self._disk.put(self._name, compact(content))
+
+
+def _load(disk: Disk, name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(disk.get(name) or "{}"))
+    except (ValueError, TypeError):
+        return {}

@@ -1,0 +1,126 @@
+"""A build's claim on the files that it writes and the snapshots that it reads.
+
+Each build writes into a folder of its own, and takes files only from there and from the latest
+snapshot. So whatever neither a kept snapshot nor a live lease covers can never be needed again,
+and `gc` needs no lock.
+"""
+
+import json
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tile_assets._files import bytes_hash, content_hash, drafting, flush
+from tile_assets._machine import has_died, this_process
+from tile_assets._store.disk import Disk
+from tile_assets._store.manifest import Blob, Part, compact
+from tile_assets._store.store import Store
+from tile_assets._store.stored_file import hash_of
+
+_LASTS = 24 * 3600
+"""How long a lease holds after its last sign of life, where its process cannot be asked."""
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Goes to the workers. A name is made from the content, so a task can run twice, anywhere."""
+
+    disk: Disk
+    lease: str
+
+    def name(self, content_hash: str, suffix: str) -> str:
+        return f"files/{self.lease}/{content_hash.partition(':')[2][:32]}{suffix}"
+
+    def add(self, write: Callable[[Path], object], suffix: str) -> Blob:
+        with drafting(self.disk.path(f"files/{self.lease}")) as draft:
+            write(draft)
+            with draft.open("rb") as file:
+                found = content_hash(file)
+            blob = Blob(self.name(found, suffix), found, draft.stat().st_size)
+            flush(draft)
+            draft.replace(self.disk.path(blob.name))
+        return blob
+
+
+class Lease:
+    def __init__(self, store: Store) -> None:
+        self.disk, self.name = store.disk, uuid.uuid4().hex[:16]
+        self.writer = Writer(store.disk, self.name)
+        self._terms = compact({"process": this_process(), "since": max([0, *store.numbers()])})
+        self._renewed_at = 0.0
+
+    def renew(self) -> None:
+        if time.time() - self._renewed_at > _LASTS / 100:
+            self._renewed_at = time.time()
+            self.disk.put(f"leases/{self.name}", self._terms)
+
+    def put(self, content: bytes) -> Blob:
+        """Also makes the names of all the files written so far survive a power cut."""
+        found = bytes_hash(content)
+        self.disk.put(name := self.writer.name(found, ".json"), content)
+        return Blob(name, found, len(content))
+
+    def note_finished(self, shard: str, parts: Mapping[str, Part]) -> None:
+        """So that a later build need not make these again, whatever becomes of this one."""
+        self.disk.put(f"finished/{shard}.{uuid.uuid4().hex[:8]}.{self.name}", compact(parts))
+        self.renew()
+
+    @cached_property
+    def notes(self) -> dict[str, list[str]]:
+        """The names of other builds' notes, by shard."""
+        found = defaultdict(list)
+        for name in self.disk.list("finished"):
+            found[Path(name).name.rsplit(".", 2)[0]].append(name)
+        return dict(found)
+
+    def finished(self, shard: str) -> Iterator[tuple[Part, bool]]:
+        """Each part that others made of a shard, and whether its build has come to an end."""
+        for name in self.notes.get(shard, ()):
+            ended = self.disk.get(f"leases/{name.rpartition('.')[2]}") is None
+            yield from ((part, ended) for part in noted_parts(self.disk, name))
+
+    def adopt(self, blob: Blob) -> Blob | None:
+        """A copy of our own, unless the file has been collected or harmed."""
+        ours = blob._replace(name=self.writer.name(blob.hash, Path(blob.name).suffix))
+        with suppress(FileNotFoundError):
+            if hash_of(self.disk.path(blob.name)) == blob.hash:
+                self.disk.copy(self.disk.path(blob.name), ours.name)
+                return ours
+        return None
+
+    def discard_all_but(self, kept: set[str]) -> None:
+        for name in self.disk.list(f"files/{self.name}").keys() - kept:
+            self.disk.delete(name)
+
+
+@contextmanager
+def leased(store: Store) -> Iterator[Lease]:
+    lease = Lease(store)
+    lease.renew()
+    try:
+        yield lease
+    finally:
+        store.disk.delete(f"leases/{lease.name}")
+
+
+def live_leases(disk: Disk) -> dict[str, int]:
+    """Each with the oldest snapshot that it may be reading."""
+    live = {}
+    for name, status in disk.list("leases").items():
+        with suppress(ValueError, KeyError):
+            terms = json.loads(disk.get(name) or "")
+            if time.time() - status.st_mtime < _LASTS and not has_died(terms["process"]):
+                live[Path(name).name] = terms["since"]
+    return live
+
+
+def noted_parts(disk: Disk, name: str) -> list[Part]:
+    try:
+        return [Part.of(*part) for part in json.loads(disk.get(name) or "").values()]
+    except (ValueError, TypeError, AttributeError):
+        return []

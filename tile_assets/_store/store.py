@@ -1,0 +1,155 @@
+"""An output folder: what it remembers, its chain of snapshots, and their tags."""
+
+import json
+import numbers
+import os
+import re
+import time
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tile_assets._errors import TileAssetsError, suggest
+from tile_assets._schema.collections import TILE_XLA
+from tile_assets._schema.settings import Settings
+from tile_assets._store.disk import Disk
+from tile_assets._store.manifest import compact
+from tile_assets._store.snapshot import Snapshot, snapshot_name
+from tile_assets._store.stored_file import collected
+
+FORMAT_VERSION = 2
+STATE = "_state"
+_DEFAULTS = "output.json"
+_TAG = re.compile(r"(?!latest$)[A-Za-z][\w.-]{0,99}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What a build takes when it is not told otherwise."""
+
+    source: str | None = None
+    source_collection: str = TILE_XLA
+    settings: Settings = field(default_factory=Settings)
+    synthetic_id: str | None = None
+    """Of format 1. Snapshots have their own."""
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Store:
+    disk: Disk
+
+    @property
+    def root(self) -> Path:
+        return self.disk.root.parent
+
+    @property
+    def is_writable(self) -> bool:
+        nearest = next(path for path in (self.disk.root, *self.disk.root.parents) if path.exists())
+        return os.access(nearest, os.W_OK)
+
+    def defaults(self) -> Defaults:
+        if (content := self.disk.get(_DEFAULTS)) is None:
+            return Defaults()
+        try:
+            fields = json.loads(content)
+            if (version := fields["format_version"]) > FORMAT_VERSION:
+                raise TileAssetsError(
+                    f"The tables in {self.root} have format version {version}, but this "
+                    f"tile-assets knows versions up to {FORMAT_VERSION}. Upgrade it, or use "
+                    "another --out."
+                )
+            return Defaults(**fields | {"settings": Settings(**fields["settings"])})
+        except (ValueError, KeyError, TypeError):
+            raise TileAssetsError(
+                f"{self.disk.path(_DEFAULTS)} is damaged, so the source and settings are unknown. "
+                "Delete that file, and build again with --source and your settings."
+            ) from None
+
+    def remember(self, settings: dict[str, Any], **changes: Any) -> None:
+        old = self.defaults()
+        new = replace(
+            old,
+            settings=replace(old.settings, **settings),
+            format_version=FORMAT_VERSION,
+            **changes,
+        )
+        if new != old or self.disk.get(_DEFAULTS) is None:
+            self.disk.put(_DEFAULTS, compact(asdict(new)))
+
+    def numbers(self) -> list[int]:
+        """Of the snapshots that there are, oldest first."""
+        stems = (Path(name).stem for name in self.disk.list("snapshots"))
+        return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+    def get(self, number: int) -> Snapshot | None:
+        if (content := self.disk.get(snapshot_name(number))) is None:
+            return None
+        try:
+            return Snapshot.from_json(self.disk, content)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise TileAssetsError(
+                f"{self.disk.path(snapshot_name(number))} is damaged. Delete that file, which "
+                "loses that one snapshot, and run `tile-assets build`."
+            ) from None
+
+    def latest(self) -> Snapshot:
+        while numbers := self.numbers():
+            if snapshot := self.get(numbers[-1]):
+                return snapshot
+        return Snapshot(self.disk)
+
+    def snapshot(self, name: object = None) -> Snapshot:
+        """By number or by tag. None means the latest."""
+        if name is None or name == "latest":
+            return self.latest()
+        if isinstance(name, bool) or not isinstance(name, str | numbers.Integral):
+            raise TileAssetsError(f"snapshot is {name!r}. Pass a snapshot's number or its tag.")
+        tags = {} if str(name).isdecimal() else self.tags()
+        number = int(str(name)) if str(name).isdecimal() else tags.get(str(name), 0)
+        if snapshot := self.get(number):
+            return snapshot
+        if 0 < number < max(self.numbers(), default=0):
+            raise collected(number)
+        raise TileAssetsError(
+            f"{self.root} has no snapshot {name}.{suggest(str(name), tags)} "
+            "`tile-assets history` lists them."
+        )
+
+    def commit(self, parent: Snapshot, **changes: Any) -> Snapshot | None:
+        """The snapshot after `parent`, or None if another commit got there first."""
+        child = replace(parent, number=parent.number + 1, time=time.time(), **changes)
+        created = self.disk.put_if_absent(snapshot_name(child.number), child.to_json())
+        return child if created else None
+
+    def tags(self) -> dict[str, int]:
+        names = (Path(name).name for name in sorted(self.disk.list("tags")))
+        contents = {tag: self.disk.get(f"tags/{tag}") for tag in filter(_TAG.fullmatch, names)}
+        return {tag: int(text) for tag, text in contents.items() if text and text.strip().isdigit()}
+
+    def tag(self, tag: str, name: object) -> int:
+        if not (isinstance(tag, str) and _TAG.fullmatch(tag)):
+            raise TileAssetsError(
+                f"{tag!r} cannot be a tag. Start with a letter, go on with letters, digits, '_', "
+                "'.' and '-', and do not use 'latest'."
+            )
+        if not (number := self.snapshot(name).number):
+            raise TileAssetsError(f"{self.root} has no snapshot to tag. Run `tile-assets build`.")
+        if not self.disk.put_if_absent(f"tags/{tag}", str(number).encode()):
+            if (taken := int(self.disk.get(f"tags/{tag}") or 0)) != number:
+                raise TileAssetsError(
+                    f"{tag} already names snapshot {taken}. Choose another name, or first run "
+                    f"`tile-assets tag --delete {tag}`."
+                )
+        elif not self.get(number):  # A gc took it before it could see the tag.
+            self.disk.delete(f"tags/{tag}")
+            raise collected(number)
+        return number
+
+    def untag(self, tag: str) -> int:
+        if not isinstance(tag, str) or tag not in (tags := self.tags()):
+            raise TileAssetsError(
+                f"{self.root} has no tag {tag!r}. `tile-assets history` lists them."
+            )
+        self.disk.delete(f"tags/{tag}")
+        return tags[tag]

@@ -1,0 +1,81 @@
+"""What a table's function is given: one shard's other tables, or its npz files' arrays."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from tile_assets._kinds.kind import Kind
+from tile_assets._parquet import read_parquet, read_rows, scan_parquet
+from tile_assets._schema.graph import FileFacts, Graph, Ints
+from tile_assets._schema.runs import offsets
+from tile_assets._schema.settings import Settings
+from tile_assets._tables.call_tree import Computations, find_computations
+from tile_assets._tables.table import Table, Tables
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """The good files that were read, in id order. Their nodes are numbered end to end."""
+
+    kind: Kind
+    by_id: Mapping[str, Graph]
+
+    @cached_property
+    def each(self) -> list[Graph]:
+        return list(self.by_id.values())
+
+    @cached_property
+    def starts(self) -> Ints:
+        return offsets([len(graph.node_opcode) for graph in self.each])
+
+    @cached_property
+    def computations(self) -> Computations:
+        return find_computations(self.each)
+
+
+@dataclass
+class Shard:
+    """Tables that were just made are in memory, and the others are read when they are needed."""
+
+    kind: Kind
+    tables: Tables
+    settings: Settings
+    split: str
+    stored: dict[str, Callable[[], Path]]
+    files: Mapping[str, FileFacts] = field(default_factory=dict)
+    frames: dict[str, pl.DataFrame] = field(default_factory=dict)
+    graphs: Graphs | None = None
+    summaries: Sequence[Any] = ()
+    """For a table of the whole split, the summary of each shard of its input."""
+
+    def scan(self, table: str) -> pl.LazyFrame:
+        if table in self.frames:
+            return self.frames[table].lazy()
+        return scan_parquet(self.stored[table]())
+
+    def read(self, table: str, columns: Sequence[str] | None = None) -> pl.DataFrame:
+        if table not in self.frames:
+            if columns is not None and self.kind.streams:
+                return read_parquet(self.stored[table](), columns)
+            self.frames[table] = read_parquet(self.stored[table]())
+        return self.frames[table] if columns is None else self.frames[table][list(columns)]
+
+    def configs(self, positions: Ints) -> Iterator[pl.DataFrame]:
+        """The rows of `config` at these ascending positions, in batches that fit in memory."""
+        if self.kind.streams:
+            yield from read_rows(self.stored["config"](), positions)
+        elif len(positions):
+            yield self.read("config")[positions]
+
+    def make(self, table: Table) -> pl.DataFrame:
+        """Call a built-in table's function."""
+        assert table.function
+        given = {"shard": self, "graphs": self.graphs}
+        names = inspect.signature(table.function).parameters
+        rows: pl.DataFrame = table(*(given[n] if n in given else self.read(n) for n in names))
+        return rows

@@ -1,0 +1,165 @@
+"""Users' features: declared as tables, versioned by their code, and recorded without it."""
+
+from __future__ import annotations  # So that `help` shows them as they are written.
+
+import dis
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import CodeType
+from typing import Any, Literal
+
+import polars as pl
+
+from tile_assets._arguments import one_of, several
+from tile_assets._errors import TileAssetsError
+from tile_assets._files import digest
+from tile_assets._kinds import KINDS
+from tile_assets._schema.columns import CONFIG_ID, FILE_ID, Column
+from tile_assets._tables import BUILT_IN, tables_of
+from tile_assets._tables.table import Table
+
+DTYPES: dict[str, pl.DataType] = {
+    str(dtype()): dtype()
+    for dtype in (
+        *(pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64),
+        *(pl.Float32, pl.Float64),
+    )
+}
+_ASSETS = ("raw_npz", "converted_npz", "examples", "tfrecords", "ranker", "predictions", "scores")
+
+
+def feature(
+    per: Literal["graph", "config"] | None = None,
+    *,
+    kinds: Sequence[str] | None = None,
+    version: int | str | None = None,
+) -> Callable[[Callable[..., Any]], Table]:
+    """Make a function a table of its own, whose columns reach `training`. Give it to a `Project`.
+
+    The function's parameters name tables or other features, and each gets the rows of one shard,
+    without runtimes. It returns a Polars frame of its keys and some numeric columns.
+
+    Args:
+        per: "graph" for a row for each `file_id`, or "config" for each `file_id` and `config_id`.
+        kinds: ["tile"] or ["layout"], if it is not for both.
+        version: Change it to rebuild the feature when something outside its code has changed.
+    """
+    if per not in ("graph", "config"):
+        raise TileAssetsError(
+            f"per is {per!r}. "
+            'Write @feature(per="graph") or @feature(per="config") above the function.'
+        )
+    chosen = tuple(one_of("kind", kind, KINDS) for kind in several(kinds)) or tuple(KINDS)
+
+    def declare(function: Callable[..., Any]) -> Table:
+        name, inner = getattr(function, "__name__", ""), inspect.unwrap(function)
+        if not (inspect.isfunction(inner) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
+            raise TileAssetsError(
+                f"{function!r} cannot be a feature. Define a function with `def`, and a name of "
+                "ASCII letters, digits and underscores that starts with a letter."
+            )
+        parameters = inspect.signature(function).parameters.values()
+        table = Table(
+            name,
+            (inspect.getdoc(function) or f"A feature of each {per}.").split("\n\n")[0],
+            per,
+            "" if version is None else str(version),
+            tuple(each.name for each in parameters if each.default is each.empty),
+            function,
+            kinds=chosen,
+            joined=True,
+            origin=f"{inner.__code__.co_filename}, line {inner.__code__.co_firstlineno}",
+        )
+        if table.is_base:
+            raise TileAssetsError(f"{table.title} takes no table. Give it one, such as node.")
+        return with_columns(table, {})
+
+    return declare
+
+
+def with_columns(table: Table, dtypes: Mapping[str, object]) -> Table:
+    """A feature's columns are known only once it has run."""
+    keys = [FILE_ID, CONFIG_ID][: len(table.key)]
+    values = [Column(name, DTYPES[str(dtype)], table.description) for name, dtype in dtypes.items()]
+    return replace(table, columns=(*(replace(key, sources=()) for key in keys), *values))
+
+
+def check_features(features: Iterable[object]) -> None:
+    tables, taken = [], {(kind, name) for kind in KINDS for name in (*BUILT_IN, *_ASSETS)}
+    for each in features:
+        if not (isinstance(each, Table) and each.is_feature):
+            raise TileAssetsError(
+                f'{each!r} is not a feature. Write @tile_assets.feature(per="graph") above it.'
+            )
+        # Some file systems ignore case.
+        if (names := {(kind, each.name.lower()) for kind in each.kinds}) & taken:
+            raise TileAssetsError(
+                f"{each.title} has the name of another table, asset or feature. Rename it."
+            )
+        taken |= names
+        tables.append(each)
+    for kind in KINDS.values():
+        tables_of(kind, tables)
+
+
+def versioned(table: Table) -> Table:
+    """With a version that follows its code, as that is now."""
+    code = digest(table.per, table.inputs, list(_traces(table.function, set())))[:12]
+    return replace(table, version=f"{table.version}+{code}".lstrip("+"))
+
+
+def _traces(value: object, seen: set[object]) -> Iterator[str]:
+    """What a value contributes to a function's results, without comments or line numbers.
+
+    From the compiled code, since a notebook has no source file, and a file may have been edited
+    since it was imported. What can be changed in place is left out: it may be a cache or a log.
+    """
+    if isinstance(value, Table):
+        value = value.function
+    if isinstance(value, str | bytes | int | float | complex | None):
+        yield repr(value)
+    elif isinstance(value, tuple | frozenset):
+        items = [repr(list(_traces(item, seen))) for item in value]
+        yield repr(items if isinstance(value, tuple) else sorted(items))
+    elif isinstance(value, CodeType):
+        yield from _traces((value.co_code, value.co_names, value.co_consts), seen)
+    elif (
+        callable(value) and inspect.isfunction(inner := inspect.unwrap(value)) and inner not in seen
+    ):
+        seen.add(inner)
+        used = [inner.__globals__.get(name) for name in _names(inner.__code__)]
+        enclosed = inspect.getclosurevars(inner).nonlocals.values()
+        defaults = (inner.__defaults__, tuple((inner.__kwdefaults__ or {}).values()))
+        near = [
+            each
+            for each in used
+            if not callable(each)
+            or isinstance(each, Table)
+            or getattr(each, "__module__", None) == inner.__module__
+        ]
+        for each in (inner.__code__, defaults, *enclosed, *near):
+            yield from _traces(each, seen)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    """The globals that some code reads."""
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def recorded(table: Table) -> dict[str, Any]:
+    """What a snapshot says of a feature. It is data, and names no code."""
+    fields = {name: getattr(table, name) for name in ("description", "per", "version")}
+    columns = {column.name: str(column.dtype) for column in table.values}
+    return {"name": table.name, **fields, "inputs": list(table.inputs), "columns": columns}
+
+
+def from_record(record: Mapping[str, Any]) -> Table:
+    fields = (record[name] for name in ("name", "description", "per", "version"))
+    name, description, per, version = fields
+    table = Table(name, description, per, version, tuple(record["inputs"]), None, joined=True)
+    return with_columns(replace(table, origin="recorded in the output"), record["columns"])

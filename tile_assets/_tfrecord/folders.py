@@ -1,0 +1,124 @@
+"""Find the described shards that a reader was pointed at."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tile_assets._errors import TileAssetsError, name_some, suggest
+from tile_assets._files import Location, absolute
+from tile_assets._tfrecord.description import SUFFIX, Description, RecordFile, load_description
+from tile_assets._tfrecord.destination import Destination
+
+Folders = Location | Sequence[Location] | Mapping[str, Location]
+
+
+class Piece(NamedTuple):
+    """A run of records within a shard."""
+
+    path: Path
+    shard: RecordFile
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Records:
+    name: str
+    folder: Path
+    description: Description
+
+    def pieces(self, records: range) -> Iterator[Piece]:
+        first = 0
+        for shard in self.description.shards:
+            start, stop = max(records.start - first, 0), min(records.stop - first, shard.records)
+            if start < stop:
+                yield Piece(self.folder / shard.file, shard, start, stop)
+            first += shard.records
+
+
+def is_several(folders: Folders, collection: str | Sequence[str] | None) -> bool:
+    """A list of one counts too, so that records do not change form with the list's length."""
+    return not (isinstance(folders, str | os.PathLike) and isinstance(collection, str | None))
+
+
+def open_sources(
+    folders: Folders, collection: str | Sequence[str] | None, split: str | None
+) -> list[Records]:
+    if isinstance(folders, str | os.PathLike):
+        root = absolute(folders)
+        if collection is None:
+            folder = _only_collection(root)
+            named = [(folder.name, folder)]
+        else:
+            names = [collection] if isinstance(collection, str) else collection
+            named = [(name, _collection_in(root, name)) for name in names]
+    elif collection is not None:
+        raise TileAssetsError("Give either several folders, or one folder and `collection`.")
+    elif isinstance(folders, Mapping):
+        named = [(name, absolute(folder)) for name, folder in folders.items()]
+    else:
+        named = [(folder.name, folder) for folder in map(absolute, folders)]
+
+    if not named or len(dict(named)) < len(named):
+        raise TileAssetsError(
+            f"The collections are {[name for name, _ in named]}. Give at least one, each with a "
+            "name of its own. A dict from names to folders sets the names."
+        )
+    if split is None:
+        splits = _splits(named[0][1])
+        split = splits[0] if len(splits) == 1 else "train"
+    return [Records(name, folder, _describe(folder, split)) for name, folder in named]
+
+
+def _splits(folder: Path) -> list[str]:
+    """Unfinished ones too, so that an interrupted split is never passed over for another."""
+    described = {path.name.removesuffix(SUFFIX) for path in folder.glob(f"*{SUFFIX}")}
+    return sorted(described | {path.stem[1:] for path in folder.glob(".*.staging")})
+
+
+def _collections(root: Path) -> list[str]:
+    return sorted(path.name for path in root.glob("*") if _splits(path))
+
+
+def _only_collection(root: Path) -> Path:
+    names = [] if _splits(root) else _collections(root)
+    if len(names) > 1:
+        raise TileAssetsError(
+            f"{root} holds {name_some(names)}. Pass `collection` with one, or a list to mix them."
+        )
+    return root / names[0] if names else root
+
+
+def _collection_in(root: Path, name: str) -> Path:
+    if not (root / name).is_dir():
+        names = _collections(root)
+        raise TileAssetsError(
+            f"{root} has no collection {name!r}.{suggest(name, names)} "
+            f"It has {name_some(names) or 'none'}. `tile-assets export` adds them."
+        )
+    return root / name
+
+
+def _describe(folder: Path, split: str) -> Description:
+    place = Destination(folder, split)
+    if place.description_path.is_file():
+        description = load_description(place.description_path)
+        if lost := [s.file for s in description.shards if not (folder / s.file).is_file()]:
+            raise TileAssetsError(
+                f"{folder} lacks {name_some(lost, 3)}. Copy the folder anew, or write it again."
+            )
+        return description
+    if place.staging.exists():
+        cause = "its writing is under way or was interrupted. Let it finish, or run it again"
+    elif not folder.is_dir():
+        cause = "there is no such folder. Give one that `tile-assets export` or `write` made"
+    elif others := _splits(folder):
+        cause = f"it has only {name_some(others)}. Pass one of those as `split`"
+    else:
+        cause = (
+            f"it has no {place.description_path.name}. Export it again. To read files from "
+            "elsewhere, give `read` a pattern such as 'folder/*.tfrecord'"
+        )
+    raise TileAssetsError(f"Cannot read the split {split!r} of {folder}: {cause}.")
