@@ -32,6 +32,7 @@ project = ta.Project(source="source", out="out", features=[widest, tiles], max_c
 """
 
 
+@pytest.mark.slow
 def test_a_result_and_a_status_read_well_and_hold_their_facts(source, out):
     project = ta.Project(tile_source(source), out, max_configs=4)
     assert "not built yet" in repr(project.build(dry_run=True))

@@ -13,7 +13,7 @@ from tile_assets import TileAssetsError, feature, scan
 from tile_assets._build.pipeline import Options
 from tile_assets._dagster import automation, instance, sensors, steps
 from tile_assets._dagster.automation import Automation
-from tile_assets._dagster.code_location import build
+from tile_assets._dagster.code_location import build_definitions
 from tile_assets._dagster.file_assets import file_partitions
 from tile_assets._machine import this_process
 

@@ -28,6 +28,7 @@ def test_examples_answer_lazy_queries_as_a_frame_in_memory_does(sample_out, quer
     assert QUERIES[query](lazy).collect().equals(QUERIES[query](lazy.collect().lazy()).collect())
 
 
+@pytest.mark.slow
 def test_a_preview_and_a_lookup_read_one_shard(source, out, small_shards):
     build(tile_source(source, 6), out)
     for table in ("config", "node"):
@@ -42,6 +43,7 @@ def test_a_preview_and_a_lookup_read_one_shard(source, out, small_shards):
     assert len(load_arrays("train_004.npz", out=out)["node_feat"]) == 6
 
 
+@pytest.mark.slow
 def test_chosen_configs_come_in_order_from_only_their_row_groups(source, out, monkeypatch):
     monkeypatch.setattr("tile_assets._sources.layout_stream.BATCH_BYTES", 54 * 4)
     layouts, tiles = layout_arrays(configs=12), tile_arrays(5)
@@ -79,6 +81,7 @@ def test_hops_prunes_a_real_program_to_the_surroundings_of_configurable_nodes(re
     assert set(pruned.edges) == set(whole.subgraph(near).edges)
 
 
+@pytest.mark.slow
 def test_a_graph_keeps_isolated_nodes(source, out):
     save(tile_path(source, "x"), tile_arrays(edge_index=np.array([[5, 0]])))
     build(source, out)

@@ -106,6 +106,7 @@ KINDS = [
 
 
 @pytest.mark.parametrize(("cases", "path_of", "good", "collection"), KINDS, ids=["tile", "layout"])
+@pytest.mark.slow
 def test_one_run_names_every_bad_file_and_skipping_leaves_only_its_error_row(
     source, out, cases, path_of, good, collection
 ):
@@ -141,6 +142,7 @@ def test_an_array_past_the_limit_is_refused(monkeypatch):
         read_graph(npz.NpzFile(io.BytesIO(packed(tile_arrays()))), KIND["tile"])
 
 
+@pytest.mark.slow
 def test_files_that_are_bad_before_they_are_opened(source, out):
     tile_source(source, train=1, valid=1)
     save(source / "tile/xla/val/valid_000.NPZ", tile_arrays())

@@ -21,6 +21,7 @@ def load(path):
         return dict(arrays)
 
 
+@pytest.mark.slow
 def test_the_committed_sample_is_what_seed_zero_writes_and_is_small(tmp_path):
     write_sample(tmp_path, 1)
     other = contents(tmp_path)

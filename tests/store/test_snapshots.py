@@ -144,6 +144,7 @@ def test_shared_files_take_the_disk_once(copied):
     assert stats <= set(inodes.values())
 
 
+@pytest.mark.slow
 def test_readers_outlive_builds(source, out, small_shards):
     build(tile_source(source, 5), out, max_configs=4)
     frames = [scan(table, "train", out=out) for table in ("training", "examples")]
@@ -229,6 +230,7 @@ def test_the_loser_of_a_race_builds_on_the_winners_snapshot(source, out, monkeyp
     assert status(out)["current"]
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_is_named_by_every_reader_and_mended_by_a_build(copied):
     held, batches = scan("training", "train", out=copied), Batches.from_table(out=copied)
     expected = held.collect()

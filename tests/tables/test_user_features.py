@@ -312,6 +312,7 @@ def test_a_wrong_use_of_the_decorator_is_explained():
             mistake()
 
 
+@pytest.mark.slow
 def test_no_feature_sees_a_runtime_not_even_in_a_bad_files_error(source, out):
     given = []
 

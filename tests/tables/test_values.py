@@ -207,6 +207,7 @@ def test_column_stats_describe_train_alone(built):
             assert std == pytest.approx(values.std(), rel=1e-5, abs=1e-12 * abs(mean))
 
 
+@pytest.mark.slow
 def test_polars_pyarrow_and_duckdb_open_every_table_unaided(built):
     folders = sorted(built[1].glob("[!_]*/*"))
     assert len(folders) >= 39
