@@ -41,9 +41,14 @@ def commit_collection(
 
     features = {each["name"]: each for each in start.features.get(collection, ())}
     features = {name: each for name, each in features.items() if name not in (*dropped, *tables)}
-    records = [*(recorded(table) for table in tables.values() if table.is_feature), *features.values()]
+    records = [
+        *(recorded(table) for table in tables.values() if table.is_feature),
+        *features.values(),
+    ]
     order = [feature.name for feature in pipeline.options.features]
-    records.sort(key=lambda each: order.index(each["name"]) if each["name"] in order else len(order))
+    records.sort(
+        key=lambda each: order.index(each["name"]) if each["name"] in order else len(order)
+    )
     changes = [f"Dropped the feature {name} of {collection}." for name in dropped]
     if replaces := parent.manifests and parent.synthetic_id != start.synthetic_id:
         what = "a synthetic sample" if parent.is_synthetic else "other data"
@@ -97,7 +102,9 @@ def prune(pipeline: Pipeline, collections: Sequence[str], splits: Sequence[str])
     """Remove the built splits that the source no longer has."""
     store = migrate(pipeline.store)
     with leased(store):
-        while gone := pipeline.gone(start := pipeline.starting_point(store.latest()), collections, splits):
+        while gone := pipeline.gone(
+            start := pipeline.starting_point(store.latest()), collections, splits
+        ):
             if not pipeline.has_good_file():
                 return
             kept = {
@@ -105,7 +112,9 @@ def prune(pipeline: Pipeline, collections: Sequence[str], splits: Sequence[str])
                 for name, blobs in start.manifests.items()
                 if (left := {split: b for split, b in blobs.items() if (name, split) not in gone})
             }
-            changes = [f"Removed {' '.join(each)}, which the source no longer has." for each in gone]
+            changes = [
+                f"Removed {' '.join(each)}, which the source no longer has." for each in gone
+            ]
             features = {name: each for name, each in start.features.items() if name in kept}
             if store.commit(start, manifests=kept, features=features, changes=changes):
                 for (collection, _), change in zip(gone, changes, strict=True):

@@ -1,7 +1,6 @@
 """What a user sees of a run in their own process: notes and progress now, and results later."""
 
 import sys
-import time
 from typing import Never
 
 from tqdm import tqdm

@@ -58,7 +58,10 @@ def status_of(pipeline: Pipeline, latest: Snapshot, found: Sequence[SplitStatus]
         failing = each.plan.bad and pipeline.settings.on_bad_file == "fail"
         return each.in_source and not each.plan.is_stale and not failing
 
-    latest, names = pipeline.readable(latest), dict.fromkeys(each.state.collection for each in found)
+    latest, names = (
+        pipeline.readable(latest),
+        dict.fromkeys(each.state.collection for each in found),
+    )
     return {
         "format_version": pipeline.store.defaults().format_version,
         "snapshot": latest.number or None,
@@ -130,7 +133,9 @@ def damaged_files(store: Store) -> list[str]:
                         for shard, file in snapshot.files(collection, table, split).items():
                             label = file.label + f" of snapshot {number}" * (not is_latest)
                             expected.setdefault(file.located(), (file.hash, label))
-                            plain = snapshot.plain_folder(collection, table, split) / stored.plain_name(shard)
+                            plain = snapshot.plain_folder(
+                                collection, table, split
+                            ) / stored.plain_name(shard)
                             if is_latest and not _is_same(plain, file.located()):
                                 expected[plain] = file.hash, label
                 except TileAssetsError:

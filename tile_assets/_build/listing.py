@@ -40,7 +40,12 @@ class Listing:
     def __init__(
         self, pipeline: Pipeline, collection: str, split: str, scope: Scope, cache: Cache
     ) -> None:
-        self._pipeline, self._place, self._scope, self._cache = pipeline, (collection, split), scope, cache
+        self._pipeline, self._place, self._scope, self._cache = (
+            pipeline,
+            (collection, split),
+            scope,
+            cache,
+        )
         self._kind = kind_of(collection)
         # What was bad for one version of the base tables may not be for the next.
         self._version = [t.version for t in tables_of(self._kind).values() if t.is_base]
@@ -48,14 +53,18 @@ class Listing:
         self.known: dict[str, FileFacts] = {}
         """A file that was only hashed counts as good until it is read."""
         self.refresh()
-        cached = cache.sources.get("files", {}) if cache.sources.get("version") == self._version else {}
+        cached = (
+            cache.sources.get("files", {}) if cache.sources.get("version") == self._version else {}
+        )
         self.known_bad: set[str] = set()
         """Those that an earlier run had already found."""
         self._cached: dict[str, FileFacts] = {}
         for name, (signature, *facts) in cached.items():
             if file := self.files.get(name):
                 then = self._cached[name] = FileFacts(*facts)
-                is_same = then.error == file.problem if file.problem else signature == file.signature
+                is_same = (
+                    then.error == file.problem if file.problem else signature == file.signature
+                )
                 if is_same and then.error:
                     self.known_bad.add(name)
                 if is_same and then.hash and not (file.problem or scope.force):
@@ -71,7 +80,11 @@ class Listing:
 
     @property
     def bad(self) -> dict[str, FileFacts]:
-        return {name: self.known[name] for name in self.files if name in self.known and self.known[name].error}
+        return {
+            name: self.known[name]
+            for name in self.files
+            if name in self.known and self.known[name].error
+        }
 
     def recognise(self, names: Iterable[str], published: Mapping[str, FileFacts]) -> None:
         """Hash those that may only have been touched or copied, to spare converting them."""

@@ -88,7 +88,10 @@ class Pipeline:
         store = open_store(options.out)
         defaults, built = store.defaults(), store.latest().collections
         root = absolute(
-            options.source or os.environ.get("TILE_ASSETS_SOURCE") or defaults.source or "data/sample"
+            options.source
+            or os.environ.get("TILE_ASSETS_SOURCE")
+            or defaults.source
+            or "data/sample"
         )
         is_new = str(root) != defaults.source
         unnamed = None if is_new else defaults.source_collection
@@ -110,7 +113,9 @@ class Pipeline:
         self, snapshot: Snapshot, collection: str, columns: Mapping[str, Any] | None = None
     ) -> dict[str, Table]:
         """A feature has the columns that are given, or those it had with the same version."""
-        known = {(f["name"], f["version"]): f["columns"] for f in snapshot.features.get(collection, ())}
+        known = {
+            (f["name"], f["version"]): f["columns"] for f in snapshot.features.get(collection, ())
+        }
         features = [
             with_columns(f, (columns or {}).get(f.name, known.get((f.name, f.version), {})))
             for f in self.options.features
@@ -145,7 +150,9 @@ class Pipeline:
     def lacking_features(self, snapshot: Snapshot, collection: str) -> list[str]:
         kind = kind_of(collection).name
         ours = {feature.name for feature in self.options.features if kind in feature.kinds}
-        return [each.name for each in stored_features(snapshot, collection) if each.name not in ours]
+        return [
+            each.name for each in stored_features(snapshot, collection) if each.name not in ours
+        ]
 
     def require_fit(self, collections: Sequence[str] = (), splits: Sequence[str] = ()) -> None:
         """Refuse to build where that would lose tables."""

@@ -94,7 +94,9 @@ class _Planner:
 
         self.published: dict[str, FileFacts] = {}
         self.holder: dict[str, str] = {}
-        for shard, part in self.old.tables["file"].parts.items() if "file" in self.old.tables else ():
+        for shard, part in (
+            self.old.tables["file"].parts.items() if "file" in self.old.tables else ()
+        ):
             with suppress(TileAssetsError):
                 for name, facts in snapshot.summary(part.summary).items() if part.summary else ():
                     self.published[name], self.holder[name] = FileFacts(*facts), shard
@@ -134,11 +136,17 @@ class _Planner:
             prefix = f"{self.state.split}/"
             return {key.removeprefix(prefix) for key in self.scope.only if key.startswith(prefix)}
         is_asked = any(self.scope.selects(table.name) for table in self.base)
-        return None if is_asked or self.state.pipeline.is_new_source or not self.old.complete else set()
+        return (
+            None
+            if is_asked or self.state.pipeline.is_new_source or not self.old.complete
+            else set()
+        )
 
     @cached_property
     def old_shards(self) -> set[str]:
-        return {s for t in self.base if t.name in self.old.tables for s in self.old.tables[t.name].parts}
+        return {
+            s for t in self.base if t.name in self.old.tables for s in self.old.tables[t.name].parts
+        }
 
     def _can_carry(self, shard: str) -> bool:
         """Whether an old shard's base tables are sound."""
@@ -160,7 +168,9 @@ class _Planner:
 
     def _is_document(self, blob: Blob) -> bool:
         """Format 1 has its summaries in memory only."""
-        return not self.snapshot.disk.path(blob.name).exists() and bool(self.snapshot.disk.get(blob.name))
+        return not self.snapshot.disk.path(blob.name).exists() and bool(
+            self.snapshot.disk.get(blob.name)
+        )
 
     def _wanted(self, chosen: set[str] | None) -> dict[str, FileFacts | None]:
         """The files that the tables are to have. None stands for one that has yet to be read."""
@@ -190,7 +200,8 @@ class _Planner:
         unread = {
             name: facts
             for name, facts in known.items()
-            if facts.error or self.listing.known.get(name, facts._replace(hash="")).identity != facts.identity
+            if facts.error
+            or self.listing.known.get(name, facts._replace(hash="")).identity != facts.identity
         }
         identity = files_identity(known) if len(known) == len(wanted) else None
         make = []
@@ -200,12 +211,18 @@ class _Planner:
                 inputs = [part.identity for part in parts if part] if all(parts) else None
                 # With nothing to read, there is nothing to force.
                 is_forced = not table.is_base or len(unread) < len(wanted)
-                if self._needs_making(table, shard, identity if table.is_base else inputs, is_forced):
+                if self._needs_making(
+                    table, shard, identity if table.is_base else inputs, is_forced
+                ):
                     make.append(table.name)
         if not make:
             return
-        size = sum(facts.size if facts else self.listing.files[n].size for n, facts in wanted.items())
-        task = self._task(shard, make, size, {name: [self.parts[name].get(shard)] for name in self.tables})
+        size = sum(
+            facts.size if facts else self.listing.files[n].size for n, facts in wanted.items()
+        )
+        task = self._task(
+            shard, make, size, {name: [self.parts[name].get(shard)] for name in self.tables}
+        )
         if self.tables[make[0]].is_base:
             carried = [name for name, facts in unread.items() if not facts.error]
             holders = sorted({self.holder[name] for name in carried})
@@ -214,7 +231,9 @@ class _Planner:
                 return
             place = self.state.collection, self.state.split
             old = {
-                table.name: [self.snapshot.files(place[0], table.name, place[1])[at] for at in holders]
+                table.name: [
+                    self.snapshot.files(place[0], table.name, place[1])[at] for at in holders
+                ]
                 for table in self.base
             }
             read = [self.listing.files[name] for name in wanted if name not in unread]
@@ -242,10 +261,16 @@ class _Planner:
             self.result.stale[table.name].add(shard)
         return not part
 
-    def _task(self, shard: str, make: list[str], size: int, parts: dict[str, list[Part | None]]) -> ShardTask:
-        there = {n: [p for p in each if p] for n, each in parts.items() if all(each) and n not in make}
+    def _task(
+        self, shard: str, make: list[str], size: int, parts: dict[str, list[Part | None]]
+    ) -> ShardTask:
+        there = {
+            n: [p for p in each if p] for n, each in parts.items() if all(each) and n not in make
+        }
         features = [table for table in self.tables.values() if table.is_feature]
-        return ShardTask(self.kind, features, self.settings, self.state.split, shard, make, size, there)
+        return ShardTask(
+            self.kind, features, self.settings, self.state.split, shard, make, size, there
+        )
 
     def _explain(self, table: Table, sharding: Sharding) -> None:
         reasons, stored = self.result.reasons[table.name], self.old.tables.get(table.name)
@@ -266,7 +291,9 @@ class _Planner:
         if damaged := self._damaged(table.name, stored):
             reasons[_DAMAGED] = damaged
         if not reasons and self.parts[table.name] != stored.parts:
-            reasons["its records are lost" if table.is_base else "the tables it is made from changed"] = []
+            reasons[
+                "its records are lost" if table.is_base else "the tables it is made from changed"
+            ] = []
 
     def _damaged(self, table: str, stored: StoredTable) -> list[str]:
         folder = self.snapshot.plain_folder(self.state.collection, table, self.state.split)

@@ -1,11 +1,10 @@
 """Reading one source file: its facts, and its graph if it is good."""
 
 import hashlib
-from contextlib import suppress
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-from tile_assets._files import bytes_hash
 from tile_assets._kinds import read_graph
 from tile_assets._kinds.kind import Kind, Sink
 from tile_assets._schema.graph import FileFacts, Graph

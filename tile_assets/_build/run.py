@@ -1,9 +1,7 @@
 """Building one collection: plan and work until nothing is stale, and then commit once."""
 
-import shutil
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -111,7 +109,9 @@ class _Run:
     def execute(self) -> Outcome:
         pipeline, outcome = self.pipeline, self.outcome
         code = [feature.function for feature in pipeline.options.features]
-        pipeline.engine.prepare(list(pipeline.source.folders.values()), [pipeline.store.disk.root], code)
+        pipeline.engine.prepare(
+            list(pipeline.source.folders.values()), [pipeline.store.disk.root], code
+        )
         while True:
             parent = outcome.snapshot = pipeline.store.latest()
             pipeline.require_features(parent, [self.collection])
@@ -152,10 +152,18 @@ class _Run:
 
     def _plan(self) -> dict[str, SplitPlan]:
         outcome, scope = self.outcome, self.scope
-        forced = [f.name for f in self.pipeline.options.features if scope.force and scope.selects(f.name)]
-        tables = self.pipeline.tables(self.start, self.collection, dict.fromkeys(forced, {}) | self.columns)
-        outcome.tables = with_inputs(tables, () if outcome.stopped else filter(scope.selects, tables))
-        plans = {split: state.plan(self.start, outcome.tables) for split, state in self.states.items()}
+        forced = [
+            f.name for f in self.pipeline.options.features if scope.force and scope.selects(f.name)
+        ]
+        tables = self.pipeline.tables(
+            self.start, self.collection, dict.fromkeys(forced, {}) | self.columns
+        )
+        outcome.tables = with_inputs(
+            tables, () if outcome.stopped else filter(scope.selects, tables)
+        )
+        plans = {
+            split: state.plan(self.start, outcome.tables) for split, state in self.states.items()
+        }
         skips = self.pipeline.settings.on_bad_file == "skip"
         if skips and any(plan.all_bad for plan in plans.values()):
             skips = self.pipeline.has_good_file()
@@ -166,7 +174,9 @@ class _Run:
                 outcome.bad |= {f"{split}/{name}": file for name, file in plan.bad.items()}
                 is_news |= bool(plan.bad.keys() - self.states[split].listing.known_bad)
                 if plan.all_bad:  # Most likely the wrong folder, so the split stays as it is.
-                    plans[split] = SplitPlan(self.start.manifest(self.collection, split), all_bad=True)
+                    plans[split] = SplitPlan(
+                        self.start.manifest(self.collection, split), all_bad=True
+                    )
         # Automation stops at a bad file once. After that it only warns, so other files flow on.
         if outcome.bad and (is_news or scope.settled_by is None) and not outcome.stopped:
             outcome.stopped = True
@@ -179,8 +189,12 @@ class _Run:
         for split in set(self.start.splits(self.collection)) - self.states.keys():
             stored = self.start.manifest(self.collection, split).tables
             tables = self.outcome.tables
-            if changed := {n for n in stored if n in tables and stored[n].schema != tables[n].schema_id}:
-                self.states[split] = self._state(split, Scope(frozenset(changed), settled_by=self.scope.settled_by))
+            if changed := {
+                n for n in stored if n in tables and stored[n].schema != tables[n].schema_id
+            }:
+                self.states[split] = self._state(
+                    split, Scope(frozenset(changed), settled_by=self.scope.settled_by)
+                )
         return len(self.states) > before
 
     def _take(self, task: ShardTask, result: ShardResult) -> None:
@@ -219,7 +233,9 @@ class _Run:
     def _adopt(self, split: str, shard: str, table: Table, key: str) -> Part | None:
         place, state = f"{self.collection}.{split}.{shard}", self.states[split]
         if place not in self.finished:
-            self.finished[place] = {part.key: (part, ended) for part, ended in self.lease.finished(place)}
+            self.finished[place] = {
+                part.key: (part, ended) for part, ended in self.lease.finished(place)
+            }
         part, ended = self.finished[place].get(key, (None, False))
         # What a feature calls may have been edited since, above all if it made that build fail.
         if not part or (table.is_feature and ended):
@@ -237,8 +253,13 @@ class _Run:
             return True
         self._remember()
         snapshot = commit_collection(
-            self.pipeline, self.lease, parent, self.collection, self.outcome.tables,
-            {split: plan.manifest for split, plan in sound.items()}, self.outcome.reasons,
+            self.pipeline,
+            self.lease,
+            parent,
+            self.collection,
+            self.outcome.tables,
+            {split: plan.manifest for split, plan in sound.items()},
+            self.outcome.reasons,
         )
         if snapshot:
             self.outcome.snapshot, self.outcome.committed = snapshot, snapshot is not parent

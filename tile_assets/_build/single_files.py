@@ -60,7 +60,9 @@ def file_states(pipeline: Pipeline, collection: str, scope: Scope) -> tuple[Fact
         split, known = each.state.split, each.state.listing.known
         bad |= {f"{split}/{name}": file for name, file in each.plan.bad.items()}
         with suppress(TileAssetsError):
-            for name, file in file_facts(pipeline.starting_point(latest), collection, split).items():
+            for name, file in file_facts(
+                pipeline.starting_point(latest), collection, split
+            ).items():
                 if name in known and known[name].identity == file.identity and not file.error:
                     current[f"{split}/{name}"] = file
     return current, bad

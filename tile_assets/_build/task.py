@@ -120,7 +120,9 @@ class _Worker:
         else:
             rows = shard.frames[name] = self._rows(table)
         if table.is_feature and rows.schema != table.schema:
-            columns = {column: str(rows.schema[column]) for column in rows.columns[len(table.key) :]}
+            columns = {
+                column: str(rows.schema[column]) for column in rows.columns[len(table.key) :]
+            }
             self.result.learned[name], table = columns, with_columns(table, columns)
         self.result.failures = run_checks(shard, table, rows)
         if self.result.failures:

@@ -51,7 +51,9 @@ def summary_lines(outcomes: Sequence[tuple[str, Outcome]]) -> Iterator[str]:
     for collection, outcome in dict(outcomes).items():
         for check, findings in warnings_of(outcome.snapshot, collection).items():
             if check is NO_SKIPPED_FILES:
-                yield from (f"Skipped {collection} {key}.npz: {why}." for key, why in findings.items())
+                yield from (
+                    f"Skipped {collection} {key}.npz: {why}." for key, why in findings.items()
+                )
             elif findings:
                 files = plural(len(findings), "file")
                 yield f"Note: {collection} has {files} {check.wording}: {name_some(findings, 1)}."
@@ -69,9 +71,14 @@ def stale_lines(found: Sequence[SplitStatus], is_all_else_well: bool = True) -> 
                 label = "base tables" if each.tables[name].is_base else name
                 shards, why = merged.setdefault(label, (set(), {}))
                 shards |= plan.stale[name]
-                why |= {key: [*dict.fromkeys(why.get(key, []) + files)] for key, files in reasons.items()}
+                why |= {
+                    key: [*dict.fromkeys(why.get(key, []) + files)]
+                    for key, files in reasons.items()
+                }
             for label, (shards, why) in merged.items():
-                total = 1 if label in each.tables and each.tables[label].whole_split else plan.shards
+                total = (
+                    1 if label in each.tables and each.tables[label].whole_split else plan.shards
+                )
                 if why:
                     yield f"  {label}, {len(shards)} of {plural(total, 'shard')}: {describe(why)}"
         for name, file in plan.bad.items():
@@ -86,7 +93,9 @@ def status_lines(
     def cell(entry: Mapping[str, Any] | None) -> str:
         if not (entry and entry["shards"]):
             return "-"
-        return f"{entry['rows']:,}" + (" (behind)" if entry["behind"] else " (stale)" * bool(entry["stale"]))
+        return f"{entry['rows']:,}" + (
+            " (behind)" if entry["behind"] else " (stale)" * bool(entry["stale"])
+        )
 
     yield from settings_lines(pipeline)
     yield f"Snapshot: {status['snapshot'] or 'none'}\n"
