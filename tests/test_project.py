@@ -5,6 +5,7 @@ import pydoc
 import subprocess
 import sys
 from collections import defaultdict
+from functools import partial
 
 import pytest
 
@@ -122,6 +123,7 @@ def test_commands_take_a_project_and_flags_override_it(source, out, tmp_path):
     ("name", "message"),
     [
         ("mine.py", "Write module:name"),
+        ("mine.py:project", "Write module:name"),
         ("absent:project", "No module named 'absent'"),
         ("json:nothing", "has no attribute 'nothing'"),
         ("json:dumps", "Name a tile_assets.Project"),
@@ -149,3 +151,31 @@ def test_no_two_modules_or_classes_share_a_name():
             if isinstance(node, ast.ClassDef):
                 places[node.name.lstrip("_")].append(path)
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
+
+
+def test_the_other_public_functions_explain_a_wrong_argument_too(tmp_path, sample_out):
+    records, transforms = [{"a": [1]}], ta.transforms
+    ta.tfrecord.write(records, tmp_path)
+    for mistake in [
+        *(
+            partial(read, source)
+            for read in (ta.tfrecord.read, ta.tfrecord.describe)
+            for source in (None, 0)
+        ),
+        partial(ta.tfrecord.read, tmp_path, split=0),
+        partial(ta.tfrecord.read, tmp_path, split=["train"]),
+        partial(ta.tfrecord.read, tmp_path, collection=0),
+        partial(ta.tfrecord.write, records, tmp_path, split=None),
+        partial(ta.tfrecord.write, records, tmp_path, names="ab"),
+        partial(ta.tfrecord.write, records, tmp_path, names={"a": 1}),
+        partial(ta.Batches.from_table, out=sample_out, pad=0),
+        partial(transforms.Invert, "high"),
+        partial(transforms.MinMax, None, 1),
+        partial(transforms.MinMax, [0, 0], [1, 1, 1]),
+        partial(transforms.Standardize, "mean", 1),
+        partial(transforms.Threshold, None),
+        partial(transforms.BlockReduce, [[1]]),
+        partial(transforms.BlockReduce, [[1], [1, 2]]),
+    ]:
+        with pytest.raises(ta.TileAssetsError):
+            mistake()

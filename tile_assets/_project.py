@@ -7,13 +7,14 @@ import os
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from importlib import import_module
 from typing import Any, Literal
 
-from tile_assets._arguments import one_of, several
+from tile_assets._arguments import one_of, several, whole
 from tile_assets._build import wording
 from tile_assets._build.committing import prune as prune_splits
 from tile_assets._build.console import Console
@@ -26,9 +27,10 @@ from tile_assets._engines.local import LocalEngine
 from tile_assets._errors import TileAssetsError, printable
 from tile_assets._files import Location, absolute
 from tile_assets._query.comparing import difference, history_of
-from tile_assets._query.format_1 import migrate
+from tile_assets._query.format_1 import Format1Disk, migrate
 from tile_assets._query.opening import open_store
 from tile_assets._schema.collections import SPLITS, Collection, in_order
+from tile_assets._sizes import parse_size
 from tile_assets._store.garbage import collect
 from tile_assets._store.sharding import SHARD_FILES
 from tile_assets._tables.table import Table
@@ -111,8 +113,8 @@ class Project:
             seed=seed,
             dedupe=dedupe,
             on_bad_file=on_bad_file,
-            workers=workers,
-            memory=memory,
+            workers=None if workers is None else whole("workers", workers, 1),
+            memory=None if memory is None else parse_size(memory),
             engine=one_of("engine", engine, ("local", "spark")),
             master=master,
             spark_conf=tuple(map(str, several(spark_conf))),
@@ -185,14 +187,12 @@ class Project:
             console.require_success(succeeded)
         numbers = [outcome.snapshot.number for _, outcome in console.outcomes]
         number = max(numbers or [open_store(options.out).latest().number])
-        rebuilt: dict[str, int] = {}
+        rebuilt: Counter[str] = Counter()
         for collection, outcome in console.outcomes:
-            for table, count in (
-                item for each in outcome.rebuilt.values() for item in each.items()
-            ):
-                rebuilt[f"{collection}/{table}"] = rebuilt.get(f"{collection}/{table}", 0) + count
+            for counts in outcome.rebuilt.values():
+                rebuilt.update({f"{collection}/{table}": count for table, count in counts.items()})
         lines += [f"Snapshot: {number or 'none'}", f"Done in {time.monotonic() - started:.1f} s."]
-        return BuildResult(number or None, rebuilt, "\n".join(lines))
+        return BuildResult(number or None, dict(rebuilt), "\n".join(lines))
 
     def status(self, *, verify: bool = False) -> dict[str, Any]:
         """What `tile-assets status --json` prints. Printed, it reads as `tile-assets status` does.
@@ -228,7 +228,8 @@ class Project:
         A snapshot is recent if it was the latest within `older_than`, such as "12h" or "0s".
         Returns the `snapshots` that go, and how many `files` and `bytes`.
         """
-        return collect(open_store(self._given.out), _seconds(older_than), dry_run=dry_run)
+        store, age = open_store(self._given.out), _seconds(older_than)
+        return collect(store, age, dry_run=dry_run or isinstance(store.disk, Format1Disk))
 
 
 def load_project(name: str | None, **overrides: Any) -> Project:
@@ -241,7 +242,9 @@ def load_project(name: str | None, **overrides: Any) -> Project:
 
 def _imported(name: str) -> Project:
     module, _, attribute = name.partition(":")
-    if not (attribute.isidentifier() and all(map(str.isidentifier, module.split(".")))):
+    if module.endswith(".py") or not (
+        attribute.isidentifier() and all(map(str.isidentifier, module.split(".")))
+    ):
         raise TileAssetsError(
             f"{name!r} does not name a project. Write module:name, such as my_project:project "
             "for `project` in my_project.py."

@@ -4,6 +4,7 @@ Floats keep their type. Integers keep theirs too, except that scaling and the lo
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,6 +21,13 @@ _Array = NDArray[Any]
 
 def _float_type(values: _Array) -> np.dtype[Any]:
     return values.dtype if values.dtype.kind == "f" else np.dtype("float32")
+
+
+def _numbers(name: str, value: object) -> NDArray[np.float64]:
+    with suppress(TypeError, ValueError):
+        if value is not None and not isinstance(value, str):
+            return np.asarray(value, np.float64)
+    raise TileAssetsError(f"{name} is {value!r}. Pass a number, or an array of numbers.")
 
 
 class _Scaling:
@@ -64,7 +72,10 @@ class MinMax(_Scaling):
     """
 
     def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
-        super().__init__(low, np.subtract(high, low, dtype=np.float64))
+        least, most = _numbers("low", low), _numbers("high", high)
+        if 1 < least.size != most.size > 1:
+            raise TileAssetsError("low and high differ in length. Give both for each column.")
+        super().__init__(least, most - least)
 
 
 class Standardize(_Scaling):
@@ -74,7 +85,7 @@ class Standardize(_Scaling):
     """
 
     def __init__(self, mean: ArrayLike, std: ArrayLike) -> None:
-        super().__init__(mean, std)
+        super().__init__(_numbers("mean", mean), _numbers("std", std))
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,9 @@ class Invert:
     """`high - x`. By default `high` is the largest value of an unsigned type, and else 1."""
 
     high: float | None = None
+
+    def __post_init__(self) -> None:
+        _numbers("high", 1 if self.high is None else self.high)
 
     def __call__(self, values: _Array) -> _Array:
         kind = values.dtype.kind
@@ -118,6 +132,9 @@ class Threshold:
 
     level: float
 
+    def __post_init__(self) -> None:
+        _numbers("level", self.level)
+
     def __call__(self, values: _Array) -> _Array:
         with np.errstate(over="ignore"):
             return np.where(values < self.level, values.dtype.type(0), values)
@@ -137,8 +154,8 @@ class BlockReduce:
     def __post_init__(self) -> None:
         if self.how not in ("mean", "max"):
             raise TileAssetsError(f"BlockReduce cannot reduce by {self.how!r}. Use mean or max.")
-        sizes = np.asarray(self.block)
-        if sizes.dtype.kind not in "iu" or (sizes < 1).any():
+        sizes = _numbers("block", self.block)
+        if np.asarray(self.block).dtype.kind not in "iu" or sizes.ndim > 1 or (sizes < 1).any():
             raise TileAssetsError(f"{self.block!r} is not a block. Use whole numbers from 1 up.")
 
     def __call__(self, values: _Array) -> _Array:

@@ -94,5 +94,16 @@ def test_a_bare_folder_of_splits_is_named_once(source, out):
     save(source / "train/a.npz", layout_arrays())
     build(source, out, collections="layout_mine")
     save(source / "valid/b.npz", layout_arrays(1))
-    build(None, out)
+    build(source.rename(source.with_name("moved")), out)
     assert scan("file", None, "layout_mine", out).collect()["file_id"].to_list() == ["a", "b"]
+
+
+def test_a_collection_beside_the_downloaded_folder_hides_nothing(source, out):
+    tile_source(source / "npz", 1)
+    save(source / "tile/mine/train/a.npz", tile_arrays())
+    build(source, out, collections="tile_mine")
+    build(source, out)
+    assert (list(status(out)["collections"]), status(out)["current"]) == (
+        ["tile_xla", "tile_mine"],
+        True,
+    )

@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 
 from tests import needs
@@ -76,6 +77,8 @@ def test_the_first_build_migrates_format_1_and_makes_nothing_again(tmp_path, sou
     model.write_text("tree")
     before, open_already = tables(out), Batches.from_table(out=out)
     expected = next(iter(open_already))["y"].tolist()
+    held = scan("training", out=out).filter(pl.col("config_id") > 0).select("label")
+    labels = held.collect()
     result = build(source, out)
     assert (result.snapshot, result.rebuilt) == (1, {})
     assert all(rows.equals(before[name]) for name, rows in tables(out).items())
@@ -87,6 +90,7 @@ def test_the_first_build_migrates_format_1_and_makes_nothing_again(tmp_path, sou
     save(tile_path(source, "made_up"), tile_arrays(3))
     build(source, out)
     assert next(iter(open_already))["y"].tolist() == expected
+    assert held.collect().equals(labels)
     assert (model.read_text(), status(out)["models"][0]["behind"]) == ("tree", ["train/training"])
 
 
@@ -162,3 +166,32 @@ def test_the_old_program_hands_over_a_partial_output_and_then_refuses_it(
     for arguments in (("build", "--force"), ("build", "--prune"), ("peek", "node")):
         assert "format version 2" in released(*arguments, "--out", out, code=1)
     assert everything(out) == before
+
+
+@pytest.mark.slow
+def test_a_table_that_the_old_program_left_half_built_is_not_built(released, source, out):
+    released("build", "--source", tile_source(source, 130, 130), "--out", out)
+    for left_out in (
+        "tile_xla/training/*/shard-00001*",
+        "_state/manifest/*/*/training/*00001*",
+        "tile_xla/column_stats/*/*",
+        "_state/manifest/*/*/column_stats/*",
+    ):
+        for path in list(out.glob(left_out)):
+            path.unlink()
+    for split in ("train", "valid"):
+        with pytest.raises(TileAssetsError, match="is not built"):
+            scan("training", split, out=out)
+    assert set(build(None, out).rebuilt) == {"tile_xla/training", "tile_xla/column_stats"}
+    assert len(scan("training", out=out).collect()) == 260 * 12
+
+
+@pytest.mark.slow
+def test_a_model_is_fitted_once_on_format_1(released, source, out):
+    needs.extra("lightgbm")
+    released("build", "--source", tile_source(source, 3, 1), "--out", out)
+    released("train", "--out", out)
+    model = (path := out / "_state/models/tile_xla/ranker.txt").read_text()
+    assert "Nothing is stale" in repr(status(out))
+    assert [run("train", "--out", out).count("ranker.txt") for _ in range(2)] == [1, 0]
+    assert (path.read_text(), status(out)["format_version"]) == (model, 1)

@@ -1,4 +1,5 @@
 import json
+import os
 import time
 from datetime import timedelta
 
@@ -6,6 +7,7 @@ import pytest
 
 from tests.building import build, copy_output, flip_a_bit, materialize, stamps, status
 from tests.invoking import invoke
+from tests.needs import SAMPLE
 from tests.npz_files import layout_arrays, save, tile_arrays, tile_path, tile_source
 from tile_assets import Batches, Project, TileAssetsError, load_arrays, load_graph, scan
 from tile_assets._store import stored_file
@@ -181,7 +183,8 @@ def test_a_stop_at_a_bad_file_leaves_later_tables_behind_and_unjoined(source, ou
     save(tile_path(source, "train_000"), tile_arrays(9, nodes=4))
     tile_path(source, "bad").touch()
     with pytest.raises(TileAssetsError, match=r"bad.npz"):
-        build(source, out)
+        build(source, out, max_configs=2)
+    assert Project(out=out).history()[0]["settings"]["max_configs"] == 500
 
     assert len(load_graph("train_000", out=out)) == 4
     assert held.collect().equals(expected)
@@ -217,13 +220,8 @@ def test_a_build_in_which_no_file_is_good_changes_no_table_and_no_setting(copied
 
 @pytest.mark.slow
 def test_the_loser_of_a_race_builds_on_the_winners_snapshot(source, out, monkeypatch):
-    def overtaken(store, parent, **changes):
-        monkeypatch.undo()
-        build(source, out, splits="valid")
-        return store.commit(parent, **changes)
-
     tile_source(source, 2, 1)
-    monkeypatch.setattr(Store, "commit", overtaken)
+    overtaken_by(monkeypatch, lambda: build(source, out, splits="valid"))
     result = build(source, out, splits="train")
     assert (result.snapshot, result.rebuilt["tile_xla/node"]) == (2, 1)
     assert scan("file", out=out).collect()["split"].to_list() == ["train", "train", "valid"]
@@ -257,3 +255,72 @@ def test_rot_that_no_time_stamp_shows_is_found_by_verify_and_then_mended(copied,
     stored_file._hash_of.cache_clear()  # As in the next process.
     assert build(None, copied).rebuilt == {"tile_xla/edge": 1}
     assert Project(out=copied).status(verify=True)["damaged"] == []
+
+
+def overtaken_by(monkeypatch, other):
+    def commit(store, parent, **changes):
+        monkeypatch.undo()
+        other()
+        return store.commit(parent, **changes)
+
+    monkeypatch.setattr(Store, "commit", commit)
+
+
+@pytest.mark.slow
+def test_a_slower_build_does_not_undo_the_source_or_settings_of_a_later_one(
+    source, out, tmp_path, monkeypatch
+):
+    build(tile_source(source, 1), out)
+    tile_source(source, 2)
+    other = tile_source(tmp_path / "other", 4)
+    overtaken_by(monkeypatch, lambda: build(other, out, max_configs=2))
+    assert build(None, out).snapshot == 2
+    assert (len(scan("training", out=out).collect()), status(out)["source"]) == (8, str(other))
+
+
+@pytest.mark.slow
+def test_a_sample_that_loses_a_race_does_not_replace_real_tables(source, out, monkeypatch):
+    overtaken_by(monkeypatch, lambda: build(tile_source(source), out))
+    with pytest.raises(TileAssetsError, match="never mix"):
+        build(SAMPLE, out, collections="tile_xla", splits="valid")
+    assert not materialize(SAMPLE, out, "train", assets=["training"]).success
+    assert scan("file", out=out).collect()["file_id"].to_list() == [
+        "train_000",
+        "train_001",
+        "train_002",
+    ]
+
+
+@pytest.mark.slow
+def test_a_build_whose_lease_was_collected_starts_again(source, out, monkeypatch):
+    def put_after_a_long_sleep(lease, content):
+        monkeypatch.undo()
+        os.utime(next(out.glob("_state/leases/*")), (0, 0))
+        Project(out=out).gc()
+        return lease.put(content)
+
+    monkeypatch.setattr("tile_assets._store.lease.Lease.put", put_after_a_long_sleep)
+    assert build(tile_source(source), out).snapshot == 1
+    assert Project(out=out).status(verify=True)["current"]
+
+
+@pytest.mark.slow
+def test_a_damaged_record_never_costs_rows(source, out, small_shards):
+    build(tile_source(source, 5, 1), out)
+    Project(out=out).tag("first")
+    before, records = stamps(out), list(out.glob("_state/files/*/*.json"))
+    flip_a_bit(next(path for path in records if b'"train_002":' in path.read_bytes()))
+    moved = source.rename(source.with_name("moved"))
+    assert not materialize(None, out, "train", assets=["training"], force=True).success
+
+    manifest = json.loads((out / "_state/snapshots/00000001.json").read_text())["manifests"]
+    flip_a_bit(out / "_state" / manifest["tile_xla"]["valid"][0])
+    with pytest.raises(TileAssetsError, match="manifest of tile_xla valid is damaged"):
+        build(moved, out, splits="train")
+    assert stamps(out) == before
+    build(moved, out)
+    assert len(scan("training", out=out).collect()) == 72
+    with pytest.raises(TileAssetsError, match="Snapshot 1 has a damaged manifest"):
+        Project(out=out).gc("0s")
+    Project(out=out).tag("first", delete=True)
+    assert Project(out=out).gc("0s")["snapshots"] == [1]

@@ -1,3 +1,4 @@
+import functools
 import textwrap
 
 import numpy as np
@@ -228,7 +229,9 @@ def on_the_second_file(change):
 
 
 FAULTS = {
-    r"train/train_003.npz, raised ZeroDivisionError at line \d+": lambda rows, it: 1 / 0,
+    r"train/train_003.npz, raised ZeroDivisionError in <lambda> .*, line \d+": lambda rows, it: (
+        1 / 0
+    ),
     "train/train_003.npz, dropped the row": lambda rows, it: rows.filter(~it),
     "train/train_003.npz, repeated the row": lambda rows, it: pl.concat([rows, rows.filter(it)]),
     "made up the row of file_id 'x'": lambda rows, it: pl.concat(
@@ -363,3 +366,42 @@ def test_a_feature_is_an_asset_with_its_lineage_and_checks(featured):
     assert {"tiles", "widest"} < {dep.asset_key.path[1] for dep in specs["tile_xla/training"].deps}
     assert specs["tile_xla/training"].metadata["dagster/column_schema"].columns[-1].name == "odd"
     assert "layout_xla_random/tiles" not in specs
+
+
+EDITS = {
+    "K = pl.col('a') * {}": "K",
+    "K = np.float32({})": "K",
+    "K = range({})": "K",
+    "K = [pl.Int8, pl.Int16][{} - 1]": "K",
+    "K = [np.log, np.sqrt][{} - 1]": "K",
+    "K = functools.partial(max, {})": "K",
+    "def g(): return {}\nK = functools.partial(g)": "K",
+    "@functools.cache\ndef g(): return {}": "g()",
+    "@np.vectorize\ndef g(x): return {}": "g(1)",
+    "def g(k=[{}]): return k": "g()",
+    "def around(f): return functools.wraps(f)(lambda node: f(node) * {})": "0",
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_what_counts_as_an_edit(edit):
+    def version(number):
+        names = {"ta": ta, "pl": pl, "np": np, "functools": functools, "around": lambda f: f}
+        exec(f"{edit.format(number)}\n@around\ndef mine(node): return {EDITS[edit]}", names)
+        return (
+            ta.Project(features=[ta.feature(per="graph")(names["mine"])])
+            ._options.features[0]
+            .version
+        )
+
+    assert version(1) == version(1) != version(2)
+
+
+@pytest.mark.slow
+def test_a_feature_that_is_one_or_null_is_not_constant(source, out):
+    @ta.feature(per="config")
+    def first(config):
+        return config.select("file_id", "config_id", first=pl.when(config_id=0).then(1), same=1)
+
+    build(tile_source(source), out, features=[first])
+    assert ta.Batches.from_table(out=out, drop_constant=True).columns["x"][-1] == "first"

@@ -137,8 +137,10 @@ class Baseline:
         disk = snapshot.disk
         if not (is_current(disk) or Store(disk).is_writable):
             disk = Disk(Path(_spare_folder().name, "_state"))
-        if not is_current(disk):
-            with locked(disk.path(f"locks/{self.collection}.{name}")):
+        if is_current(disk):
+            return disk.path(place)
+        with locked(disk.path(f"locks/{self.collection}.{name}")):
+            if not is_current(disk):  # Unless the holder that we waited for has made it.
                 if self.note:
                     self.note(f"Making {self.collection}/{name}…")
                 with replacing(disk.path(place)) as draft:

@@ -35,7 +35,7 @@ def submittable(snapshot: Snapshot) -> list[str]:
             f"No collection in {snapshot.root} has both train and test built, so there is nothing "
             "to submit. Run `tile-assets build` on a source that has them."
         )
-    return names
+    return [name for name in names if name in OFFICIAL] or names  # Kaggle knows no others.
 
 
 def write_submission(snapshot: Snapshot, path: Path) -> Submission:

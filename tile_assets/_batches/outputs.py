@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tile_assets._arguments import several
 from tile_assets._batches import lists
 from tile_assets._batches.casting import dtype_of, parse_dtype, shared_dtype
 from tile_assets._batches.catalog import Catalog
@@ -110,7 +111,7 @@ def describe_outputs(
 ) -> list[BatchOutput]:
     if isinstance(dtype, Mapping):
         check_outputs("dtype", dtype, columns)
-    padded = () if isinstance(pad, bool) else [pad] if isinstance(pad, str) else pad
+    padded = () if isinstance(pad, bool) else several(pad)
     check_outputs("pad", padded, columns)
     outputs: list[BatchOutput] = []
     for output, names in columns.items():

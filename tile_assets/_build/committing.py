@@ -26,7 +26,7 @@ def commit_collection(
     reasons: Mapping[str, Mapping[str, Reasons]],
 ) -> Snapshot | None:
     """`parent` itself if nothing has changed, and None if another build committed first."""
-    start = pipeline.starting_point(parent)
+    start = pipeline.starting_point(parent).readable(collection)
     old = {split: start.manifest(collection, split) for split in start.splits(collection)}
     is_whole = any(table.joins for table in tables.values())
     dropped = pipeline.lacking_features(start, collection) if is_whole else []
@@ -40,35 +40,26 @@ def commit_collection(
     _require_one_schema(collection, new)
 
     features = {each["name"]: each for each in start.features.get(collection, ())}
-    features = {name: each for name, each in features.items() if name not in (*dropped, *tables)}
-    records = [
-        *(recorded(table) for table in tables.values() if table.is_feature),
-        *features.values(),
-    ]
-    order = [feature.name for feature in pipeline.options.features]
-    records.sort(
-        key=lambda each: order.index(each["name"]) if each["name"] in order else len(order)
-    )
+    features |= {name: recorded(table) for name, table in tables.items() if table.is_feature}
+    # In the project's order, which is that of their columns.
+    names = dict.fromkeys([*(each.name for each in pipeline.options.features), *features])
+    records = [features[name] for name in names if name in features and name not in dropped]
     changes = [f"Dropped the feature {name} of {collection}." for name in dropped]
     if replaces := parent.manifests and parent.synthetic_id != start.synthetic_id:
-        what = "a synthetic sample" if parent.is_synthetic else "other data"
-        changes.insert(0, f"Replaced the tables that were built from {what}.")
+        data = "a synthetic sample" if parent.is_synthetic else "other data"
+        changes.insert(0, f"Replaced the tables that were built from {data}.")
+    what = {s: _what_changed(old.get(s), each, reasons.get(s, {})) for s, each in changed.items()}
     blobs = {split: lease.put(each.to_json()) for split, each in changed.items()}
     folders = {f"{collection}/{name}" for each in changed.values() for name in each.tables}
+    lease.renew(surely=True)
     snapshot = pipeline.store.commit(
         start,
         source=str(pipeline.source.root),
-        settings=pipeline.settings,
+        settings=pipeline.settings if is_whole or not start.manifests else start.settings,
         manifests=start.manifests | {collection: start.manifests.get(collection, {}) | blobs},
         features={n: each for n, each in (start.features | {collection: records}).items() if each},
         folders=sorted({*start.folders, *folders}),
-        changes=[
-            *changes,
-            *(
-                f"{collection} {split}: {_what_changed(old.get(split), each, reasons.get(split, {}))}"
-                for split, each in changed.items()
-            ),
-        ],
+        changes=changes + [f"{collection} {split}: {words}" for split, words in what.items()],
     )
     if snapshot:
         if replaces:

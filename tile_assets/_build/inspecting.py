@@ -39,6 +39,7 @@ def split_statuses(
     scope: Scope | None = None,
 ) -> Iterator[SplitStatus]:
     """Of each split that is in the source or in the output."""
+    latest = latest.readable(*latest.collections)
     start = pipeline.starting_point(latest)
     for name in pipeline.collections(latest) if collections is None else collections:
         is_without_project = not (pipeline.options.features or pipeline.prunes)
@@ -48,7 +49,7 @@ def split_statuses(
             if state.listing.files:
                 yield SplitStatus(state, tables, state.plan(start, tables))
             elif split in latest.splits(name):
-                yield SplitStatus(state, tables, state.plan(pipeline.readable(latest), tables))
+                yield SplitStatus(state, tables, state.plan(latest, tables))
 
 
 def status_of(pipeline: Pipeline, latest: Snapshot, found: Sequence[SplitStatus]) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def status_of(pipeline: Pipeline, latest: Snapshot, found: Sequence[SplitStatus]
         return each.in_source and not each.plan.is_stale and not failing
 
     latest, names = (
-        pipeline.readable(latest),
+        latest.readable(*latest.collections),
         dict.fromkeys(each.state.collection for each in found),
     )
     return {
@@ -120,7 +121,7 @@ def _products(snapshot: Snapshot, folder: str) -> list[dict[str, Any]]:
 
 
 def damaged_files(store: Store) -> list[str]:
-    """Hash every file of every snapshot, and the plain folders. The next build mends what it can."""
+    """Hash the files of every snapshot, and the plain ones. The next build mends what it can."""
     expected: dict[Path, tuple[str, str]] = {}
     damaged = []
     for number in reversed(store.numbers()):

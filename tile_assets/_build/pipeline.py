@@ -93,17 +93,21 @@ class Pipeline:
             or defaults.source
             or "data/sample"
         )
-        is_new = str(root) != defaults.source
-        unnamed = None if is_new else defaults.source_collection
-        if len(options.collections) == 1 and unnamed not in built:
+        is_new, unnamed = str(root) != defaults.source, defaults.source_collection
+        if len(options.collections) == 1 and (is_new or unnamed not in built):
             unnamed = options.collections[0]
-        source = Source(root, unnamed or TILE_XLA, (*options.collections, *built))
+        elif is_new and unnamed not in built:
+            unnamed = TILE_XLA
+        source = Source(root, unnamed, (*options.collections, *built))
         settings = replace(defaults.settings, **options.chosen_settings())
         return cls(options, store, source, settings, is_new)
 
     def remember(self) -> None:
+        """Only what was said, so that a slow build does not undo what a later one was told."""
         where = {"source": str(self.source.root), "source_collection": self.source.unnamed}
-        self.store.remember(self.options.chosen_settings(), **where)
+        is_said = self.options.source or os.environ.get("TILE_ASSETS_SOURCE")
+        is_ours = is_said or self.store.defaults().source in (None, where["source"])
+        self.store.remember(self.options.chosen_settings(), **where if is_ours else {})
 
     def collections(self, snapshot: Snapshot) -> list[str]:
         """Those that are in the source or in the tables."""
@@ -126,15 +130,7 @@ class Pipeline:
         """What a build keeps of the latest snapshot. Synthetic rows never mix with others."""
         if latest.synthetic_id != self.source.synthetic_id and self.source.folders:
             return replace(latest, manifests={}, features={}, synthetic_id=self.source.synthetic_id)
-        return self.readable(latest)
-
-    def readable(self, latest: Snapshot) -> Snapshot:
-        """Without any split whose manifest is damaged, which then counts as not built."""
-        manifests = {
-            name: {split: blob for split, blob in blobs.items() if _opens(latest, name, split)}
-            for name, blobs in latest.manifests.items()
-        }
-        return replace(latest, manifests={name: kept for name, kept in manifests.items() if kept})
+        return latest
 
     def gone(
         self, snapshot: Snapshot, collections: Sequence[str], splits: Sequence[str]
@@ -157,26 +153,26 @@ class Pipeline:
     def require_fit(self, collections: Sequence[str] = (), splits: Sequence[str] = ()) -> None:
         """Refuse to build where that would lose tables."""
         self.source.require_files()
-        latest = self.store.latest()
-        if self.prunes:
-            return
-        if self.source.synthetic_id and latest.manifests and not latest.is_synthetic:
-            raise TileAssetsError(
-                f"{self.source.root} is a synthetic sample, but {self.store.root} holds tables "
-                "of other data, and the two never mix. Use another --out, or pass --prune to "
-                "remove those tables."
-            )
-        self.require_features(latest, collections)
-        if gone := self.gone(self.starting_point(latest), collections, splits):
+        self.require_compatible(latest := self.store.latest(), collections)
+        gone = self.gone(self.starting_point(latest), collections, splits)
+        if gone and not self.prunes:
             raise TileAssetsError(
                 f"{', '.join(map(' '.join, gone))} was built, but {self.source.root} now has no "
                 "files for it, so nothing was changed. Restore the folder, choose the rest with "
                 "--collection and --split, or pass --prune to remove those tables."
             )
 
-    def require_features(self, snapshot: Snapshot, collections: Sequence[str]) -> None:
+    def require_compatible(self, snapshot: Snapshot, collections: Sequence[str]) -> None:
+        if self.prunes:
+            return
+        if self.source.synthetic_id and snapshot.manifests and not snapshot.is_synthetic:
+            raise TileAssetsError(
+                f"{self.source.root} is a synthetic sample, but {self.store.root} holds tables "
+                "of other data, and the two never mix. Use another --out, or pass --prune to "
+                "remove those tables."
+            )
         lacking = {name: None for c in collections for name in self.lacking_features(snapshot, c)}
-        if lacking and not self.prunes:
+        if lacking:
             raise TileAssetsError(
                 f"{self.store.root} has features that this build lacks: {name_some(lacking)}. So "
                 "nothing was changed. Build with the project that has them, through "
@@ -192,10 +188,3 @@ class Pipeline:
             for split in SPLITS
             for file in self.source.files(collection, split).values()
         )
-
-
-def _opens(snapshot: Snapshot, collection: str, split: str) -> bool:
-    try:
-        return bool(snapshot.manifest(collection, split))
-    except TileAssetsError:
-        return False

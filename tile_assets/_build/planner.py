@@ -94,12 +94,15 @@ class _Planner:
 
         self.published: dict[str, FileFacts] = {}
         self.holder: dict[str, str] = {}
-        for shard, part in (
-            self.old.tables["file"].parts.items() if "file" in self.old.tables else ()
-        ):
+        self.unlisted = set(self.old_shards)
+        """Old shards of which it is not known what files they hold."""
+        stored = self.old.tables.get("file")
+        for shard, part in stored.parts.items() if stored else ():
             with suppress(TileAssetsError):
-                for name, facts in snapshot.summary(part.summary).items() if part.summary else ():
-                    self.published[name], self.holder[name] = FileFacts(*facts), shard
+                if files := part.summary and snapshot.summary(part.summary):
+                    self.unlisted.discard(shard)
+                    for name, facts in files.items():
+                        self.published[name], self.holder[name] = FileFacts(*facts), shard
 
     def plan(self) -> SplitPlan:
         chosen, sharding = self._chosen(), Sharding(self.old.bounds)
@@ -111,6 +114,8 @@ class _Planner:
             self.listing.recognise([*self.published, *noted], self.published)
             self.result.bad = self.listing.bad
             self.result.all_bad = len(self.result.bad) == len(sizes)
+        if chosen is not None:
+            self.result.held += [f"shard {shard}" for shard in sorted(self.unlisted)]
         shards: dict[str, dict[str, FileFacts | None]] = defaultdict(dict)
         for name, facts in self._wanted(chosen).items():
             shards[sharding.shard_of(name)][name] = facts

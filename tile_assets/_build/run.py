@@ -75,11 +75,10 @@ def build_collection(
     pipeline = replace(pipeline, store=migrate(pipeline.store))
     with leased(pipeline.store) as lease:
         outcome = _Run(pipeline, collection, splits, scope, lease).execute()
-    if outcome.committed:
-        try:
-            collect_if_due(pipeline.store)
-        except TileAssetsError as error:
-            pipeline.reporter.note(f"Old snapshots were not collected. {error}")
+    try:
+        collect_if_due(pipeline.store)
+    except TileAssetsError as error:
+        pipeline.reporter.note(f"Old snapshots were not collected. {error}")
     return outcome
 
 
@@ -107,15 +106,10 @@ class _Run:
         )
 
     def execute(self) -> Outcome:
-        pipeline, outcome = self.pipeline, self.outcome
-        code = [feature.function for feature in pipeline.options.features]
-        pipeline.engine.prepare(
-            list(pipeline.source.folders.values()), [pipeline.store.disk.root], code
-        )
+        outcome = self.outcome
         while True:
-            parent = outcome.snapshot = pipeline.store.latest()
-            pipeline.require_features(parent, [self.collection])
-            self.start = pipeline.starting_point(parent)
+            parent = outcome.snapshot = self.pipeline.store.latest()
+            self._start_from(parent)
             plans = self._work()
             if outcome.failures or self._commit(parent, plans):
                 break
@@ -129,6 +123,23 @@ class _Run:
                 "has only as a bad file. Restore or remove them, or pass --on-bad-file skip."
             )
         return outcome
+
+    def _start_from(self, parent: Snapshot) -> None:
+        pipeline, name, now = self.pipeline, self.collection, Pipeline.open(self.pipeline.options)
+        if (now.source.root, now.settings) != (pipeline.source.root, pipeline.settings):
+            # Another build has been given what this one takes from the output's memory.
+            pipeline = self.pipeline = replace(pipeline, source=now.source, settings=now.settings)
+            self.states = {split: self._state(split, s.scope) for split, s in self.states.items()}
+            self.outcome.settings = now.settings
+        pipeline.require_compatible(parent, [name])
+        kept = pipeline.starting_point(parent)
+        self.start = kept.readable(name)
+        for split in set(kept.splits(name)) - {*self.states}.intersection(
+            pipeline.source.splits(name)
+        ):
+            kept.manifest(name, split)  # A damaged one that this run cannot make anew stops it.
+        code = [feature.function for feature in pipeline.options.features]
+        pipeline.engine.prepare(list(pipeline.source.folders.values()), [parent.disk.root], code)
 
     def _work(self) -> dict[str, SplitPlan]:
         """Each round learns what the next must know: bad files, features' columns, summaries."""
@@ -156,7 +167,7 @@ class _Run:
             f.name for f in self.pipeline.options.features if scope.force and scope.selects(f.name)
         ]
         tables = self.pipeline.tables(
-            self.start, self.collection, dict.fromkeys(forced, {}) | self.columns
+            self.start, self.collection, {name: {} for name in forced} | self.columns
         )
         outcome.tables = with_inputs(
             tables, () if outcome.stopped else filter(scope.selects, tables)
@@ -268,14 +279,15 @@ class _Run:
     def _finish(self) -> None:
         snapshot, store = self.outcome.snapshot, self.pipeline.store
         is_whole = not (self.outcome.stopped or self.outcome.failures)
-        snapshot = self.pipeline.starting_point(snapshot)
+        snapshot = self.pipeline.starting_point(snapshot).readable(self.collection)
         if is_whole:
             blobs = snapshot.manifests.get(self.collection, {})
             manifests = [snapshot.manifest(self.collection, split) for split in blobs]
             kept = [*blobs.values(), *(blob for each in manifests for blob in each.blobs)]
             self.lease.discard_all_but({blob.name for blob in kept})
         checks = {split: state.cache.is_intact for split, state in self.states.items()}
-        update_plain_folders(store, self.collection, checks)
+        if snapshot.splits(self.collection) == self.outcome.snapshot.splits(self.collection):
+            update_plain_folders(store, self.collection, checks)
         for split, state in self.states.items():
             # Linking has changed the files' signatures.
             for blob in snapshot.manifest(self.collection, split).blobs:

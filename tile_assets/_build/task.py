@@ -91,7 +91,7 @@ class _Worker:
         return StoredFile(self.writer.disk.path(blob.name), blob.hash, "A table file")
 
     def _read_sources(self) -> bool:
-        """False if a file turns out to be bad and may not be skipped, which calls for a new plan."""
+        """False if a file proves bad and may not be skipped, which calls for a new plan."""
         task, graphs, read = self.task, {}, self.result.read
 
         def sink(batches: Iterator[pl.DataFrame]) -> None:

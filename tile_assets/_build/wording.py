@@ -24,7 +24,8 @@ def text_table(headers: Sequence[str], rows: Iterable[Sequence[object]], align: 
 
 
 def settings_lines(pipeline: Pipeline) -> Iterator[str]:
-    yield f"Source:   {pipeline.source.root}{' (synthetic data)' * bool(pipeline.source.synthetic_id)}"
+    synthetic = " (synthetic data)" if pipeline.source.synthetic_id else ""
+    yield f"Source:   {pipeline.source.root}{synthetic}"
     yield f"Tables:   {pipeline.store.root}"
     yield f"Settings: {pipeline.settings}"
 
@@ -82,7 +83,8 @@ def stale_lines(found: Sequence[SplitStatus], is_all_else_well: bool = True) -> 
                 if why:
                     yield f"  {label}, {len(shards)} of {plural(total, 'shard')}: {describe(why)}"
         for name, file in plan.bad.items():
-            yield f"Bad file in {each.state.collection}: {each.state.split}/{name}.npz: {file.error}."
+            key = f"{each.state.split}/{name}"
+            yield f"Bad file in {each.state.collection}: {key}.npz: {file.error}."
     if found and is_all_else_well and not any(each.plan.is_stale for each in found):
         yield f"Nothing {'else ' * any(each.plan.bad for each in found)}is stale."
 

@@ -37,7 +37,7 @@ def run_tables(
     verbose: bool,
 ) -> bool:
     """One run for all the collections that have the same splits."""
-    options = replace(pipeline.options, source=pipeline.source.root, out=pipeline.store.root)
+    options = replace(pipeline.options, out=pipeline.store.root)
     wanted, runs = options.splits or SPLITS, defaultdict(list)
     for name, splits in found.items():
         tables = tables_of(kind_of(name), options.features)

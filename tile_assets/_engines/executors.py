@@ -57,6 +57,8 @@ def users_modules(functions: Sequence[Any]) -> list[ModuleType]:
 
     tops = (sys.modules.get(function.__module__.partition(".")[0]) for function in functions)
     folders = {file.parent for file in map(file_of, tops) if file}
+    if any(function.__module__ == "__main__" for function in functions):
+        folders.add(Path.cwd())  # A notebook has no file.
     installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
     installed.append(Path(__file__).parent.parent)
     return [

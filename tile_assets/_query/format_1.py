@@ -7,6 +7,7 @@ Format 1 has its table files in the plain folders alone, and a record of each sh
 import json
 import os
 import shutil
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -28,6 +29,7 @@ from tile_assets._store.lease import Writer
 from tile_assets._store.manifest import Blob, Manifest, Part, StoredTable, compact
 from tile_assets._store.plain_folders import PLAIN_NAME, plain_files
 from tile_assets._store.provenance import Provenance
+from tile_assets._store.sharding import Sharding
 from tile_assets._store.snapshot import Snapshot, snapshot_name
 from tile_assets._store.store import Store
 from tile_assets._store.stored_file import hash_of
@@ -59,7 +61,9 @@ class Format1Disk(Disk):
         return self.table_files.get(name)
 
     def get(self, name: str) -> bytes | None:
-        return self.documents.get(name) or super().get(name)
+        stored = super().get(name)
+        is_newer = name.startswith("models/") and Provenance.from_json(stored)
+        return stored if is_newer else self.documents.get(name) or stored
 
     def list(self, folder: str) -> dict[str, os.stat_result]:
         if folder == "snapshots":
@@ -192,6 +196,8 @@ class _Split:
             shards.update(shard for shard in known if self._record(f"{stage}/{sharding}-{shard}"))
         records = {shard: self._record(f"{stage}/{sharding}-{shard}") for shard in sorted(shards)}
         self.old_keys[name] = {shard: record.get("key", "") for shard, record in records.items()}
+        if self._is_half_built(name, shards):
+            return None
         table = replace(self.declared[name], version=_VERSION)
         stored = StoredTable(
             {}, sharding, schema, _VERSION, records[names[0][0]].get("settings", {}), {}
@@ -208,6 +214,19 @@ class _Split:
             {n: t.content if t and is_current else "" for n, t in inputs.items()}
         )
         return stored
+
+    def _is_half_built(self, name: str, shards: Container[str]) -> bool:
+        """One that lacks shards may only be behind, but then a later table was made from it."""
+        base = self.tables.get("config")
+        if name in (*_BASE, "column_stats") or not base or all(s in shards for s in base.parts):
+            return False
+        if name != "training":
+            return not plain_files(self._folder("training"))
+        if self.split != "train":
+            return not plain_files(self._folder("column_stats").with_name("split=train"))
+        only = Sharding(())
+        statistics = self._record(f"column_stats/{only.id}-{only.shard_of('')}")
+        return not self._follows("column_stats", "", statistics)
 
     def _follows(self, name: str, shard: str, record: dict[str, Any]) -> bool:
         """Whether a shard was made from the earlier tables as they are now."""

@@ -90,17 +90,20 @@ class Source:
     @cached_property
     def folders(self) -> dict[str, Path]:
         """The folder of each collection that is here."""
-        root, wanted = self.root, in_order(*OFFICIAL, *self.named)
+        root, official, named = self.root, dict[str, Path](), dict[str, Path]()
         while True:
             found: dict[str | None, Path] = {}
             for folder in _split_parents(root, 1 + max(FOLDERS_BELOW.values())):
                 found.setdefault(_collection_at(folder, root), folder)
-            if ours := {name: found[name] for name in wanted if name in found}:
-                return ours
+            official = official or {name: found[name] for name in OFFICIAL if name in found}
+            named = {n: found[n] for n in self.named if n in found and n not in OFFICIAL} | named
             wrappers = [child for child in _subfolders(root) if child.name.lower() in _WRAPPERS]
             if not wrappers:
-                return {self.unnamed: root} if root in found.values() else {}
+                break
             root = wrappers[0]
+        if not official and root in found.values() and root not in named.values():
+            named[self.unnamed] = root
+        return {name: (official | named)[name] for name in in_order(*official, *named)}
 
     def _passed_over(self) -> dict[Path, str]:
         """Each folder of npz files that no collection takes, with the way to include it."""
@@ -113,7 +116,10 @@ class Source:
                 if name and replace(self, named=(*self.named, name)).folders.get(name) == parent:
                     found[parent] = f"build once with --collection {name}"
                 else:
-                    found[parent] = "move it to tile/<name> or layout/<a>/<b>, and name it"
+                    found[parent] = (
+                        "move it to tile/<name> or layout/<a>/<b> at the source's top, with a name "
+                        "that no other has in any case and that does not end in _files"
+                    )
         return found
 
     @cached_property

@@ -5,6 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from tile_assets._errors import TileAssetsError
 from tile_assets._store.disk import DRAFTS
 from tile_assets._store.lease import live_leases, noted_parts
 from tile_assets._store.snapshot import Snapshot, snapshot_name
@@ -24,7 +25,8 @@ def collect(
     disk, now = store.disk, time.time()
     # The order matters. A build takes its lease before it writes, and commits before it lets go.
     # So a file that is listed first is under a lease, or in a snapshot, that is listed later.
-    files = disk.list("files") | disk.list("finished") | disk.list("leases")
+    files = disk.list("files") | disk.list("finished")
+    files = disk.list("leases") | files  # A lease goes before its files, so its build can tell.
     newest = max([0, *store.numbers()])
     leases = live_leases(disk)
     snapshots = list(filter(None, map(store.get, store.numbers())))
@@ -75,6 +77,12 @@ def _needed_by(snapshots: list[Snapshot]) -> set[str]:
         for collection, splits in snapshot.manifests.items():
             for split, blob in splits.items():
                 if blob.name not in names:
+                    if split not in snapshot.readable(collection).splits(collection):
+                        raise TileAssetsError(
+                            f"Snapshot {snapshot.number} has a damaged manifest, so there is no "
+                            "telling which files it needs. Run `tile-assets build`, remove any tag "
+                            "of that snapshot, and run `tile-assets gc --older-than 0s`."
+                        )
                     blobs = [blob, *snapshot.manifest(collection, split).blobs]
                     names.update(each.name for each in blobs)
     return names

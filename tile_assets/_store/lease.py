@@ -5,6 +5,7 @@ snapshot. So whatever neither a kept snapshot nor a live lease covers can never 
 and `gc` needs no lock.
 """
 
+import errno
 import json
 import time
 import uuid
@@ -23,7 +24,7 @@ from tile_assets._store.store import Store
 from tile_assets._store.stored_file import hash_of
 
 _LASTS = 24 * 3600
-"""How long a lease holds after its last sign of life, where its process cannot be asked."""
+"""How long a lease holds after its last sign of life, unless its process is seen to have ended."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,12 @@ class Lease:
         self._terms = compact({"process": this_process(), "since": max([0, *store.numbers()])})
         self._renewed_at = 0.0
 
-    def renew(self) -> None:
-        if time.time() - self._renewed_at > _LASTS / 100:
+    def renew(self, *, surely: bool = False) -> None:
+        if surely or time.time() - self._renewed_at > _LASTS / 100:
+            if self._renewed_at and self.disk.get(f"leases/{self.name}") is None:
+                raise OSError(
+                    errno.ETIMEDOUT, "The build stood still for a day, and gc took its files"
+                )
             self._renewed_at = time.time()
             self.disk.put(f"leases/{self.name}", self._terms)
 

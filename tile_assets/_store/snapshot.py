@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -80,6 +80,17 @@ class Snapshot:
             self._opened[blob] = _parsed(self._read(blob, f"The manifest of {collection} {split}"))
         return self._opened[blob]
 
+    def readable(self, *collections: str) -> Self:
+        """Without those splits of these collections whose manifests are damaged."""
+        manifests = {name: dict(blobs) for name, blobs in self.manifests.items()}
+        for name in collections:
+            for split in self.splits(name):
+                try:
+                    self.manifest(name, split)
+                except TileAssetsError:
+                    del manifests[name][split]
+        return replace(self, manifests={name: kept for name, kept in manifests.items() if kept})
+
     def table(self, collection: str, table: str, split: str) -> StoredTable:
         if stored := self.manifest(collection, split).tables.get(table):
             return stored
@@ -138,12 +149,12 @@ class Snapshot:
                 f"split, only {' and '.join(built)}. Choose one of those, or run "
                 "`tile-assets build`."
             )
-        others = [name for name in self.collections if name != collection]
+        others = [] if self.splits(collection) else self.collections
         return TileAssetsError(
-            f"{collection}/{table} is not built in {self.root}"
-            + (f", which has {', '.join(others)}" if others and not self.splits(collection) else "")
-            + ". Run `tile-assets build`, or name the folder of your tables with --out, out= or "
-            "TILE_ASSETS_OUT."
+            f"{collection}/{table} is not built in {self.root}. Run `tile-assets build`, or name "
+            "the folder of your tables with --out, out= or TILE_ASSETS_OUT."
+            + f" It has {', '.join(others)}: name one with --collection or collection=."
+            * bool(others)
         )
 
     def _read(self, blob: Blob, label: str) -> bytes:

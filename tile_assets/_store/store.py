@@ -89,8 +89,8 @@ class Store:
             return Snapshot.from_json(self.disk, content)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise TileAssetsError(
-                f"{self.disk.path(snapshot_name(number))} is damaged. Delete that file, which "
-                "loses that one snapshot, and run `tile-assets build`."
+                f"{self.disk.path(snapshot_name(number))} is damaged. Delete that file and any "
+                "tag of it, which loses that one snapshot, and run `tile-assets build`."
             ) from None
 
     def latest(self) -> Snapshot:

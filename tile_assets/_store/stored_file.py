@@ -52,8 +52,8 @@ class StoredFile:
             raise collected(int(self.snapshot.stem))
         raise TileAssetsError(
             f"{self.label} is damaged: {path} is {'altered' if found else 'missing'}. "
-            "Run `tile-assets build` to write it anew. If that finds nothing stale, run "
-            "`tile-assets status --verify` first."
+            "Run `tile-assets build` to write it anew, if the latest snapshot has it. Where that "
+            "finds nothing stale, run `tile-assets status --verify` first."
         )
 
     def json(self) -> Any:

@@ -52,15 +52,16 @@ def _in_build_order(kind: Kind, features: Sequence[Table]) -> list[Table]:
     allowed = [*(name for name, table in built_in.items() if not table.has_labels), *named]
     for feature in features:
         for name in set(feature.inputs) - set(allowed):
+            others = [each for each in allowed if each != feature.name]
             why = (
                 "which holds labels, and no feature may see those."
                 if name in built_in or name == "examples"
                 else f"which is no table or feature of {kind.name} collections."
-                + suggest(name, allowed)
+                + suggest(name, others)
             )
             raise TileAssetsError(
                 f"{feature.title} takes {name}, {why} Name its parameters after "
-                f"{', '.join(allowed)}, or add to the project's features, or set its kinds."
+                f"{', '.join(others)}, or add to the project's features, or set its kinds."
             )
     graph = {f.name: [name for name in f.inputs if name in named] for f in features}
     try:

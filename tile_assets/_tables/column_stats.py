@@ -35,7 +35,7 @@ def _columns(_: Kind, earlier: Tables) -> list[Column]:
         Column("max", FLOAT64, "The largest value.", described),
         Column("mean", FLOAT64, "The mean.", described),
         Column("std", FLOAT64, "The population standard deviation.", described),
-        Column("is_constant", BOOLEAN, "True when train holds at most one value.", described),
+        Column("is_constant", BOOLEAN, "True when all of train has one value, or none.", described),
     ]
 
 
@@ -47,7 +47,12 @@ def column_stats(shard: Shard) -> pl.DataFrame:
         (name, *_merged(np.array([each[name] for each in shards if name in each], np.float64)))
         for name in shard.tables["training"].schema.names()[2:]
     ]
-    return pl.DataFrame(rows, shard.tables["column_stats"].schema, orient="row")
+    stats = pl.DataFrame(rows, shard.tables["column_stats"].schema, orient="row")
+    # A feature that is one value or null still tells rows apart.
+    count, is_label = pl.col("count"), pl.col("column") == "label"
+    return stats.with_columns(
+        pl.col("is_constant") & (is_label | (count == 0) | (count == count.max()))
+    )
 
 
 def moments(training: pl.DataFrame, per_graph: Container[str]) -> Moments:

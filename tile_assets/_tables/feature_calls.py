@@ -33,7 +33,8 @@ def call_feature(shard: Shard, feature: Table) -> pl.DataFrame:
     except _Fault as fault:
         named = name_some((f"{shard.split}/{name}.npz" for name in fault.files or files), 3)
         raise TileAssetsError(
-            f"{feature.title}, on {named}, {fault.what}. {fault.way_out}. No table was changed."
+            f"{feature.title}, on {named}, {fault.what}. {fault.way_out}. "
+            "No table of this collection was changed."
         ) from fault.__cause__
 
 
@@ -49,11 +50,10 @@ def _call(shard: Shard, feature: Table, files: list[str] | None) -> Any:
         result = feature(**frames)
         return result.collect() if isinstance(result, pl.LazyFrame) else result
     except (Exception, SystemExit, pl.exceptions.PanicException) as error:
-        own = inspect.unwrap(feature.function).__code__.co_filename
-        lines = [
-            at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == own
-        ]
-        where = f" at line {lines[-1]}" if lines else ""
+        # As text, which survives the way back from a worker.
+        frames_in = traceback.extract_tb(error.__traceback__)[2:]
+        own = [at for at in frames_in if "site-packages" not in at.filename] or frames_in
+        where = "".join(f" in {at.name} ({at.filename}, line {at.lineno})" for at in own[-1:])
         gist = str(error).strip().split("\n\n")[0].rstrip(".")
         raise _Fault(f"raised {type(error).__name__}{where}: {gist}", "Fix it", files) from error
 
@@ -120,7 +120,7 @@ def _cast(column: pl.Series, dtype: pl.DataType) -> pl.Series:
             return cast
     raise _Fault(
         f"returned {column.name!r} as {column.dtype}, where its table has {dtype}",
-        "Cast it to one type for every file",
+        "Other files gave it that type. Cast it to one type for all",
     )
 
 

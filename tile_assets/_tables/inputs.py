@@ -78,4 +78,4 @@ class Shard:
         given = {"shard": self, "graphs": self.graphs}
         names = inspect.signature(table.function).parameters
         rows: pl.DataFrame = table(*(given[n] if n in given else self.read(n) for n in names))
-        return rows
+        return rows.sort("file_id") if table.per == "graph" else rows

@@ -113,7 +113,9 @@ def _chosen(shard: Shard, own: pl.DataFrame) -> Ints:
 
 def _values(rows: pl.DataFrame, beside: pl.DataFrame, keys: int) -> list[pl.Series]:
     if not rows[:, :keys].equals(beside[:, :keys]):
-        raise ValueError("The tables to join have different rows.")
+        raise ValueError(
+            f"the rows of {rows.columns[keys]}'s table are not in file and config order"
+        )
     return rows.get_columns()[keys:]
 
 

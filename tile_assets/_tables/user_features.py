@@ -7,9 +7,13 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import CodeType
+from functools import partial
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, ModuleType
 from typing import Any, Literal
 
+import numpy as np
 import polars as pl
 
 from tile_assets._arguments import one_of, several
@@ -27,6 +31,7 @@ DTYPES: dict[str, pl.DataType] = {
         *(pl.Float32, pl.Float64),
     )
 }
+_PLAIN = (str, bytes, Number, type(None), np.generic, range, pl.DataType, PurePath)
 _ASSETS = ("raw_npz", "converted_npz", "examples", "tfrecords", "ranker", "predictions", "scores")
 
 
@@ -61,12 +66,13 @@ def feature(
                 "ASCII letters, digits and underscores that starts with a letter."
             )
         parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         table = Table(
             name,
             (inspect.getdoc(function) or f"A feature of each {per}.").split("\n\n")[0],
             per,
             "" if version is None else str(version),
-            tuple(each.name for each in parameters if each.default is each.empty),
+            tuple(each.name for each in named if each.default is each.empty),
             function,
             kinds=chosen,
             joined=True,
@@ -106,41 +112,48 @@ def check_features(features: Iterable[object]) -> None:
 
 def versioned(table: Table) -> Table:
     """With a version that follows its code, as that is now."""
-    code = digest(table.per, table.inputs, list(_traces(table.function, set())))[:12]
+    assert table.function
+    traces = _traces(table.function, inspect.unwrap(table.function).__globals__, set())
+    code = digest(table.per, table.inputs, list(traces))[:12]
     return replace(table, version=f"{table.version}+{code}".lstrip("+"))
 
 
-def _traces(value: object, seen: set[object]) -> Iterator[str]:
+def _traces(value: object, home: object, seen: set[object]) -> Iterator[str]:
     """What a value contributes to a function's results, without comments or line numbers.
 
     From the compiled code, since a notebook has no source file, and a file may have been edited
     since it was imported. What can be changed in place is left out: it may be a cache or a log.
     """
-    if isinstance(value, Table):
-        value = value.function
-    if isinstance(value, str | bytes | int | float | complex | None):
+    parts: Iterable[object] = ()
+    if isinstance(value, _PLAIN):
         yield repr(value)
+    elif isinstance(value, pl.Expr):
+        yield str(value) if "python_udf" in str(value) else value.meta.serialize(format="json")
     elif isinstance(value, tuple | frozenset):
-        items = [repr(list(_traces(item, seen))) for item in value]
+        items = [repr(list(_traces(item, home, seen))) for item in value]
         yield repr(items if isinstance(value, tuple) else sorted(items))
     elif isinstance(value, CodeType):
-        yield from _traces((value.co_code, value.co_names, value.co_consts), seen)
-    elif (
-        callable(value) and inspect.isfunction(inner := inspect.unwrap(value)) and inner not in seen
-    ):
-        seen.add(inner)
-        used = [inner.__globals__.get(name) for name in _names(inner.__code__)]
-        enclosed = inspect.getclosurevars(inner).nonlocals.values()
-        defaults = (inner.__defaults__, tuple((inner.__kwdefaults__ or {}).values()))
-        near = [
-            each
-            for each in used
-            if not callable(each)
-            or isinstance(each, Table)
-            or getattr(each, "__module__", None) == inner.__module__
-        ]
-        for each in (inner.__code__, defaults, *enclosed, *near):
-            yield from _traces(each, seen)
+        parts = [(value.co_code, value.co_names, value.co_consts)]
+    elif isinstance(value, Table):
+        parts = [value.function]
+    elif isinstance(value, partial):
+        parts = [value.func, value.args, tuple(value.keywords.items())]
+    elif isinstance(value, ModuleType):
+        yield value.__name__
+    elif callable(value) and id(value) not in seen:
+        seen.add(id(value))
+        yield str(getattr(value, "__name__", ""))
+        parts = [getattr(value, name, None) for name in ("__wrapped__", "pyfunc")]
+        if inspect.isfunction(value) and value.__globals__ is home:
+            defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+            parts = [
+                value.__code__,
+                *(tuple(each) if isinstance(each, list) else each for each in defaults),
+                *inspect.getclosurevars(value).nonlocals.values(),
+                *(value.__globals__.get(name) for name in _names(value.__code__)),
+            ]
+    for part in parts:
+        yield from _traces(part, home, seen)
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -54,7 +54,7 @@ class Destination:
     split: str
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"\w[\w.-]*", self.split):
+        if not (isinstance(self.split, str) and re.fullmatch(r"\w[\w.-]*", self.split)):
             raise TileAssetsError(
                 f"The split {self.split!r} cannot start a file name. "
                 "Use letters, digits, '_', '.' and '-'."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from tile_assets._arguments import several
 from tile_assets._errors import TileAssetsError, name_some, suggest
 from tile_assets._files import Location, absolute
 from tile_assets._tfrecord.description import SUFFIX, Description, RecordFile, load_description
@@ -52,14 +53,14 @@ def open_sources(
             folder = _only_collection(root)
             named = [(folder.name, folder)]
         else:
-            names = [collection] if isinstance(collection, str) else collection
+            names = map(str, several(collection))
             named = [(name, _collection_in(root, name)) for name in names]
     elif collection is not None:
         raise TileAssetsError("Give either several folders, or one folder and `collection`.")
     elif isinstance(folders, Mapping):
         named = [(name, absolute(folder)) for name, folder in folders.items()]
     else:
-        named = [(folder.name, folder) for folder in map(absolute, folders)]
+        named = [(folder.name, folder) for folder in map(absolute, several(folders))]
 
     if not named or len(dict(named)) < len(named):
         raise TileAssetsError(

@@ -23,6 +23,8 @@ def write_split(
 ) -> Written:
     if float64 not in ("round", "keep"):
         raise TileAssetsError(f"float64 is {float64!r}. Use 'round' or 'keep'.")
+    if not (isinstance(names, Mapping) and all(isinstance(n, Iterable) for n in names.values())):
+        raise TileAssetsError(f"names is {names!r}. Give a dict from features to lists of names.")
     encoder, destination = Encoder(float64 == "keep", names), Destination(folder, split)
     with destination.claimed(is_export=False, replace=replace) as previous:
         if (spark := sys.modules.get("pyspark.sql")) and isinstance(records, spark.DataFrame):
