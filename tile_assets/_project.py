@@ -8,7 +8,8 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from importlib import import_module
@@ -179,9 +180,12 @@ class Project:
                 # Before a large build, the workers start while Dagster is being imported.
                 files = sum(source.count(name, split) for name in found for split in found[name])
                 engine.expect(files // SHARD_FILES, preload=make_shard.__module__)
-            launching = _import_quickly("tile_assets._dagster.launch")
-            succeeded = launching.run_tables(pipeline, found, console, force=force, verbose=verbose)
-            lines = [*wording.summary_lines(console.outcomes), *wording.settings_lines(pipeline)]
+            with _launcher() as run_tables:
+                succeeded = run_tables(pipeline, found, console, force=force, verbose=verbose)
+                lines = [
+                    *wording.summary_lines(console.outcomes),
+                    *wording.settings_lines(pipeline),
+                ]
             if not succeeded and any(outcome.committed for _, outcome in console.outcomes):
                 console.note("\n".join(lines))
             console.require_success(succeeded)
@@ -284,15 +288,22 @@ def _dry_run(
     return BuildResult(latest.number or None, {}, "\n".join(lines))
 
 
-def _import_quickly(module: str) -> Any:
+@contextmanager
+def _launcher() -> Iterator[Any]:
     """Dagster's imports make many lasting objects, which the collector would scan in vain."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return import_module(module)
+        from tile_assets._dagster.launch import run_tables
+
+        gc.freeze()
     finally:
         if was_enabled:
             gc.enable()
+    try:
+        yield run_tables
+    finally:
+        gc.unfreeze()
 
 
 def _seconds(age: object) -> float:

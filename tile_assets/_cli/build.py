@@ -1,3 +1,4 @@
+import gc
 from typing import TYPE_CHECKING
 
 import click
@@ -55,3 +56,4 @@ def build(project: "Project", **switches: bool) -> None:
     """Build the tables, redoing only what is stale."""
     hush(switches["verbose"])
     say(project.build(**switches))
+    gc.freeze()  # The process is about to end, and a last collection would only delay that.
