@@ -22,7 +22,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-extras: .venv/.extras  ## Install LightGBM, PySpark, TensorFlow and PyTorch
+extras: .venv/.extras  ## Install every optional package that a test needs
 
 bench: .venv/.bench  ## Measure. ARGS="--help" lists the choices
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -36,8 +36,8 @@ $(BIN)/python:
 
 TARGET_runtime := .
 TARGET_dev := .[dev]
-TARGET_extras := .[dev,model,spark,tensorflow,torch]
-TARGET_bench := .[bench,tensorflow]
+TARGET_extras := .[dev,frameworks,model,pyg,spark,tensorflow,torch]
+TARGET_bench := .[bench,model,tensorflow,torch]
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '$(TARGET_$*)'

@@ -7,11 +7,11 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from benchmarks import building, corpus, safety, streaming
+from benchmarks import building, corpus, ranking, safety, streaming
 from benchmarks.measure import cli
 
-USUAL = ("build", "layout", "loading", "export")
-ON_REQUEST = ("safety", "growth", "spark", "planning")
+USUAL = ("build", "layout", "loading", "graphs", "export")
+ON_REQUEST = ("safety", "growth", "spark", "planning", "ranking")
 
 
 def parse() -> argparse.Namespace:
@@ -21,6 +21,7 @@ def parse() -> argparse.Namespace:
     add("--corpus", type=Path, help="a folder with tile/xla (default: a synthetic one)")
     add("--baseline", type=Path, help="a script that takes NPZ_ROOT OUT (default: usual.py)")
     add("--big-layout", type=Path, help="a large layout npz file (default: a synthetic one)")
+    add("--labelled", type=Path, nargs="+", default=[], help="layout npz files, for ranking")
     add("--tenfold", type=Path, help="a corpus ten times the size (default: a synthetic one)")
     add("--scale", type=float, default=1, help="the synthetic corpus's size (default: 1)")
     add("--repeats", type=int, default=3, help="runs of each case (default: 3)")
@@ -30,6 +31,8 @@ def parse() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*USUAL, *ON_REQUEST}:
         parser.error(f"there is no part called {', '.join(unknown)}")
+    if "ranking" in arguments.parts and not arguments.labelled:
+        parser.error("ranking needs real runtimes: name some layout files with --labelled")
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     return arguments
@@ -44,9 +47,9 @@ def run(options: argparse.Namespace, work: Path) -> None:
     # Both corpora are written before Polars runs here, since the generator forks.
     if "growth" in parts:
         options.tenfold = options.tenfold or corpus.write_tile(work / "tenfold", 10 * options.scale)
-    if set(parts) - {"layout", "planning"}:
+    if set(parts) - {"layout", "planning", "ranking"}:
         tile()
-    from benchmarks import export, loading, planning
+    from benchmarks import export, graphs, loading, planning
 
     def tables() -> Path:
         if not (work / "tables").exists():
@@ -57,11 +60,15 @@ def run(options: argparse.Namespace, work: Path) -> None:
         "build": lambda: building.compare(tile(), options.baseline, work, options.repeats),
         "layout": lambda: streaming.compare(options.big_layout, work, options.repeats),
         "loading": lambda: loading.compare(str(tables()), options.repeats),
+        "graphs": lambda: graphs.compare(
+            tile(), tables(), options.big_layout, work, options.repeats
+        ),
         "export": lambda: export.compare(tables(), options.repeats),
         "safety": lambda: safety.compare(tile(), work, options.repeats),
         "growth": lambda: building.growth(tile(), options.tenfold, work),
         "spark": lambda: building.engines(tile(), options.master, work),
         "planning": lambda: planning.compare(work, options.files),
+        "ranking": lambda: ranking.compare(options.labelled, work),
     }
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     for part in parts:

@@ -11,6 +11,11 @@ for name in [name for name in os.environ if name.startswith(("TILE_ASSETS_", "DA
     del os.environ[name]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_of_our_own(tmp_path_factory):
+    os.environ["TILE_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def sample_out(tmp_path_factory):
     """The tables of the committed sample. Tests only read them."""

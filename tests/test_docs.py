@@ -22,7 +22,8 @@ BLOCK = re.compile(r"^(<!-- not run: .+? -->\n)?```(\w+)\n(.*?)^```$", re.DOTALL
 EXTRAS = {
     "loading.md": ("torch", "pyspark"),
     "tfrecord.md": ("tensorflow",),
-    "scoring.md": ("lightgbm",),
+    "experiments.md": ("lightgbm",),
+    "graph-batches.md": ("torch", "torch_geometric"),
     "scaling.md": ("pyspark",),
 }
 PROGRAMS = {"loading.md": "java", "scaling.md": "java", "graphs.md": "dot"}

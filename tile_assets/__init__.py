@@ -1,14 +1,21 @@
 """TpuGraphs as Parquet tables, ready for training.
 
-    Project       builds the tables from npz files, and has their status and snapshots
-    feature       makes a function of yours a table, whose columns reach `training`
-    scan          a table as a lazy Polars frame
-    Batches       NumPy batches of a table, or of any Parquet data, in bounded memory
-    load_arrays   one file's npz arrays
-    load_graph    one file's NetworkX graph
+    Project           builds the tables from npz files, and has their status and snapshots
+    feature           makes a function of yours a table, whose columns reach `training`
+    scan              a table as a lazy Polars frame
+    feature_names     the columns of a table that a model may take
+    Batches           NumPy batches of a table, or of any Parquet data, in bounded memory
+    GraphBatches      NumPy batches of whole graphs and their configs, for a graph neural network
+    to_predictions    a model's outputs on those, as a frame of predictions
+    load_arrays       one file's npz arrays
+    load_graph        one file's NetworkX graph
+    folds             cross-validation by program
+    score             how well predictions rank
+    write_submission  predictions as a file for Kaggle
 
-Every mistake that you can fix raises `TileAssetsError`. The modules `definitions`, `spark`,
-`tfrecord`, `torch` and `transforms` are public too. Names with a leading underscore are not.
+Every mistake that you can fix raises `TileAssetsError`. The modules `baseline`, `definitions`,
+`features`, `spark`, `tfrecord`, `torch` and `transforms` are public too. Names with a leading
+underscore are not.
 """
 
 from importlib import import_module as _import_module
@@ -19,33 +26,50 @@ from tile_assets._version import __version__
 
 if _TYPE_CHECKING:
     from tile_assets._batches.batches import Batches
+    from tile_assets._graph_batches.graph_batches import GraphBatches
+    from tile_assets._graph_batches.outputs_frame import to_predictions
     from tile_assets._project import Project
     from tile_assets._query.arrays import load_arrays
-    from tile_assets._query.frames import scan
+    from tile_assets._query.folds import folds
+    from tile_assets._query.frames import feature_names, scan
     from tile_assets._query.graphs import load_graph
+    from tile_assets._scoring.scores import score
+    from tile_assets._scoring.submission import write_submission
     from tile_assets._tables.user_features import feature
 
 __all__ = [
     "Batches",
+    "GraphBatches",
     "Project",
     "TileAssetsError",
     "__version__",
     "feature",
+    "feature_names",
+    "folds",
     "load_arrays",
     "load_graph",
     "scan",
+    "score",
+    "to_predictions",
+    "write_submission",
 ]
 
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
     "Batches": "_batches.batches",
+    "GraphBatches": "_graph_batches.graph_batches",
     "Project": "_project",
     "feature": "_tables.user_features",
+    "feature_names": "_query.frames",
+    "folds": "_query.folds",
     "load_arrays": "_query.arrays",
     "load_graph": "_query.graphs",
     "scan": "_query.frames",
+    "score": "_scoring.scores",
+    "to_predictions": "_graph_batches.outputs_frame",
+    "write_submission": "_scoring.submission",
 }
-_SUBMODULES = ("spark", "tfrecord", "torch", "transforms")
+_SUBMODULES = ("baseline", "features", "spark", "tfrecord", "torch", "transforms")
 
 
 def __getattr__(name: str) -> object:

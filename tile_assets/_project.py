@@ -34,6 +34,7 @@ from tile_assets._schema.collections import SPLITS, Collection, in_order
 from tile_assets._sizes import parse_size
 from tile_assets._store.garbage import collect
 from tile_assets._store.sharding import SHARD_FILES
+from tile_assets._tables.costs import with_built_in
 from tile_assets._tables.table import Table
 from tile_assets._tables.user_features import check_features, versioned
 
@@ -104,6 +105,7 @@ class Project:
         spark_conf: Sequence[str] = (),
     ) -> None:
         check_features(features := several(features))
+        features = with_built_in(features, ())
         self._given = Options(
             source=None if source in (None, "") else absolute(source),
             out=None if out in (None, "") else absolute(out),
@@ -129,7 +131,13 @@ class Project:
 
     @property
     def _options(self) -> Options:
-        return replace(self._given, features=tuple(map(versioned, self._given.features)))
+        return self._options_for(prune=False)
+
+    def _options_for(self, *, prune: bool) -> Options:
+        """A built-in feature that the output has is kept up, since its code is always at hand."""
+        stored = () if prune else open_store(self._given.out).latest().features.values()
+        features = with_built_in(self._given.features, (f["name"] for each in stored for f in each))
+        return replace(self._given, features=tuple(map(versioned, features)))
 
     def build(
         self,
@@ -147,7 +155,7 @@ class Project:
             dry_run: Change nothing. The result says what is stale, and why.
             verbose: Show Dagster's log.
         """
-        started, options = time.monotonic(), self._options
+        started, options = time.monotonic(), self._options_for(prune=prune)
         pipeline = replace(Pipeline.open(options), prunes=prune)
         source, splits = pipeline.source, options.splits or SPLITS
         collections = options.collections or pipeline.collections(pipeline.store.latest())
@@ -236,12 +244,13 @@ class Project:
         return collect(store, age, dry_run=dry_run or isinstance(store.disk, Format1Disk))
 
 
-def load_project(name: str | None, **overrides: Any) -> Project:
+def load_project(name: str | None, built_in: Sequence[str] = (), **overrides: Any) -> Project:
     """The project at `module:name` or TILE_ASSETS_PROJECT, or else an empty one."""
     options = Options()
     if name := name or os.environ.get("TILE_ASSETS_PROJECT"):
         options = _imported(name)._given
-    return Project(**vars(options.overridden(**overrides)))
+    features = with_built_in(options.features, built_in)
+    return Project(**vars(options.overridden(features=features, **overrides)))
 
 
 def _imported(name: str) -> Project:

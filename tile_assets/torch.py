@@ -1,11 +1,14 @@
-"""`Batches` for PyTorch: dicts of tensors, with a rank's share split among DataLoader workers."""
+"""Batches for PyTorch: dicts of tensors, with a rank's share split among DataLoader workers."""
 
+import inspect
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 from tile_assets._batches.batches import Batches
 from tile_assets._batches.finishing import Batch
+from tile_assets._batches.loader import Loader
 from tile_assets._batches.position import Position
 from tile_assets._errors import TileAssetsError, import_extra
 
@@ -14,7 +17,7 @@ if TYPE_CHECKING:
 else:
     torch = import_extra("torch", "torch")
 
-__all__ = ["BatchDataset", "BatchLoader"]
+__all__ = ["BatchDataset", "BatchLoader", "to_pyg"]
 
 _MOST_WORKERS = 1024
 
@@ -23,11 +26,14 @@ class _SharedStart:
     """Where workers start, in shared memory, since persistent ones keep their copy of the rest."""
 
     def __init__(self) -> None:
+        self._owner = os.getpid()
         self._position = torch.zeros(len(astuple(Position())), dtype=torch.int64).share_memory_()
         self._snapshot = torch.zeros((), dtype=torch.int64).share_memory_()
         self._claimed = torch.zeros(_MOST_WORKERS, dtype=torch.bool).share_memory_()
 
     def publish(self, position: Position, snapshot: int | None) -> None:
+        if self._owner != os.getpid() and not torch.utils.data.get_worker_info():
+            vars(self).update(vars(_SharedStart()))  # Ranks that one parent started part here.
         self._snapshot.fill_(snapshot or 0)
         self._position[:] = torch.tensor(astuple(position))
         self._claimed[:] = False
@@ -60,9 +66,11 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     Any number of workers gives the same batches. Each worker has the whole `memory` budget.
     """
 
-    def __init__(self, batches: Batches) -> None:
-        if not isinstance(batches, Batches):
-            raise TileAssetsError(f"{batches!r} is not a Batches. Pass tile_assets.Batches(...).")
+    def __init__(self, batches: Loader) -> None:
+        if not isinstance(batches, Loader):
+            raise TileAssetsError(
+                f"{batches!r} is not a Batches. Pass tile_assets.Batches(...) or GraphBatches(...)."
+            )
         self.batches = batches
         if not isinstance(batches._mirror, _SharedStart):
             batches._mirror = _SharedStart()
@@ -85,7 +93,24 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Reaches persistent workers too."""
+        self._refuse_accelerate()
         self.batches.set_epoch(epoch)
+
+    def _refuse_accelerate(self) -> None:
+        """Its loaders set the epoch on every rank before they read, and give no other sign."""
+        frame = inspect.currentframe()
+        while frame and frame.f_globals.get("__name__") != "accelerate.data_loader":
+            frame = frame.f_back
+        if not frame or not torch.distributed.is_initialized():
+            return
+        # Rows that every rank has all of can be dealt out again. Graphs would be cut apart.
+        is_dealt = self.batches.world_size > 1 or not isinstance(self.batches, Batches)
+        if is_dealt and torch.distributed.get_world_size() > 1:
+            raise TileAssetsError(
+                "Accelerate's prepare shards these batches a second time, which loses most of "
+                "them. Prepare only the model and the optimizer, and move each batch with "
+                "accelerate.utils.send_to_device(batch, accelerator.device)."
+            )
 
     def _share(self, start: Position, worker: int, workers: int) -> Iterator[dict[str, Any]]:
         # A generator, because an error in `__iter__` itself kills a persistent worker.
@@ -97,7 +122,7 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     """A DataLoader over `BatchDataset(batches)` that can resume. Options are DataLoader's."""
 
-    def __init__(self, batches: Batches, **options: Any) -> None:
+    def __init__(self, batches: Loader, **options: Any) -> None:
         for name in ("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler"):
             if options.pop(name, None):
                 raise TileAssetsError(
@@ -108,8 +133,25 @@ class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         super().__init__(BatchDataset(batches), batch_size=None, **options)
         self.batches = batches
         self.dataset._is_counted = True
+        self.sampler.set_epoch = self._set_epoch_late  # The only one that Lightning calls.
+        self._is_outdated = False
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        self._is_outdated = False
+        return self._unless_outdated(self._started())
+
+    def _set_epoch_late(self, epoch: int) -> None:
+        """When it resumes, Lightning starts to iterate before it tells the epoch."""
+        self._is_outdated = epoch != self.batches._start.epoch
+        if self._is_outdated:
+            self.set_epoch(epoch)
+
+    def _unless_outdated(self, started: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        if self._is_outdated:
+            started, self._is_outdated = self._started(), False
+        yield from started
+
+    def _started(self) -> Iterator[dict[str, Any]]:
         if not self.num_workers:
             in_process: Iterator[dict[str, Any]] = super().__iter__()
             return in_process
@@ -127,6 +169,29 @@ class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.batches.load_state_dict(state)
+
+
+def to_pyg(batch: Mapping[str, Any]) -> Any:
+    """A batch of `GraphBatches`, of arrays or tensors, as a PyTorch Geometric `Batch`.
+
+    `node_feat` becomes `x`, `senders` and `receivers` become `edge_index`, and `node_config_ids`
+    becomes `node_config_index`. The other arrays keep their names. Padding is left out.
+    """
+    from tile_assets._graph_batches.collating import graphs_of
+
+    data = import_extra("torch_geometric.data", "pyg")
+    if not isinstance(batch, Mapping) or "n_node" not in batch:
+        raise TileAssetsError("to_pyg takes one batch of GraphBatches. Call it on each in turn.")
+    graphs = []
+    for graph in graphs_of(batch):
+        names = {name: str(graph.pop(name)[0]) for name in ("file_id", "collection")}
+        tensors = {name: torch.as_tensor(values) for name, values in graph.items()}
+        tensors["x"] = tensors.pop("node_feat")
+        tensors["edge_index"] = torch.stack([tensors.pop("senders"), tensors.pop("receivers")])
+        if "node_config_ids" in tensors:  # PyG shifts what has "index" in its name.
+            tensors["node_config_index"] = tensors.pop("node_config_ids")
+        graphs.append(data.Data(**tensors, **names))
+    return data.Batch.from_data_list(graphs)
 
 
 def _tensors(batch: Batch) -> dict[str, Any]:

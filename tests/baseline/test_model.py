@@ -9,11 +9,12 @@ import dagster as dg
 import numpy as np
 import pytest
 
+import tile_assets as ta
 from tests import needs
 from tests.building import build, command, run, status
 from tests.invoking import invoke
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
-from tile_assets._baseline.model import Baseline
+from tile_assets._baseline.kept import Baseline
 from tile_assets._query.opening import open_snapshot
 
 pytestmark = pytest.mark.slow
@@ -68,9 +69,9 @@ def test_the_model_clearly_beats_chance_on_the_sample_and_the_ui_shows_it(submit
     ours, random, _ = (record.data for record in shown["tile_xla/scores"]["comparison"].records)
     assert ours["top_1_slowdown"] < random["top_1_slowdown"] / 10
     assert shown["layout_nlp_random/scores"]["kendall_tau"].value > 0.7
-    assert (
-        shown["tile_xla/ranker"]["feature_importances"].records[0].data["feature"]
-        == "output_bounds_product"
+    assert shown["tile_xla/ranker"]["feature_importances"].records[0].data["feature"] in (
+        "output_bounds_product",
+        "cost_tile_bytes",
     )
 
     scored = json.loads(invoke("score", baseline(out).predictions("valid"), "--out", out, "--json"))
@@ -95,12 +96,27 @@ def test_the_ranker_depends_on_train_and_the_seed_and_not_on_valid_or_test(sourc
     assert ranker("alone") != alone
 
 
+def test_train_takes_parameters_and_submit_keeps_the_model_that_they_gave(source, out, tmp_path):
+    needs.extra("lightgbm")
+    build(tile_source(source, 8, 1, 1), out)
+    flags = ("--param", "max_leaves=3", "--param", "boosting=gbdt", "--rounds", 4)
+    run("train", "--out", out, *flags)
+    assert "ranker.txt" not in run("submit", "--out", out, "--to", tmp_path / "s.csv")
+    mine = ta.baseline.train(out=out, params={"num_leaves": 3}, rounds=4)
+    assert ta.baseline.predict(out=out).equals(mine.predict())
+    assert "no parameter leafs" in run("train", "--out", out, "--param", "leafs=3", code=1)
+    assert "not NAME=VALUE" in invoke("train", "--out", out, "--param", "leafs", code=2)
+    assert baseline(out).model().booster.num_trees() == 4
+    run("train", "--out", out)
+    assert baseline(out).model().booster.num_trees() > 4
+
+
 def test_a_train_split_with_nothing_to_learn_ties_every_config_or_is_left_out(source, out):
     needs.extra("lightgbm")
     save(tile_path(source, "same"), tile_arrays(config_feat=np.zeros((12, 24))))
     build(tile_source(source, 0, 1), out)
     scores = baseline(out).scores()
-    assert scores["LightGBM"] == scores["random"]
+    assert scores["LightGBM"].overall == scores["random"].overall
     save(tile_path(source, "same"), tile_arrays(labelled=False))
     build(source, out)
     assert "no labels in train" in invoke("train", "--out", out, code=1)

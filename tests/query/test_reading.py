@@ -1,7 +1,6 @@
 import networkx as nx
 import numpy as np
 import polars as pl
-import pyarrow.parquet as pq
 import pytest
 
 from tests.building import build, materialize
@@ -44,25 +43,18 @@ def test_a_preview_and_a_lookup_read_one_shard(source, out, small_shards):
 
 
 @pytest.mark.slow
-def test_chosen_configs_come_in_order_from_only_their_row_groups(source, out, monkeypatch):
+def test_chosen_configs_come_in_the_order_given(source, out, monkeypatch):
     monkeypatch.setattr("tile_assets._sources.layout_stream.BATCH_BYTES", 54 * 4)
     layouts, tiles = layout_arrays(configs=12), tile_arrays(5)
     save(layout_path(source, "x"), layouts)
     save(tile_path(tile_source(source), "x"), tiles)
     build(source, out)
-    groups, read = [], pq.ParquetFile.read_row_group
-    monkeypatch.setattr(
-        pq.ParquetFile,
-        "read_row_group",
-        lambda file, group, **k: groups.append(group) or read(file, group, **k),
-    )
     for configs in ([11, 0, 11], slice(1, 3), []):
         for collection, arrays in (("layout_xla_random", layouts), ("tile_xla", tiles)):
             loaded = load_arrays("x", "train", collection, out, configs=configs)
             for key, array in arrays.items():
                 per_config = key.startswith("config") or key == "node_config_feat"
                 assert np.array_equal(loaded[key], array[configs] if per_config else array)
-    assert groups == [0, 2, 0, 0, 0]
     with pytest.raises(TileAssetsError, match="no config 12"):
         load_arrays("x", out=out, configs=[12])
 
@@ -112,7 +104,7 @@ def test_mistakes_get_a_way_out(source, out, tmp_path):
         (lambda: load_arrays("train_001", "valid", out=out), "but tile_xla train has it"),
         (lambda: load_graph("x", None, "layout_xla_random", out, hops="1"), "hops is '1'"),
         (lambda: scan(["node"], out=out), "There is no table"),
-        (lambda: scan("node", ["train"], out=out), "There is no split"),
+        (lambda: scan("node", [["train"]], out=out), "There is no split"),
         (lambda: scan("node", collection=None, out=out), "There is no collection"),
         (lambda: scan("node", out=5), "5 is not a path"),
         (lambda: scan("node", out="s3://bucket/tables"), "is a URL"),

@@ -15,7 +15,7 @@ from tests.building import assert_same_tables, build, flip_a_bit, run, status, t
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tests.store.crashing import at_every_step, seen
-from tile_assets import Batches, Project, TileAssetsError, load_arrays, load_graph, scan
+from tile_assets import Batches, Project, TileAssetsError, baseline, load_arrays, load_graph, scan
 from tile_assets._store.store import FORMAT_VERSION
 
 HERE = Path(__file__).parent
@@ -187,11 +187,14 @@ def test_a_table_that_the_old_program_left_half_built_is_not_built(released, sou
 
 
 @pytest.mark.slow
-def test_a_model_is_fitted_once_on_format_1(released, source, out):
+def test_a_model_of_format_1_opens_with_todays_sign_and_is_fitted_again_once(released, source, out):
     needs.extra("lightgbm")
-    released("build", "--source", tile_source(source, 3, 1), "--out", out)
+    released("build", "--source", tile_source(source, 9, 1), "--out", out)
     released("train", "--out", out)
-    model = (path := out / "_state/models/tile_xla/ranker.txt").read_text()
+    folder = out / "_state/models/tile_xla"
+    then = pl.read_parquet(folder / "predictions_valid.parquet")
+    assert then["prediction"].n_unique() > 1
+    assert baseline.load(folder / "ranker.txt", out).predict().equals(then)
     assert "Nothing is stale" in repr(status(out))
     assert [run("train", "--out", out).count("ranker.txt") for _ in range(2)] == [1, 0]
-    assert (path.read_text(), status(out)["format_version"]) == (model, 1)
+    assert status(out)["format_version"] == 1

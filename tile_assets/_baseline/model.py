@@ -1,164 +1,114 @@
-"""One collection's ranker, predictions and scores, each made again only when its inputs change."""
+"""A trained ranker, and its file."""
 
-import atexit
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from __future__ import annotations  # So that `help` shows them as they are written.
+
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import polars as pl
 
-from tile_assets._baseline.ranker import VERSION, fit, matrix, train_stats
-from tile_assets._errors import TileAssetsError, import_extra, name_some
-from tile_assets._files import digest, locked, replacing
-from tile_assets._parquet import read_rows, stream_parquet
-from tile_assets._query.examples import example_batches, example_tables
-from tile_assets._scoring.scores import Ranking, is_labelled, score_ranking
-from tile_assets._store.disk import Disk
-from tile_assets._store.provenance import Provenance
-from tile_assets._store.snapshot import Snapshot
-from tile_assets._store.store import Store
+from tile_assets._baseline.feature_rows import every_row, matrix
+from tile_assets._baseline.ranker import negated
+from tile_assets._errors import TileAssetsError, import_extra, plural
+from tile_assets._files import Location, absolute, bytes_hash, replacing
+from tile_assets._query.opening import open_snapshot
+from tile_assets._query.selection import FileIds, Splits, StoredShard, file_ids, select
+from tile_assets._schema.collections import TILE_XLA
 
-_TRAINED_ON = {"train": ("training", "column_stats")}
-_PREDICTIONS = pl.Schema(
+PREDICTIONS = pl.Schema(
     {"collection": pl.String, "file_id": pl.String, "config_id": pl.Int32, "prediction": pl.Float64}
 )
+# LightGBM passes over lines of the header that it does not know.
+_HEADER = re.compile(r"tree\ncollection=(\w+)\nchecksum=(\S+)\n")
 
 
-def trainable(snapshot: Snapshot) -> list[str]:
-    """The collections whose train split is built and has labels."""
-    built = [name for name in snapshot.collections if snapshot.splits(name, "column_stats")]
-    return [
-        name for name in built if train_stats(snapshot, name).filter(column="label")["count"][0]
-    ]
+class Model:
+    """A LightGBM ranker, from `train` or `load`. For it and its `booster`, lower is faster."""
 
+    def __init__(
+        self, booster: Any, collection: str, out: Location | None, snapshot: int | str | None
+    ) -> None:
+        self.booster, self.collection = booster, collection
+        self._out, self._snapshot = out, snapshot
 
-@dataclass(frozen=True)
-class Baseline:
-    snapshot: Snapshot
-    collection: str
-    note: Callable[[str], None] | None = None
+    def __repr__(self) -> str:
+        trees, features = self.booster.num_trees(), self.booster.num_feature()
+        return f"<Model of {self.collection}: {plural(trees, 'tree')} over {features:,} features>"
 
-    @property
-    def splits(self) -> list[str]:
-        """Those that there are to predict."""
-        return [
-            split for split in self.snapshot.splits(self.collection, "config") if split != "train"
-        ]
+    def predict(
+        self,
+        split: Splits = "valid",
+        collection: str | None = None,
+        out: Location | None = None,
+        *,
+        files: FileIds | None = None,
+        snapshot: int | str | None = None,
+    ) -> pl.DataFrame:
+        """`collection`, `file_id`, `config_id` and `prediction`, for every config.
 
-    def ranker(self) -> Path:
-        def write(path: Path) -> None:
-            self.snapshot.require_joinable(
-                self.collection, ["column_stats"], "train", directly=True
-            )
-            path.write_text(fit(self.snapshot, self.collection).model_to_string())
+        `files` takes those ids, from whichever split has them. The collection, the output and the
+        snapshot are by default those that `train` or `load` was given.
+        """
+        if out is None:
+            out, snapshot = self._out, self._snapshot if snapshot is None else snapshot
+        opened, name = open_snapshot(out, snapshot), collection or self.collection
+        shards = select(opened, [name], split, file_ids(files), "config")
+        return pl.concat([PREDICTIONS.to_frame(), *self._predicted(shards)], rechunk=True)
 
-        return self._kept("ranker.txt", _TRAINED_ON, write)
+    def _predicted(self, shards: Sequence[StoredShard]) -> Iterator[pl.DataFrame]:
+        features = self.booster.feature_name()
+        for shard in shards:
+            for rows in every_row(shard, features):
+                yield rows.select(
+                    pl.lit(shard.collection).alias("collection"),
+                    "file_id",
+                    "config_id",
+                    prediction=pl.Series(self.booster.predict(matrix(rows, features))),
+                )
 
-    def importances(self) -> dict[str, float]:
-        """Each feature's share of the total gain, largest first."""
-        model = _load(self.ranker().read_text())
-        gains = model.feature_importance("gain")
-        shares = zip(model.feature_name(), (gains / (gains.sum() or 1)).tolist(), strict=True)
-        return dict(sorted(shares, key=lambda item: -item[1]))
-
-    def predictions(self, split: str) -> Path:
-        """A Parquet file with a row for every config, where lower is faster."""
-        model = _load(self.ranker().read_text())
-        training = example_tables(self.snapshot, self.collection, split)["training"]
-        write = partial(stream_parquet, schema=_PREDICTIONS, batches=self._predict(model, split))
-        return self._kept(
-            f"predictions_{split}.parquet", _TRAINED_ON | {split: training.inputs}, write
-        )
-
-    def predicted(self, split: str) -> Iterator[tuple[str, pl.Series]]:
-        """Each file's predictions in config order, holding one file's at a time."""
-        pending: list[pl.DataFrame] = []
-        for batch in read_rows(self.predictions(split)):
-            for rows in batch.partition_by("file_id"):
-                if pending and pending[0]["file_id"][0] != rows["file_id"][0]:
-                    yield pending[0]["file_id"][0], pl.concat(pending)["prediction"]
-                    pending = []
-                pending.append(rows)
-        if pending:
-            yield pending[0]["file_id"][0], pl.concat(pending)["prediction"]
-
-    def scores(self) -> dict[str, Any] | None:
-        """On valid, beside two rankings that need no model. None if valid has no labels."""
-        if not is_labelled(self.snapshot, self.collection, "valid"):
-            return None
-        predicted = dict(self.predicted("valid"))
-        rankings: dict[str, Ranking] = {
-            "LightGBM": lambda file_id, _: predicted[file_id].to_numpy(),
-            # Ties are scored by their exact average, so this is the mean of all random rankings.
-            "random": lambda _, count: np.zeros(count),
-            "compiler's default": lambda _, count: np.where(np.arange(count), np.nan, 0),
+    def importances(self) -> pl.DataFrame:
+        """Each `feature` and its `share_of_gain`, largest first."""
+        gains = self.booster.feature_importance("gain")
+        shares = {
+            "feature": self.booster.feature_name(),
+            "share_of_gain": gains / (gains.sum() or 1),
         }
-        return {
-            name: score_ranking(self.snapshot, self.collection, "valid", ranking)
-            for name, ranking in rankings.items()
-        }
+        return pl.DataFrame(shares).sort("share_of_gain", descending=True, maintain_order=True)
 
-    def _predict(self, model: Any, split: str) -> Iterator[pl.DataFrame]:
-        features = model.feature_name()
-        columns = ["file_id", "config_id", *features]
-        schema = example_tables(self.snapshot, self.collection, split)["training"].schema
-        if lacking := [name for name in features if name not in schema]:
+    def save(self, path: Location) -> None:
+        """As LightGBM's own text, which `load` and `lightgbm.Booster` both read."""
+        try:
+            with replacing(absolute(path)) as draft:
+                draft.write_text(self._text())
+        except OSError as error:
             raise TileAssetsError(
-                f"The ranker takes {name_some(lacking)}, which {self.collection} {split} lacks. "
-                "Run `tile-assets build`."
-            )
-        for rows in example_batches(self.snapshot, self.collection, split)(columns):
-            prediction = pl.Series(-model.predict(matrix(rows, features)))
-            yield rows.select(
-                pl.lit(self.collection).alias("collection"),
-                "file_id",
-                "config_id",
-                prediction=prediction,
-            )
+                f"{path} cannot be written: {error}. Name another file."
+            ) from None
 
-    def _kept(
-        self, name: str, tables: Mapping[str, Iterable[str]], write: Callable[[Path], object]
-    ) -> Path:
-        """The file of this name, written first unless it was made from these tables' rows."""
-        snapshot, place = self.snapshot, f"models/{self.collection}/{name}"
-        seed = snapshot.table(self.collection, "training", "train").settings.get("seed")
-        contents, recipe = snapshot.contents(self.collection, tables), digest(VERSION, seed)
-        stamp = str(Path(place).with_suffix(".json"))
-
-        def is_current(disk: Disk) -> bool:
-            made, path = Provenance.from_json(disk.get(stamp)), disk.path(place)
-            size = path.exists() and path.stat().st_size
-            return bool(made and (made.tables, made.recipe, made.size) == (contents, recipe, size))
-
-        disk = snapshot.disk
-        if not (is_current(disk) or Store(disk).is_writable):
-            disk = Disk(Path(_spare_folder().name, "_state"))
-        if is_current(disk):
-            return disk.path(place)
-        with locked(disk.path(f"locks/{self.collection}.{name}")):
-            if not is_current(disk):  # Unless the holder that we waited for has made it.
-                if self.note:
-                    self.note(f"Making {self.collection}/{name}…")
-                with replacing(disk.path(place)) as draft:
-                    write(draft)
-                    size = draft.stat().st_size
-                    disk.path(stamp).unlink(missing_ok=True)
-                made = Provenance(place, snapshot.number, self.collection, contents, recipe, size)
-                disk.put(stamp, made.to_json())
-        return disk.path(place)
+    def _text(self) -> str:
+        body = self.booster.model_to_string().removeprefix("tree\n")
+        return f"tree\ncollection={self.collection}\nchecksum={bytes_hash(body.encode())}\n{body}"
 
 
-@cache
-def _spare_folder() -> TemporaryDirectory[str]:
-    """For an output that cannot be written to. It goes when the process ends."""
-    folder = TemporaryDirectory(prefix="tile-assets-")
-    atexit.register(folder.cleanup)
-    return folder
-
-
-def _load(text: str) -> Any:
-    return import_extra("lightgbm", "model").Booster(model_str=text)
+def load(
+    path: Location, out: Location | None = None, *, snapshot: int | str | None = None
+) -> Model:
+    """A model that `save` or `tile-assets train` wrote. It will predict from `out`."""
+    lightgbm, way_out = import_extra("lightgbm", "model"), "Give a file that `save` wrote."
+    try:
+        text = absolute(path).read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise TileAssetsError(f"{path} cannot be read as a model: {error}. {way_out}") from None
+    # LightGBM aborts the process over some damage, so it is shown none.
+    header = _HEADER.match(text)
+    is_whole = text.startswith("tree\n") and "\nend of parameters\n" in text
+    if not is_whole or (header and bytes_hash(text[header.end() :].encode()) != header[2]):
+        raise TileAssetsError(f"{path} is not a model, or is damaged. {way_out}")
+    booster = lightgbm.Booster(model_str=text)
+    # The rankers of format 1 had no costs, and for them higher was faster.
+    if not any(name.startswith("cost_") for name in booster.feature_name()):
+        booster = negated(booster)
+    folder = absolute(path).parent
+    unnamed = folder.name if folder.parent.name == "models" else TILE_XLA
+    return Model(booster, header[1] if header else unnamed, out and absolute(out), snapshot)

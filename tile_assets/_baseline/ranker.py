@@ -1,74 +1,126 @@
-"""A LightGBM ranker, trained on the train split of `training` and on nothing else."""
+"""Fitting a LightGBM ranker to the rows of `training` of some files, and to nothing else."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tile_assets._errors import import_extra
+from tile_assets._baseline.feature_rows import labelled_rows, matrix
+from tile_assets._baseline.recipe import GRADES, Recipe, refusals
+from tile_assets._batches.from_table import training_stats
+from tile_assets._errors import TileAssetsError, import_extra, name_some
 from tile_assets._kinds import kind_of
-from tile_assets._machine import available_cores
-from tile_assets._parquet import read_parquet
-from tile_assets._query.frames import scan_table
+from tile_assets._query.folds import dealt, related_files
+from tile_assets._query.selection import StoredShard, select
+from tile_assets._scoring.metrics import HIGHER_IS_BETTER, Floats, graph_scores
 from tile_assets._store.snapshot import Snapshot
+from tile_assets._tables.costs import COSTS
 
-VERSION = 1
-"""Raise it when the same tables would give another ranker, or other predictions."""
-
-_GRADES = 31
-_ROUNDS = 200
 _LARGEST_GROUP = 10_000  # LightGBM's limit.
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_HELD_OUT = 5
+"""Early stopping takes one part in this many."""
 
 
-def matrix(rows: pl.DataFrame, features: Sequence[str]) -> NDArray[np.float32]:
-    values = rows.select(pl.col(features).cast(pl.Float32)).to_numpy(order="c", writable=True)
-    return values.clip(-_FLOAT32_MAX, _FLOAT32_MAX, out=values)
+@dataclass
+class _Graded:
+    matrices: list[NDArray[np.float32]] = field(default_factory=list)
+    grades: list[NDArray[Any]] = field(default_factory=list)
+    labels: list[Floats] = field(default_factory=list)
+    """One array for each graph."""
+
+    def dataset(self, **options: Any) -> Any:
+        counts = map(len, self.labels)
+        groups = [min(_LARGEST_GROUP, n - at) for n in counts for at in range(0, n, _LARGEST_GROUP)]
+        lightgbm = import_extra("lightgbm", "model")
+        return lightgbm.Dataset(self.matrices, np.concatenate(self.grades), group=groups, **options)
 
 
-def train_stats(snapshot: Snapshot, collection: str) -> pl.DataFrame:
-    return scan_table(snapshot, collection, "column_stats", "train").collect()
-
-
-def fit(snapshot: Snapshot, collection: str) -> Any:
+def fit(
+    snapshot: Snapshot,
+    collection: str,
+    recipe: Recipe,
+    files: Sequence[str] | None = None,
+    stop_on: Sequence[str] | None = None,
+) -> Any:
+    """A booster for which lower is faster."""
     lightgbm, kind = import_extra("lightgbm", "model"), kind_of(collection)
-    seed = snapshot.table(collection, "training", "train").settings.get("seed", 0)
-    relevance = (kind.merit * _GRADES).round().over("file_id")
-    stats = train_stats(snapshot, collection).filter(pl.col("column") != "label")
-    # If nothing varies, one constant column gives a model that ranks all configs alike.
-    features = stats.filter(~pl.col("is_constant"))["column"].to_list() or [stats["column"][0]]
-    matrices: list[NDArray[np.float32]] = []
-    grades, groups = [], []
-    for file in snapshot.files(collection, "training", "train").values():
-        rows = read_parquet(file.verified(), ["file_id", "label", *features]).drop_nulls("label")
-        if len(rows):
+    shards = select(snapshot, [collection], "train", files, "training")
+    seed = snapshot.table(collection, "training", shards[0].split).settings.get("seed", 0)
+    stats = training_stats(snapshot, collection, None if files is None else shards)
+    costs = COSTS[kind.name].columns
+    features = [
+        *(n for n, row in stats.items() if not row["is_constant"] and n not in costs),
+        *costs,
+    ]
+    parameters = recipe.parameters(kind, seed, features)
+    held: list[StoredShard] = []
+    if recipe.early_stopping:
+        stop_on = stop_on or _held_out(shards, seed)
+        held = select(snapshot, [collection], "valid", stop_on, "training")
+        shards = [replace(each, only=frozenset(each.facts()) - set(stop_on)) for each in shards]
+    with refusals():
+        data = _read(shards, features, seed).dataset(feature_name=features, params=parameters)
+        options = (
+            _stopping(_read(held, features, seed), data, kind.scores[0], recipe) if held else {}
+        )
+        booster = lightgbm.train(parameters, data, recipe.rounds, **options)
+    return negated(booster)
+
+
+def negated(booster: Any) -> Any:
+    """LightGBM ranks what it scores highest first, and our predictions are costs."""
+    for tree in booster.dump_model()["tree_info"]:
+        if "leaf_const" in str(tree["tree_structure"]):
+            raise TileAssetsError("The baseline cannot take linear_tree. Leave it out of params.")
+        for leaf in range(tree["num_leaves"]):
+            place = tree["tree_index"], leaf
+            booster.set_leaf_output(*place, -booster.get_leaf_output(*place))
+    return booster
+
+
+def _read(shards: Sequence[StoredShard], features: Sequence[str], seed: int) -> _Graded:
+    found = _Graded()
+    grade = (kind_of(shards[0].collection).merit * GRADES).round().over("file_id")
+    for shard in shards:
+        if len(rows := labelled_rows(shard, features)):
             # Shuffled within each graph, since LambdaRank breaks ties by position.
-            order = np.random.default_rng([seed % 2**32, len(matrices)]).random(len(rows))
+            order = np.random.default_rng([seed % 2**32, len(found.matrices)]).random(len(rows))
             rows = rows.sort("file_id", pl.Series(order))
-            matrices.append(matrix(rows, features))
-            grades.append(rows.select(relevance).to_numpy().ravel())
-            for count in rows["file_id"].rle().struct.field("len"):
-                groups += [
-                    min(_LARGEST_GROUP, count - at) for at in range(0, count, _LARGEST_GROUP)
-                ]
-    parameters = {
-        "objective": "lambdarank",
-        "label_gain": list(range(_GRADES + 1)),
-        "lambdarank_truncation_level": kind.ranker_truncation,
-        "learning_rate": 0.1,
-        "num_leaves": 31,
-        "max_bin": 63,
-        "feature_fraction": 0.9,
-        "seed": seed % 2**31,
-        "deterministic": True,
-        "force_col_wise": True,
-        "num_threads": available_cores(),
-        "verbosity": -1,
-        "feature_pre_filter": False,
-    }
-    data = lightgbm.Dataset(
-        matrices, np.concatenate(grades), group=groups, feature_name=features, params=parameters
-    )
-    return lightgbm.train(parameters, data, _ROUNDS)
+            found.matrices.append(matrix(rows, features))
+            found.grades.append(rows.select(grade).to_numpy().ravel())
+            ends = rows["file_id"].rle().struct.field("len").cum_sum()
+            found.labels += np.split(rows["label"].to_numpy(), ends[:-1].to_list())
+    if not found.matrices:
+        names = [f"{shard.split}/{name}" for shard in shards for name in shard.facts()]
+        raise TileAssetsError(
+            f"{shards[0].collection} has no labels to learn from in "
+            f"{name_some(names, 3) or 'the files that stop_on leaves'}. Choose files with real "
+            "runtimes."
+        )
+    return found
+
+
+def _held_out(shards: Sequence[StoredShard], seed: int) -> list[str]:
+    if len(groups := related_files(shards)) < 2:
+        raise TileAssetsError(
+            "Early stopping holds some programs out, and there is only one to train on. Name the "
+            "files to stop on with stop_on, or leave early stopping out."
+        )
+    parts = (fold.valid for fold in dealt(groups, min(_HELD_OUT, len(groups)), seed % 2**32))
+    return min(parts, key=len)
+
+
+def _stopping(rows: _Graded, trained_on: Any, name: str, recipe: Recipe) -> dict[str, Any]:
+    """By the score that the kind is judged by."""
+    ends = np.cumsum([len(labels) for labels in rows.labels])
+
+    def judge(merits: Floats, _: object) -> tuple[str, float, bool]:
+        graphs = zip(rows.labels, np.split(-merits, ends[:-1]), strict=True)
+        scores = [graph_scores([name], labels, labels, costs)[name] for labels, costs in graphs]  # type: ignore[arg-type]
+        return name, float(np.mean([score or 0 for score in scores])), name in HIGHER_IS_BETTER
+
+    stop = import_extra("lightgbm", "model").early_stopping(recipe.early_stopping, verbose=False)
+    return {"valid_sets": [rows.dataset(reference=trained_on)], "feval": judge, "callbacks": [stop]}

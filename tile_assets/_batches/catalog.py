@@ -17,6 +17,8 @@ import pyarrow.parquet as pq
 from tile_assets._batches.footers import Section, sections
 from tile_assets._batches.lists import leaf_type
 from tile_assets._batches.paths import FolderKeys, find_files
+from tile_assets._batches.ranges import Ranges
+from tile_assets._batches.subset import PartOfFile, Subset
 from tile_assets._errors import TileAssetsError, name_some, suggest
 from tile_assets._files import Location
 from tile_assets._store.stored_file import StoredFile
@@ -104,25 +106,27 @@ class Catalog:
     def __init__(
         self, path: Location | Sequence[Location] | Sequence[StoredFile], memory: int = 256_000_000
     ) -> None:
-        stored = (
-            {f.located(): f for f in path if isinstance(f, StoredFile)}
-            if isinstance(path, list)
-            else {}
-        )
+        given = path if isinstance(path, list) else []
+        stored = [file for file in given if isinstance(file, StoredFile)]
         try:
-            found = {file: FolderKeys() for file in stored} or find_files(cast(Any, path))
+            found = {} if stored else find_files(cast(Any, path))
         except OSError as error:
             raise TileAssetsError(f"{error}. Fix that, or name the files to read.") from error
         self.all_files: list[File] = []
         self._stored_bytes: dict[str, float] = {}
+        chosen: list[tuple[int, int]] = []
         for file, keys in zip(found, _typed_keys(found.values()), strict=True):
+            self._add(file, keys, None, memory)
+        first = 0
+        for each in stored:
+            if isinstance(each, PartOfFile):
+                chosen += [(first + start, first + stop) for start, stop in each.rows]
             # Its rows' count decides what every rank reads, so even the footer must be sound.
-            if file in stored:
-                stored[file].verified()
-            with _explained(file), file.open("rb") as stream:
-                parts = sections(stream.fileno(), _footer_limit(memory))
-            for section in parts or (None,):
-                self.all_files.append(self._describe(file, section, keys, stored.get(file)))
+            first += self._add(each.verified(), {}, each, memory)
+        self.subset = None
+        if stored and isinstance(stored[0], PartOfFile):
+            self.subset = Subset(Ranges(*np.array(chosen, np.int64).reshape(-1, 2).T))
+        self._chosen = repr(chosen).encode() if self.subset else b""
         self.stamps = {file.path: file.stamp for file in self.all_files}
         # A file without rows has no say in the schema: writers often leave its types open.
         self.files = [file for file in self.all_files if any(file.row_groups)] or self.all_files
@@ -134,9 +138,19 @@ class Catalog:
         ]
         sizes = [file.row_groups[index] for file, index in self.row_groups]
         self.edges = np.cumsum([0, *sizes], dtype=np.int64)
-        self.rows = int(self.edges[-1])
+        self.rows = self.subset.rows.total if self.subset else int(self.edges[-1])
         self.footer_bytes = max(file.footer_bytes for file in self.files)
         self._layouts = list({(id(f.fields), *f.keys): f for f in reversed(self.files)}.values())
+
+    def _add(
+        self, path: Path, keys: dict[str, str | int | None], stored: StoredFile | None, memory: int
+    ) -> int:
+        """Returns its rows."""
+        with _explained(path), path.open("rb") as stream:
+            parts = sections(stream.fileno(), _footer_limit(memory)) or (None,)
+        for section in parts:
+            self.all_files.append(self._describe(path, section, keys, stored))
+        return sum(sum(file.row_groups) for file in self.all_files[-len(parts) :])
 
     def _describe(
         self,
@@ -204,12 +218,16 @@ class Catalog:
     @cached_property
     def stamp(self) -> str:
         """Equal while these very files are untouched. Costs no reading."""
-        return hashlib.sha256(repr(self.stamps).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr(self.stamps).encode() + self._chosen).hexdigest()[:32]
+
+    def check_unchanged(self) -> None:
+        for file in self.files:
+            file.check_unchanged()
 
     @cached_property
     def digest(self) -> str:
         """Equal for a copy of the files. Of large data, it covers the footers and a sample."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(self._chosen)
         files = {file.path: file for file in self.files}.values()
         stride = _DIGEST_BLOCK * -(-sum(file.stamp[0] for file in files) // _DIGEST_BYTES)
         for file in files:

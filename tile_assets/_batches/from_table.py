@@ -1,48 +1,57 @@
 """What `Batches.from_table` fills in: a table's files, its features, and their scaling."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow.parquet as pq
 
 from tile_assets._arguments import one_of
+from tile_assets._arrow import file_rows, matrix_of, read_arrow, row_groups
 from tile_assets._batches.finishing import as_list
 from tile_assets._batches.outputs import name_outputs
+from tile_assets._batches.scaling import METHODS, Moments, Scaling, fitted, given_scaling
+from tile_assets._batches.subset import PartOfFile
 from tile_assets._errors import TileAssetsError
 from tile_assets._query.opening import stored_tables
-from tile_assets._schema.collections import SPLITS
+from tile_assets._query.selection import Splits, StoredShard, named_splits, require_ids, select
 from tile_assets._store.snapshot import Snapshot
 from tile_assets._store.stored_file import StoredFile
 from tile_assets._tables.training import NOT_FEATURES
-from tile_assets.transforms import MinMax, Standardize
+from tile_assets.transforms import Standardize
 
-_SCALINGS = {"standard": (Standardize, "mean", "std"), "minmax": (MinMax, "min", "max")}
+Stats = dict[str, dict[str, Any]]
+"""Rows of `column_stats`, by feature."""
 
 
 def table_arguments(
     snapshot: Snapshot,
     table: str,
-    split: str,
+    split: Splits,
     collection: str,
-    scale: str | None,
+    ids: Sequence[str] | None,
+    scale: Any,
     drop_constant: bool,
     options: Mapping[str, Any],
-) -> tuple[list[StoredFile], dict[str, Any]]:
-    """The files and the options for `Batches`."""
+) -> tuple[list[StoredFile], dict[str, Any], Scaling | None]:
+    """The files and the options for `Batches`, and the scaling that is among those."""
     declared = stored_tables(snapshot, collection)
     one_of("table", table, declared)
-    one_of("split", split, SPLITS)
-    if scale is not None:
-        one_of("scale", scale, _SCALINGS)
-    needs_stats = scale is not None or drop_constant
-    if needs_stats and table != "training":
+    if scale is not None and not isinstance(scale, Mapping):
+        one_of("scale", scale, METHODS)
+    if (scale is not None or drop_constant) and table != "training":
         raise TileAssetsError(
             f"scale and drop_constant go by column_stats, which describes training and not "
             f"{table}. Leave them out, or pass transforms with statistics of your own."
         )
-    filled, files = dict(options), list(snapshot.files(collection, table, split).values())
-    with pq.ParquetFile(files[0].verified()) as first:
-        names = first.schema_arrow.names
+    if ids is None:
+        shards, splits = None, named_splits(split)
+        files = [f for s in splits for f in snapshot.files(collection, table, s).values()]
+    else:
+        require_ids(declared[table])
+        shards = select(snapshot, [collection], split, ids, table)
+        files = [_part(shard, table) for shard in shards]
+    filled, names = dict(options), column_names(files[0])
     features = [name for name in names if name not in NOT_FEATURES]
     if filled.get("columns") is None:
         if table == "training":
@@ -51,35 +60,63 @@ def table_arguments(
             filled.setdefault("dtype", {"layout_index": "float32"})
         elif declared[table].is_feature:  # Any of them may have nulls.
             filled.setdefault("dtype", dict.fromkeys(features, "float64"))
-    if needs_stats:
-        stats = _feature_stats(snapshot, collection, set(features))
-        if drop_constant:
-            filled["columns"] = _without_constants(name_outputs(filled["columns"]), stats)
-        if scale is not None:
-            filled["transforms"] = _with_scaling(filled, scale, stats)
-    return files, filled
+    scaling = given_scaling(scale, {"training": features})
+    if not scaling and (scale or drop_constant):
+        stats = training_stats(snapshot, collection, shards)
+        # Another split may be ahead of train by a feature, which is then left as it is.
+        pairs = {name: [0.0, 1.0] for name in features if name not in stats}
+        pairs |= fitted({n: stats[n] for n in features if n in stats}, scale, drop_constant)
+        scaling = {"method": scale, "columns": {"training": pairs}}
+    if scaling:
+        kept = scaling["columns"]["training"]
+        filled["columns"] = _without(name_outputs(filled["columns"]), set(features) - set(kept))
+        if scaling["method"]:
+            filled["transforms"] = _with_scaling(filled, kept)
+    return files, filled, scaling
 
 
-_Stats = Mapping[str, Mapping[str, Any]]
+def column_names(file: StoredFile) -> list[str]:
+    return list(pq.read_schema(file.verified()).names)
 
 
-def _feature_stats(snapshot: Snapshot, collection: str, features: set[str]) -> _Stats:
-    (stored,) = snapshot.files(collection, "column_stats", "train").values()
-    snapshot.require_joinable(collection, ["column_stats"], "train", directly=True)
-    with pq.ParquetFile(stored.verified()) as file:
-        stats = {row["column"]: row for row in file.read(use_threads=False).to_pylist()}
-    # Rounding can leave a constant column a trace of spread, which scaling would blow up.
-    return {
-        name: row | {"std": 0} if row["is_constant"] else row
-        for name, row in stats.items()
-        if name in features
-    }
+def _part(shard: StoredShard, table: str) -> PartOfFile:
+    file = shard.file(table)
+    places = file_rows(read_arrow(file.verified(), ["file_id"]))
+    rows = tuple((at.start, at.stop) for name, at in places.items() if shard.has(name))
+    return PartOfFile(**vars(file), rows=rows)
 
 
-def _without_constants(
-    columns: Mapping[str, str | list[str]], stats: _Stats
+def training_stats(
+    snapshot: Snapshot, collection: str, shards: Sequence[StoredShard] | None
+) -> Stats:
+    """Of these files' rows of `training`, or else of the train split."""
+    if shards is None:
+        (stored,) = snapshot.files(collection, "column_stats", "train").values()
+        snapshot.require_joinable(collection, ["column_stats"], "train", directly=True)
+        rows = read_arrow(stored.verified()).to_pylist()
+        return {row["column"]: row for row in rows if row["column"] not in NOT_FEATURES}
+    names = [n for n in column_names(shards[0].file("training")) if n not in NOT_FEATURES]
+    tables = stored_tables(snapshot, collection).values()
+    same = {c.name for each in tables if each.joined and each.per == "graph" for c in each.values}
+    per_graph, per_config = ([n for n in names if (n in same) == flag] for flag in (True, False))
+    graphs, configs = (Moments.of(np.zeros((0, len(each)))) for each in (per_graph, per_config))
+    for shard in shards:
+        for group in row_groups(shard.file("training").verified(), ["file_id", *names]):
+            places = [at for name, at in file_rows(group).items() if shard.has(name)]
+            if not places:
+                continue
+            firsts = matrix_of(group, per_graph, "f8", np.array([at.start for at in places]))
+            weights = np.array([at.stop - at.start for at in places], np.float64)
+            graphs = graphs.merged(Moments.of(firsts, weights))
+            values = matrix_of(group, per_config, "f8", np.r_[tuple(places)])
+            configs = configs.merged(Moments.of(values))
+    stats = graphs.described(per_graph) | configs.described(per_config)
+    return {name: stats[name] for name in names}
+
+
+def _without(
+    columns: Mapping[str, str | list[str]], constant: set[str]
 ) -> dict[str, str | list[str]]:
-    constant = {name for name, row in stats.items() if row["is_constant"]}
     kept: dict[str, str | list[str]] = {}
     for output, names in columns.items():
         if isinstance(names, str):
@@ -95,18 +132,16 @@ def _without_constants(
     return kept
 
 
-def _with_scaling(options: Mapping[str, Any], scale: str, stats: _Stats) -> Any:
+def _with_scaling(options: Mapping[str, Any], pairs: Mapping[str, Sequence[float]]) -> Any:
     """Scaling comes before the user's transforms, since the statistics are of the stored values."""
     transforms = options.get("transforms") or {}
     if not isinstance(transforms, Mapping):
         return transforms
-    scaling, first, second = _SCALINGS[scale]
     scaled = dict(transforms)
     for output, names in name_outputs(options["columns"]).items():
         listed = [names] if isinstance(names, str) else names
-        if any(name in stats for name in listed):
-            # With 0 and 1, either scaling leaves a key or the label as it is.
-            rows = [stats.get(name, {first: 0, second: 1}) for name in listed]
-            statistics = ([row[key] or 0 for row in rows] for key in (first, second))
-            scaled[output] = [scaling(*statistics), *as_list(transforms.get(output, []))]
+        if any(name in pairs for name in listed):
+            # With 0 and 1, a key or the label stays as it is.
+            scaling = Standardize(*zip(*(pairs.get(name, (0, 1)) for name in listed), strict=True))
+            scaled[output] = [scaling, *as_list(transforms.get(output, []))]
     return scaled

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
-from tile_assets._batches.catalog import Catalog
 from tile_assets._errors import TileAssetsError
 
 _VERSION = 1
@@ -44,7 +43,7 @@ class Position:
 
 
 class Mirror(Protocol):
-    """Keeps other processes' copies of a `Batches` up to date."""
+    """Keeps other processes' copies of a loader up to date."""
 
     def publish(self, position: Position, snapshot: int | None) -> None: ...
 
@@ -52,13 +51,25 @@ class Mirror(Protocol):
         """Raise if those processes have moved on by an unknown number of steps."""
 
 
-def save(position: Position, catalog: Catalog, settings: Mapping[str, Any]) -> dict[str, Any]:
+class Data(Protocol):
+    @property
+    def stamp(self) -> str:
+        """Equal while these very files are untouched."""
+
+    @property
+    def digest(self) -> str:
+        """Equal for a copy of them."""
+
+    def check_unchanged(self) -> None: ...
+
+
+def save(position: Position, catalog: Data, settings: Mapping[str, Any]) -> dict[str, Any]:
     data = {"stamp": catalog.stamp, "digest": catalog.digest}
     return {"version": _VERSION, **asdict(position), **settings, **data}
 
 
 def restore(
-    state: Mapping[str, Any], catalog: Catalog, settings: Mapping[str, Any], steps: int
+    state: Mapping[str, Any], catalog: Data, settings: Mapping[str, Any], steps: int
 ) -> Position:
     numbers = list(asdict(Position()))
     if (
@@ -71,8 +82,7 @@ def restore(
             "This is not a state that this version of tile-assets can resume. "
             "Pass what state_dict() returned, or upgrade if a newer version saved it."
         )
-    for file in catalog.files:
-        file.check_unchanged()
+    catalog.check_unchanged()
     if state["stamp"] != catalog.stamp and state["digest"] != catalog.digest:
         raise TileAssetsError(
             "The data has changed since the state was saved, so resuming would repeat or miss "

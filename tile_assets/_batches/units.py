@@ -22,6 +22,8 @@ class Step:
     positions: Ints
     """The batch's rows, as positions among the rows of its window."""
     group_sizes: Ints | None = None
+    groups: Ints | None = None
+    """Their numbers among all groups."""
 
 
 class Rows:
@@ -68,12 +70,16 @@ class Rows:
 class Packs:
     """The packs are made once, so every epoch has the same number of steps."""
 
-    def __init__(self, row_groups: Ints, batch_size: int, world_size: int, groups: Ints) -> None:
+    def __init__(
+        self, row_groups: Ints | None, batch_size: int, world_size: int, groups: Ints
+    ) -> None:
+        """Without `row_groups`, any group is as quick to read as the next one."""
         self._groups = Ranges.between(groups)
         self._batch_size = batch_size
         sizes = self._groups.sizes.tolist()
         most = len(sizes) // world_size * world_size
-        packs = pack_in_order(sizes, batch_size, _breaks(row_groups, groups, batch_size))
+        breaks = () if row_groups is None else _breaks(row_groups, groups, batch_size)
+        packs = pack_in_order(sizes, batch_size, breaks)
         if len(packs) > most:
             by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
             tries = (pack_tightly(sizes, batch_size, order) for order in (by_size, by_size[::-1]))
@@ -92,6 +98,9 @@ class Packs:
         member_edges = edges_of(np.array([len(pack) for pack in packs], np.int64))
         self._packs = Ranges.between(member_edges)
         self._pack_rows = np.diff(edges_of(self._groups.sizes[self._members])[member_edges])
+        if row_groups is None:
+            self.blocks, self.row_groups_a_block = Ranges.between(np.arange(self.count + 1)), 1.0
+            return
         first_rows = self._groups.starts[self._members[self._packs.starts]]
         self.blocks = _blocks(row_groups, np.maximum.accumulate(first_rows))
         joined = (len(row_groups) - 1) / max(1, len(self.blocks.starts))
@@ -117,7 +126,7 @@ class Packs:
             random.shuffle(batches)
         for batch in batches:
             chosen = groups.pick(np.array(batch))
-            yield Step(chosen.numbers(), chosen.sizes)
+            yield Step(chosen.numbers(), chosen.sizes, stored[batch])
 
     def _members_of(self, units: Ranges) -> Ints:
         return self._members[self._packs.pick(units.numbers()).numbers()]

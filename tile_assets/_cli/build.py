@@ -17,10 +17,17 @@ if TYPE_CHECKING:
 @flags.source
 @flags.with_project(
     *("source", "collections", "splits", "max_configs", "seed", "dedupe", "on_bad_file"),
-    *("workers", "memory", "engine", "master", "spark_conf"),
+    *("workers", "memory", "engine", "master", "spark_conf", "built_in"),
 )
 @flags.collections
 @flags.splits
+@click.option(
+    "--feature",
+    "built_in",
+    type=click.Choice(["layout_costs", "tile_costs"]),
+    multiple=True,
+    help="Add a built-in feature to `training`, until a build with --prune. May be repeated.",
+)
 @click.option(
     "--max-configs",
     type=click.IntRange(min=0),

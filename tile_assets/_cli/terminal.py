@@ -3,7 +3,6 @@
 import json
 import logging
 import warnings
-from collections.abc import Mapping
 
 import click
 
@@ -16,19 +15,6 @@ def say(message: object = "") -> None:
 
 def say_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
-
-
-def say_scores(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
-    from tile_assets._build.wording import text_table
-
-    def cell(name: str, value: float | None) -> str:
-        style = ".1%" if name.endswith("slowdown") else "," if name == "graphs" else ".3f"
-        return "-" if value is None else format(value, style)
-
-    names = list(next(iter(rows.values())))
-    headers = [name.replace("top_", "top-").replace("_", " ") for name in names]
-    lines = [(label, *(cell(name, row[name]) for name in names)) for label, row in rows.items()]
-    say(text_table((title, *headers), lines, "l" + "r" * len(names)) + "\n")
 
 
 def hush(verbose: bool) -> None:

@@ -1,24 +1,66 @@
-from typing import TYPE_CHECKING
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tile_assets._cli import flags
+from tile_assets._cli.terminal import hush, say
 
 if TYPE_CHECKING:
+    from tile_assets._baseline.recipe import Recipe
     from tile_assets._store.snapshot import Snapshot
+
+
+def _parameter(text: str) -> tuple[str, Any]:
+    name, _, value = map(str.strip, text.partition("="))
+    if not (name and value):
+        raise click.BadParameter(f"{text!r} is not NAME=VALUE, such as num_leaves=63.")
+    with suppress(ValueError):
+        return name, json.loads(value)
+    return name, value
 
 
 @click.command()
 @flags.with_snapshot
 @flags.collections
+@click.option(
+    "--param",
+    "params",
+    metavar="NAME=VALUE",
+    type=_parameter,
+    multiple=True,
+    help="A LightGBM parameter. May be repeated.",
+)
+@click.option("--rounds", type=click.IntRange(min=1), help="The most trees. [default: 200]")
+@click.option(
+    "--early-stopping",
+    metavar="ROUNDS",
+    type=click.IntRange(min=1),
+    help="Hold some programs out, and stop when they have ranked no better for this long.",
+)
+@click.option(
+    "--folds",
+    metavar="K",
+    type=click.IntRange(min=2),
+    help="Cross-validate by program over train and valid instead, and keep no model.",
+)
 @flags.verbose
-def train(snapshot: "Snapshot", collections: tuple[str, ...], verbose: bool) -> None:
+def train(
+    snapshot: "Snapshot",
+    collections: tuple[str, ...],
+    params: tuple[tuple[str, Any], ...],
+    rounds: int | None,
+    early_stopping: int | None,
+    folds: int | None,
+    verbose: bool,
+) -> None:
     """Train a baseline ranker, and score it on valid."""
-    from tile_assets._baseline.model import Baseline, trainable
-    from tile_assets._cli.terminal import hush, say, say_scores
+    from tile_assets._baseline.kept import trainable
+    from tile_assets._baseline.recipe import Recipe
     from tile_assets._errors import TileAssetsError, import_extra
     from tile_assets._schema.collections import TILE_XLA
-    from tile_assets._store.store import Store
 
     hush(verbose)
     names = list(dict.fromkeys(collections)) or trainable(snapshot) or [TILE_XLA]
@@ -30,13 +72,48 @@ def train(snapshot: "Snapshot", collections: tuple[str, ...], verbose: bool) -> 
                 "Run `tile-assets build` on files with real runtimes."
             )
     import_extra("lightgbm", "model")
-    from tile_assets._dagster.launch import run_models
+    recipe = Recipe.checked(dict(params), rounds, early_stopping)
+    if folds:
+        for name in names:
+            _cross_validate(snapshot, name, recipe, folds)
+    else:
+        _keep(snapshot, names, recipe, verbose)
 
-    run_models(snapshot, names, None, verbose)
+
+def _cross_validate(snapshot: "Snapshot", collection: str, recipe: "Recipe", k: int) -> None:
+    import polars as pl
+    from tqdm import tqdm
+
+    from tile_assets import baseline
+    from tile_assets._query.folds import folds
+    from tile_assets._scoring.scores import mean_scores, score, score_table
+
+    where: dict[str, Any] = {
+        "collection": collection,
+        "out": snapshot.root,
+        "snapshot": snapshot.number,
+    }
+    scores: dict[str, pl.DataFrame] = {}
+    for fold in tqdm(folds(k, **where), collection, leave=False, unit="fold", disable=None):
+        model = baseline.train(files=fold.train, **vars(recipe), **where)
+        found = score(model.predict(files=fold.valid), files=fold.valid, **where)
+        scores[f"fold {len(scores) + 1}"] = found.by_graph
+    scores["all"] = pl.concat(scores.values())
+    title = f"{collection}{' (synthetic)' * snapshot.is_synthetic}"
+    say(score_table(title, {name: mean_scores(rows) for name, rows in scores.items()}) + "\n")
+
+
+def _keep(snapshot: "Snapshot", names: Sequence[str], recipe: "Recipe", verbose: bool) -> None:
+    from tile_assets._baseline.kept import Baseline
+    from tile_assets._dagster.launch import run_models
+    from tile_assets._scoring.scores import score_table
+    from tile_assets._store.store import Store
+
+    run_models(snapshot, names, verbose, recipe=recipe)
     for name in names:
-        if scores := Baseline(snapshot, name).scores():
+        if scores := Baseline(snapshot, name, asked=recipe).scores():
             title = f"{name} valid{' (synthetic)' * snapshot.is_synthetic}"
-            say_scores(title, {ranking: found["overall"] for ranking, found in scores.items()})
+            say(score_table(title, {by: found.overall for by, found in scores.items()}) + "\n")
         else:
             say(f"{name} has no labels in valid to score against.\n")
     is_kept = Store(snapshot.disk).is_writable

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from threading import Thread
+from typing import TYPE_CHECKING
 
 import dagster as dg
 import sqlalchemy
@@ -26,6 +27,9 @@ from tile_assets._schema.collections import SPLITS
 from tile_assets._store.snapshot import Snapshot
 from tile_assets._store.store import Store
 from tile_assets._tables import tables_of
+
+if TYPE_CHECKING:
+    from tile_assets._baseline.recipe import Recipe
 
 
 def run_tables(
@@ -56,9 +60,15 @@ def run_tables(
 
 
 def run_models(
-    snapshot: Snapshot, names: Sequence[str], submit_to: str | None, verbose: bool
+    snapshot: Snapshot,
+    names: Sequence[str],
+    verbose: bool,
+    *,
+    recipe: "Recipe | None" = None,
+    submit_to: str | None = None,
 ) -> None:
-    console, options, config = Console(), Options(out=snapshot.root), {}
+    console, options = Console(), Options(out=snapshot.root)
+    config = {f"{name}__ranker": {"config": vars(recipe)} for name in names if recipe}
     assets = [asset for name in names for asset in model_assets(options, name, console)]
     if submit_to:
         assets.append(submission_asset(options, names, console))

@@ -18,23 +18,23 @@ from tile_assets._report.charts import Chart, markdown_image
 from tile_assets._tables import tables_of
 
 if TYPE_CHECKING:
-    from tile_assets._baseline.model import Baseline
+    from tile_assets._baseline.kept import Baseline
 
 GROUP = "model"
 Metadata = dict[str, Any]
 
 
 def _ranker(baseline: "Baseline") -> Metadata:
-    shares = baseline.importances()
-    if not any(shares.values()) and baseline.note:
+    rows = baseline.model().importances()
+    if not rows["share_of_gain"].sum() and baseline.note:
         baseline.note(
             f"The {baseline.collection} ranker found nothing in train to rank configs by."
         )
-    rows = pl.DataFrame({"feature": list(shares), "share_of_gain": list(shares.values())})
-    bars = {name: round(1000 * share) for name, share in list(shares.items())[:12] if share}
+    bars = {name: round(1000 * share) for name, share in rows.head(12).rows() if share}
     return {
         "path": dg.MetadataValue.path(baseline.ranker()),
-        "features": len(shares),
+        "features": len(rows),
+        "recipe": vars(baseline.recipe),
         "feature_importances": table_value(
             rows.head(30).with_columns(pl.col("share_of_gain").round(4))
         ),
@@ -57,14 +57,13 @@ def _predictions(baseline: "Baseline") -> Metadata:
 def _scores(baseline: "Baseline") -> Metadata:
     if not (scores := baseline.scores()):
         return {"note": "There are no labels in valid to score against."}
-    rows = pl.DataFrame([{"ranking": name, **found["overall"]} for name, found in scores.items()])
-    ours = {
-        name: value for name, value in scores["LightGBM"]["overall"].items() if value is not None
-    }
+    rows = pl.DataFrame([{"ranking": name, **found.overall} for name, found in scores.items()])
+    (summary,) = scores["LightGBM"]._summaries().values()
+    ours = {name: value for name, value in summary["overall"].items() if value is not None}
     return {
         **ours,
         "comparison": table_value(rows.with_columns(pl.col(pl.Float64).round(4))),
-        "worst_graphs": table_value(pl.DataFrame(scores["LightGBM"]["worst_graphs"])),
+        "worst_graphs": table_value(pl.DataFrame(summary["worst_graphs"])),
     }
 
 
@@ -72,6 +71,17 @@ def _only(collection: str, table: str, *splits: str) -> dg.AssetDep:
     return dg.AssetDep(
         key_of(collection, table), partition_mapping=dg.SpecificPartitionsPartitionMapping(splits)
     )
+
+
+class RankerConfig(dg.Config):
+    """With all three null, the ranker is trained as it was last time."""
+
+    params: dict[str, Any] | None = None
+    """LightGBM's parameters."""
+    rounds: int | None = None
+    """The most trees."""
+    early_stopping: int | None = None
+    """Hold some programs out, and stop when they have ranked no better for this many rounds."""
 
 
 def model_assets(
@@ -82,6 +92,7 @@ def model_assets(
         description: str,
         deps: Sequence[dg.AssetDep | dg.AssetKey],
         make: Callable[["Baseline"], Metadata],
+        config: type[dg.Config] | None = None,
     ) -> dg.AssetsDefinition:
         @dg.asset(
             key=key_of(collection, name),
@@ -89,19 +100,24 @@ def model_assets(
             deps=deps,
             group_name=GROUP,
             kinds={"lightgbm"},
+            config_schema=config.to_fields_dict() if config else None,
             retry_policy=RETRIES,
         )
         def step(
             context: dg.AssetExecutionContext, warehouse: ProjectResource
         ) -> dg.MaterializeResult[None]:
-            from tile_assets._baseline.model import Baseline, trainable
+            from tile_assets._baseline.kept import Baseline, trainable
+            from tile_assets._baseline.recipe import Recipe
 
             with working(context, options, warehouse, EngineResource(), console) as opened:
                 snapshot = opened.store.snapshot(context.run.tags.get(SNAPSHOT_TAG))
                 if collection not in trainable(snapshot):
                     note = f"{collection} has no labelled train split."
                     return dg.MaterializeResult(metadata={"note": note})
-                metadata = make(Baseline(snapshot, collection, opened.reporter.note))
+                given = context.op_execution_context.op_config or {}
+                said = [given.get(name) for name in RankerConfig.model_fields]
+                recipe = Recipe.checked(*said) if said != [None] * len(said) else None
+                metadata = make(Baseline(snapshot, collection, opened.reporter.note, recipe))
                 synthetic = {"data": "synthetic"} if snapshot.is_synthetic else {}
                 return dg.MaterializeResult(
                     metadata=metadata | synthetic | {"snapshot": snapshot.number}
@@ -119,6 +135,7 @@ def model_assets(
             "A seeded LightGBM ranker, trained on train alone. It needs the `model` extra.",
             [_only(collection, table, "train") for table in ("training", "column_stats")],
             _ranker,
+            RankerConfig,
         ),
         asset(
             "predictions",
@@ -153,13 +170,15 @@ def submission_asset(
         context: dg.AssetExecutionContext, config: SubmissionConfig, warehouse: ProjectResource
     ) -> dg.MaterializeResult[None]:
         """The best configs of each test graph, in the form that Kaggle asks for."""
-        from tile_assets._baseline.submission import write_submission
+        from tile_assets._baseline.kept import Baseline, submittable
+        from tile_assets._scoring.submission import write_submission
 
         with working(context, options, warehouse, EngineResource(), console) as opened:
             snapshot = opened.store.snapshot(context.run.tags.get(SNAPSHOT_TAG))
             path = absolute(config.to or snapshot.disk.path("models/submission.csv"))
-            written = write_submission(snapshot, path)
-            opened.reporter.note(written.summary(snapshot.is_synthetic))
+            files = [Baseline(snapshot, name).predictions("test") for name in submittable(snapshot)]
+            written = write_submission(files, path, out=snapshot.root, snapshot=snapshot.number)
+            opened.reporter.note(repr(written))
         return dg.MaterializeResult(
             metadata={
                 "path": dg.MetadataValue.path(path),

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -14,8 +14,12 @@ from tile_assets._schema.graph import Graph, Ints
 from tile_assets._schema.names import NODE_FEATURES
 from tile_assets._sources.npz import NpzFile
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 Arrays = dict[str, NDArray[Any]]
 Sink = Callable[[Iterator[pl.DataFrame]], None]
+Scale = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 
 
 class NpzArray(NamedTuple):
@@ -33,6 +37,12 @@ class Kind(ABC):
     arrays: ClassVar[Mapping[str, NpzArray]]
     config_array: ClassVar[str]
     """The array that has the configs, by which a file of this kind is known."""
+    config_names: ClassVar[Sequence[str]]
+    """Those along that array's last axis."""
+    choice_width: ClassVar[int]
+    """A config is a few choices of this many values each, out of few distinct ones."""
+    config_padding: ClassVar[int | None] = None
+    has_config_nodes: ClassVar[bool] = False
     streams: ClassVar[bool]
     """Whether one file's configs may not fit in memory. Such a file is a shard of its own."""
 
@@ -47,7 +57,7 @@ class Kind(ABC):
     """A graph is judged by the first."""
     configs_submitted: ClassVar[int | None]
     """How many of a graph's configs a ranking needs to name. None means all."""
-    ranker_truncation: ClassVar[int]
+    ranker_parameters: ClassVar[Mapping[str, Any]]
     merit: ClassVar[pl.Expr]
     """What the baseline learns to rank by: from 0 to 1, over the labels of one graph."""
 
@@ -83,14 +93,13 @@ class Kind(ABC):
         """For one file's `config` rows, numbers from 0 up that only identical configs share."""
 
     @abstractmethod
-    def divisors(self, config: pl.DataFrame) -> Ints:
-        """What runtimes are divided by, for the rows of whole files."""
+    def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
+        """What runtimes are divided by, for all the `config` rows of a shard."""
 
     def labels(self, config: pl.DataFrame) -> pl.Series:
-        # In NumPy, since Polars may multiply by a reciprocal, which rounds differently.
-        runtime, ratios = config["config_runtime"].to_numpy(), np.full(len(config), np.nan)
-        np.divide(runtime, self.divisors(config), out=ratios, where=runtime > 0)
-        return pl.Series("label", ratios, nan_to_null=True)
+        measurements = {name: config[name].to_numpy() for name in self.measurements}
+        labels = ratios(measurements["config_runtime"], self.divisors(measurements))
+        return pl.Series("label", labels, nan_to_null=True)
 
     @abstractmethod
     def features(
@@ -99,8 +108,39 @@ class Kind(ABC):
         """A function from a shard's `config` rows to their `feature_columns`."""
 
     @abstractmethod
-    def arrays_of(self, file: pl.DataFrame, node: pl.DataFrame, config: pl.DataFrame) -> Arrays:
-        """This kind's own arrays again, from one file's rows."""
+    def config_matrix(self, config: "pa.Table") -> NDArray[Any]:
+        """One flat row for each of these `config` rows."""
+
+    @abstractmethod
+    def choices_a_config(self, node: "pa.Table") -> int:
+        """For the file that has these `node` rows."""
+
+    @abstractmethod
+    def arrays_of(
+        self, file: Mapping[str, Any], graph: Arrays, values: NDArray[Any], divisors: Ints
+    ) -> Arrays:
+        """This kind's own npz arrays again. `values` has those of each config, in any shape."""
+
+    @abstractmethod
+    def batch_configs(
+        self,
+        coded: Iterable[Arrays],
+        config_nodes: Ints,
+        mask: NDArray[np.bool_],
+        scale: Scale | None,
+    ) -> NDArray[np.float32]:
+        """A batch's `config_array`, from each graph's `choices` and its `codes` for `mask`."""
+
+
+def choices_of(coded: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
+    return coded["values"].take(coded["choices"])
+
+
+def ratios(runtimes: NDArray[Any], divisors: NDArray[Any]) -> NDArray[np.float64]:
+    """Labels, and NaN for placeholders. Polars may multiply by a reciprocal, which rounds."""
+    labels = np.full(runtimes.shape, np.nan)
+    np.divide(runtimes, divisors, out=labels, where=runtimes > 0)
+    return labels
 
 
 SHARED_ARRAYS = {

@@ -1,22 +1,27 @@
 """Layout collections: whole programs, whose configs choose layouts for some of their nodes."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tile_assets._kinds.kind import SHARED_ARRAYS, Arrays, Kind, NpzArray, Sink
-from tile_assets._kinds.layout_summary import NODE_COLUMNS, SUMMARY, summarise_layouts
+from tile_assets._kinds.kind import SHARED_ARRAYS, Arrays, Kind, NpzArray, Scale, Sink, choices_of
+from tile_assets._kinds.layout_summary import SUMMARY, summarise_layouts
+from tile_assets._kinds.shapes import TENSOR_COLUMNS
 from tile_assets._schema.columns import BOOLEAN, INT32, RUNTIME, Column, from_npz
 from tile_assets._schema.graph import Graph, Ints
 from tile_assets._schema.names import LAYOUT_SLOTS
 from tile_assets._sources.layout_stream import stream_layouts
 from tile_assets._sources.npz import ARRAY_LIMIT, BadFileError, NpzFile
 from tile_assets._sources.validation import as_integers, read_runtimes, read_vector, require_nodes
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _BOUNDARIES = "The boundaries of the major computations."
 _IDS = from_npz("node_config_ids")
@@ -32,6 +37,10 @@ class Layout(Kind):
         "node_splits": NpzArray("int64", (1, None), _BOUNDARIES),
     }
     config_array = "node_config_feat"
+    config_names = LAYOUT_SLOTS
+    choice_width = len(LAYOUT_SLOTS)
+    config_padding = -1
+    has_config_nodes = True
     streams = True
 
     file_columns = (Column("node_splits", pl.List(INT32), _BOUNDARIES, from_npz("node_splits")),)
@@ -55,7 +64,10 @@ class Layout(Kind):
     # What counts is the whole order.
     scores = ("kendall_tau", "top_1_slowdown")
     configs_submitted = None
-    ranker_truncation = 500
+    # Its few graphs are soon overfitted.
+    ranker_parameters = MappingProxyType(
+        {"objective": "l2", "num_leaves": 7, "learning_rate": 0.05, "feature_fraction": 0.5}
+    )
     merit = 1 - (pl.col("label").rank() - 1) / pl.len()
 
     def program_of(self, file_id: str) -> str:
@@ -103,22 +115,50 @@ class Layout(Kind):
     def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
         return _groups(b"".join(_digests(rows["layouts"]) for rows in batches))
 
-    def divisors(self, config: pl.DataFrame) -> Ints:
-        return config.select(pl.col("config_runtime").min().over("file_id")).to_series().to_numpy()
+    def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
+        runtimes = measurements["config_runtime"]
+        return np.full_like(runtimes, runtimes.min() if len(runtimes) else 0)
 
     def features(
         self, node: Callable[[Sequence[str]], pl.DataFrame]
     ) -> Callable[[pl.DataFrame], pl.DataFrame]:
-        nodes = _configurable(node((*NODE_COLUMNS, "is_configurable", "layout_index")))
+        nodes = _configurable(node((*TENSOR_COLUMNS, "is_configurable", "layout_index")))
         return lambda config: summarise_layouts(nodes, _layout_array(config, len(nodes)))
 
-    def arrays_of(self, file: pl.DataFrame, node: pl.DataFrame, config: pl.DataFrame) -> Arrays:
-        ids = _configurable(node)["node_id"].to_numpy().astype(np.int64)
+    def config_matrix(self, config: "pa.Table") -> NDArray[Any]:
+        flat = np.frombuffer(b"".join(config["layouts"].to_pylist()), np.int8)
+        return flat.reshape(len(config), len(flat) // max(len(config), 1))
+
+    def choices_a_config(self, node: "pa.Table") -> int:
+        return int(len(node) - node["layout_index"].null_count)
+
+    def arrays_of(
+        self, file: Mapping[str, Any], graph: Arrays, values: NDArray[Any], divisors: Ints
+    ) -> Arrays:
+        ids = graph["node_config_ids"].astype(np.int64)
+        shape = (len(values), len(ids), len(LAYOUT_SLOTS))
         return {
-            "node_config_feat": _layout_array(config, len(ids)).astype(np.float32),
+            "node_config_feat": values.reshape(shape).astype(np.float32, copy=False),
             "node_config_ids": ids,
-            "node_splits": np.array([file["node_splits"].item().to_list()], np.int64),
+            "node_splits": np.array([file["node_splits"]], np.int64),
         }
+
+    def batch_configs(
+        self,
+        coded: Iterable[Arrays],
+        config_nodes: Ints,
+        mask: NDArray[np.bool_],
+        scale: Scale | None,
+    ) -> NDArray[np.float32]:
+        no_choices = np.zeros((0, self.choice_width), np.float32)
+        width = (scale(no_choices) if scale else no_choices).shape[1]
+        batch = np.empty((config_nodes.sum(), mask.shape[1], width), np.float32)
+        for rows, graph in zip(np.split(batch, np.cumsum(config_nodes)[:-1]), coded, strict=True):
+            choices, count = choices_of(graph), len(graph["codes"])
+            choices = scale(choices) if scale else choices
+            choices.take(graph["codes"].T, 0, rows[:, :count], "clip")
+            rows[:, count:] = self.config_padding
+        return batch
 
 
 def _runtimes(archive: NpzFile) -> Ints:

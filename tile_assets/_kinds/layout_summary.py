@@ -4,18 +4,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tile_assets._schema.columns import FLOAT64, INT64, Column, feature_matrix
-from tile_assets._schema.names import DIMENSIONS, MAX_RANK, OWN_LAYOUT, TYPE_PREFIX
-
-_ELEMENT_BYTES = {
-    1: ("pred", "s8", "u8"),
-    2: ("s16", "u16", "f16", "bf16"),
-    4: ("s32", "u32", "f32"),
-    8: ("s64", "u64", "f64", "c64"),
-    16: ("c128",),
-}
-_BYTES = {TYPE_PREFIX + name: size for size, names in _ELEMENT_BYTES.items() for name in names}
-NODE_COLUMNS = (*DIMENSIONS, *OWN_LAYOUT, *_BYTES, "shape_dimensions_product")
+from tile_assets._kinds.shapes import Tensors
+from tile_assets._schema.columns import FLOAT64, INT64, Column
+from tile_assets._schema.names import MAX_RANK
 
 SUMMARY = tuple(
     Column(name, dtype, description, ("config.layouts",))
@@ -33,12 +24,8 @@ SUMMARY = tuple(
 
 def summarise_layouts(nodes: pl.DataFrame, layouts: NDArray[np.int8]) -> pl.DataFrame:
     """One row a config. `nodes` are the configurable nodes, in the order of the layouts."""
-    sizes = feature_matrix(nodes, list(_BYTES)) @ np.array(list(_BYTES.values()), np.float64)
-    sizes *= nodes["shape_dimensions_product"].to_numpy()
-    # 0 is both a dimension and padding in a node's own layout. Only its rank tells them apart.
-    rank = (feature_matrix(nodes, DIMENSIONS) > 0).sum(axis=1, keepdims=True)
-    own = np.where(np.arange(MAX_RANK) < rank, feature_matrix(nodes, OWN_LAYOUT), -1)
-
+    tensors = Tensors.of(nodes)
+    sizes, own = tensors.bytes, tensors.layout
     is_set = layouts != -1
     output, operand, kernel = (part.any(axis=2) for part in np.split(is_set, 3, axis=2))
     # A config may give only the most minor dimensions, and leave the rest to the compiler.

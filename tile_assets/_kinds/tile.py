@@ -1,14 +1,15 @@
 """Tile collections: small fused kernels, whose configs are tile sizes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tile_assets._kinds.kind import SHARED_ARRAYS, Arrays, Kind, NpzArray, Sink
+from tile_assets._kinds.kind import SHARED_ARRAYS, Arrays, Kind, NpzArray, Scale, Sink
 from tile_assets._schema.columns import (
     INT64,
     RUNTIME,
@@ -29,6 +30,9 @@ from tile_assets._sources.validation import (
     require_positive,
 )
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 _NORMALIZERS = "config_runtime_normalizers"
 _SIZES = matrix_columns(CONFIG_FEATURES, "config_feat")
 _MULTIPLIERS = np.random.PCG64(0).random_raw(len(CONFIG_FEATURES)) | np.uint64(1)
@@ -43,6 +47,8 @@ class Tile(Kind):
         _NORMALIZERS: NpzArray("int64", (None,), "The default config's runtime."),
     }
     config_array = "config_feat"
+    config_names = CONFIG_FEATURES
+    choice_width = 8  # The bounds of the kernel, the output or the input.
     streams = False
 
     config_columns = (
@@ -62,7 +68,9 @@ class Tile(Kind):
     # What counts is finding the fastest few.
     scores = ("top_1_slowdown", "top_5_slowdown", "top_10_slowdown", "kaggle_score")
     configs_submitted = 5
-    ranker_truncation = 30
+    ranker_parameters = MappingProxyType(
+        {"objective": "lambdarank", "lambdarank_truncation_level": 30}
+    )
     merit = pl.col("label").min() / pl.col("label")
 
     def program_of(self, file_id: str) -> str:
@@ -100,19 +108,45 @@ class Tile(Kind):
     def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
         return _groups(feature_matrix(pl.concat(batches), CONFIG_FEATURES))
 
-    def divisors(self, config: pl.DataFrame) -> Ints:
-        return config[_NORMALIZERS].to_numpy()
+    def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
+        return measurements[_NORMALIZERS]
 
     def features(
         self, node: Callable[[Sequence[str]], pl.DataFrame]
     ) -> Callable[[pl.DataFrame], pl.DataFrame]:
         return lambda config: config[list(CONFIG_FEATURES)]
 
-    def arrays_of(self, file: pl.DataFrame, node: pl.DataFrame, config: pl.DataFrame) -> Arrays:
-        return {
-            "config_feat": feature_matrix(config, CONFIG_FEATURES),
-            _NORMALIZERS: config[_NORMALIZERS].to_numpy(writable=True),
-        }
+    def config_matrix(self, config: "pa.Table") -> NDArray[Any]:
+        from tile_assets._arrow import matrix_of  # A build never needs PyArrow.
+
+        return matrix_of(config, CONFIG_FEATURES)
+
+    def choices_a_config(self, node: "pa.Table") -> int:
+        return len(CONFIG_FEATURES) // self.choice_width
+
+    def arrays_of(
+        self, file: Mapping[str, Any], graph: Arrays, values: NDArray[Any], divisors: Ints
+    ) -> Arrays:
+        return {"config_feat": values.reshape(-1, len(CONFIG_FEATURES)), _NORMALIZERS: divisors}
+
+    def batch_configs(
+        self,
+        coded: Iterable[Arrays],
+        config_nodes: Ints,
+        mask: NDArray[np.bool_],
+        scale: Scale | None,
+    ) -> NDArray[np.float32]:
+        width = self.choice_width
+        batch = np.empty((*mask.shape, len(CONFIG_FEATURES) // width, width), np.float32)
+        for rows, graph in zip(batch, coded, strict=True):
+            chosen = graph["choices"].take(graph["codes"], 0)
+            graph["values"].take(chosen, None, rows[: len(chosen)], "clip")
+        values = batch.reshape(*mask.shape, -1)
+        values[~mask] = 0
+        if scale:
+            values = scale(values)
+            values[~mask] = 0
+        return values
 
 
 def _groups(sizes: NDArray[np.float32]) -> Ints:

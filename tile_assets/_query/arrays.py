@@ -3,20 +3,22 @@
 from __future__ import annotations  # So that `help` shows them as they are written.
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
-import polars as pl
+from numpy.typing import NDArray
 
 from tile_assets._errors import TileAssetsError
 from tile_assets._files import Location
 from tile_assets._kinds import kind_of
-from tile_assets._kinds.kind import Arrays, Kind
-from tile_assets._parquet import read_rows, scan_parquet
-from tile_assets._query.lookup import FileRows, find_file
+from tile_assets._kinds.kind import Arrays, Kind, choices_of
+from tile_assets._query.lookup import find_file
 from tile_assets._query.opening import open_snapshot
-from tile_assets._schema.columns import feature_matrix, opcode_ids
-from tile_assets._schema.names import NODE_FEATURES
+from tile_assets._schema.graph import Ints
+
+_CONFIGS_AT_ONCE = 1024
 
 
 def load_arrays(
@@ -35,35 +37,44 @@ def load_arrays(
     """
     kind = kind_of(collection)
     file = find_file(open_snapshot(out, snapshot), [collection], split, file_id)
-    config = file.rows("config") if configs is None else _chosen(file, configs)
-    return arrays_from_rows(kind, file.rows("file"), file.rows("node"), file.rows("edge"), config)
+    arrays = file.arrays("node", "edge", "config")
+    configs = list(configs) if isinstance(configs, Iterable) else configs
+    choose = None if configs is None else partial(_chosen, file.file_id, configs)
+    coded = arrays.configs.read_anyhow(file.file_id, choose)
+    graph, codes = arrays.graphs.read_anyhow(file.file_id), coded["codes"]
+    choices = choices_of(coded)
+    values = np.empty((*codes.shape, kind.choice_width), np.float32)
+    for start in range(0, len(codes), _CONFIGS_AT_ONCE):  # `take` widens the codes to int64.
+        rows = slice(start, start + _CONFIGS_AT_ONCE)
+        choices.take(codes[rows], 0, values[rows], "clip")
+    return npz_arrays(kind, file.listed, graph, values, *coded["measured"].T.astype(np.int64, "C"))
 
 
-def arrays_from_rows(
-    kind: Kind, file: pl.DataFrame, node: pl.DataFrame, edge: pl.DataFrame, config: pl.DataFrame
+def npz_arrays(
+    kind: Kind,
+    file: Mapping[str, Any],
+    graph: Arrays,
+    values: NDArray[Any],
+    runtimes: Ints,
+    divisors: Ints,
 ) -> Arrays:
     """One file's arrays, with the types that the official files use."""
     return {
-        "node_feat": feature_matrix(node, NODE_FEATURES),
-        "node_opcode": opcode_ids(node["node_opcode"]),
-        "edge_index": edge["from", "to"].to_numpy(order="c").astype(np.int64),
-        "config_runtime": config["config_runtime"].to_numpy(writable=True),
-        **kind.arrays_of(file, node, config),
+        "node_feat": graph["node_feat"].copy(),
+        "node_opcode": graph["node_opcode"].copy(),
+        "edge_index": np.stack([graph["receivers"], graph["senders"]], 1, dtype=np.int64),
+        "config_runtime": runtimes,
+        **kind.arrays_of(file, graph, values, divisors),
     }
 
 
-def _chosen(file: FileRows, configs: Iterable[int] | slice) -> pl.DataFrame:
-    rows = scan_parquet(path := file.path("config"))
-    positions = (
-        rows.with_row_index().filter(file_id=file.file_id).select("index").collect()["index"]
-    )
-    count = len(positions)
+def _chosen(file_id: str, configs: Iterable[int] | slice, count: int) -> Ints:
     try:
         ids = np.arange(count)[configs] if isinstance(configs, slice) else np.array(list(configs))
     except (TypeError, ValueError):
         ids = np.array([None])
     if not len(ids):
-        return rows.clear().collect()
+        return np.zeros(0, np.int64)
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise TileAssetsError(
             f"configs is {reprlib.repr(configs)}. Give a list of whole config ids, or a slice, "
@@ -71,7 +82,6 @@ def _chosen(file: FileRows, configs: Iterable[int] | slice) -> pl.DataFrame:
         )
     if len(stray := ids[(ids < 0) | (ids >= count)]):
         raise TileAssetsError(
-            f"{file.file_id} has no config {stray[0]}. Its {count:,} configs count from 0."
+            f"{file_id} has no config {stray[0]}. Its {count:,} configs count from 0."
         )
-    distinct, order = np.unique(ids.astype(np.int64), return_inverse=True)
-    return pl.concat(read_rows(path, distinct + positions[0]))[order]
+    return ids.astype(np.int64)

@@ -36,12 +36,13 @@ def scan_examples(snapshot: Snapshot, collection: str, split: str) -> pl.LazyFra
 
 
 def example_batches(
-    snapshot: Snapshot, collection: str, split: str
+    snapshot: Snapshot, collection: str, split: str, only: str | None = None
 ) -> Callable[..., Iterator[pl.DataFrame]]:
-    """A function that reads the rows, as Polars asks for them."""
+    """A function that reads the rows, as Polars asks for them. `only` names a shard."""
     kind, tables = kind_of(collection), example_tables(snapshot, collection, split)
     schema, inputs = tables["training"].schema, tables["training"].inputs
-    files = [snapshot.files(collection, table, split).values() for table in inputs]
+    shards = [only] if only else snapshot.table(collection, "config", split).parts
+    files = [[snapshot.shard_file(collection, t, split, name) for t in inputs] for name in shards]
 
     def read(
         columns: list[str] | None,
@@ -51,7 +52,7 @@ def example_batches(
     ) -> Iterator[pl.DataFrame]:
         tested = set() if predicate is None else set(predicate.meta.root_names())
         columns = schema.names() if columns is None else columns
-        for parts in zip(*files, strict=True):
+        for parts in files:
             stored = {table: file.verified for table, file in zip(inputs, parts, strict=True)}
             shard = Shard(kind, tables, _EVERY_CONFIG, split, stored)
             graphs = graph_rows(shard)

@@ -1,4 +1,4 @@
-"""`scan`: any table as a lazy frame."""
+"""Any table as a lazy frame, and the names of its features."""
 
 from __future__ import annotations  # So that `help` shows them as they are written.
 
@@ -13,36 +13,73 @@ from tile_assets._files import Location
 from tile_assets._parquet import scan_parquet
 from tile_assets._query.examples import scan_examples
 from tile_assets._query.opening import open_snapshot, stored_tables
-from tile_assets._schema.collections import splits_named
+from tile_assets._query.selection import (
+    FileIds,
+    Splits,
+    file_ids,
+    named_splits,
+    require_ids,
+    select,
+)
 from tile_assets._store.cache import Cache
 from tile_assets._store.snapshot import Snapshot
 from tile_assets._store.stored_file import StoredFile
+from tile_assets._tables.training import NOT_FEATURES
+
+_POINTERS = ("computation_id", "first_node", "root_node", "layout_index", "from", "to")
 
 
 def scan(
     table: str,
-    split: str | None = None,
+    split: Splits | None = None,
     collection: str = "tile_xla",
     out: Location | None = None,
     *,
+    files: FileIds | None = None,
     snapshot: int | str | None = None,
 ) -> pl.LazyFrame:
     """A table or a feature as a lazy frame, which stays on the snapshot that it opened.
 
-    `examples` is `training` over every config, joined as it is read. With no `split`, the frame
-    has every built split, and a `split` column. `snapshot` is a number or a tag.
+    `examples` is `training` over every config, joined as it is read. `split` is one, several, or
+    None for all that are built. Unless it is one, the frame has a `split` column. `files` takes
+    those ids, from whichever split has them. `snapshot` is a number or a tag.
     """
-    opened = open_snapshot(out, snapshot)
-    one_of("table", table, [*stored_tables(opened, collection), "examples"])
-    if split is not None:
-        return scan_table(opened, collection, table, *splits_named(split))
+    opened, ids = open_snapshot(out, snapshot), file_ids(files)
+    declared = stored_tables(opened, collection)
+    one_of("table", table, [*declared, "examples"])
     stored = "config" if table == "examples" else table
-    if not (splits := opened.splits(collection, stored)):
+    splits = opened.splits(collection, stored) if split is None else named_splits(split)
+    if not splits:
         raise opened.not_built(collection, stored, None)
-    frames = [
-        scan_table(opened, collection, table, s).with_columns(split=pl.lit(s)) for s in splits
-    ]
-    return pl.concat(frames, parallel=False)
+    chosen: dict[str, list[str]] = {name: [] for name in splits}
+    if ids is not None:
+        require_ids(declared[stored])
+        chosen = {}
+        for shard in select(opened, [collection], splits, ids):
+            chosen.setdefault(shard.split, []).extend(shard.only or ())
+    frames = []
+    for name, only in chosen.items():
+        rows = scan_table(opened, collection, table, name)
+        rows = rows.filter(pl.col("file_id").is_in(only)) if only else rows
+        frames.append(rows if isinstance(split, str) else rows.with_columns(split=pl.lit(name)))
+    return pl.concat(frames, parallel=False) if len(frames) > 1 else frames[0]
+
+
+def feature_names(
+    table: str = "training",
+    collection: str = "tile_xla",
+    out: Location | None = None,
+    *,
+    snapshot: int | str | None = None,
+) -> list[str]:
+    """A table's numeric columns that a model may take: no key, no runtime and no label."""
+    opened = open_snapshot(out, snapshot)
+    declared = stored_tables(opened, collection)
+    name = one_of("table", "training" if table == "examples" else table, declared)
+    if not opened.splits(collection, name):
+        raise opened.not_built(collection, name, None)
+    columns = (c for c in declared[name].values if c.dtype.is_numeric() and not c.measured)
+    return [c.name for c in columns if c.name not in (*NOT_FEATURES, *_POINTERS)]
 
 
 def scan_table(snapshot: Snapshot, collection: str, table: str, split: str) -> pl.LazyFrame:

@@ -1,15 +1,16 @@
 """Going straight to one file's rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 import polars as pl
 
 from tile_assets._errors import TileAssetsError, name_some, suggest
+from tile_assets._kinds import kind_of
 from tile_assets._parquet import scan_parquet
-from tile_assets._query.frames import scan_table
+from tile_assets._query.selection import StoredShard, shards_of
+from tile_assets._query.shard_arrays import ShardArrays
 from tile_assets._schema.collections import splits_named
 from tile_assets._store.sharding import Sharding
 from tile_assets._store.snapshot import Snapshot
@@ -17,48 +18,26 @@ from tile_assets._store.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class FileRows:
-    snapshot: Snapshot
-    collection: str
-    split: str
+    shard: StoredShard
     file_id: str
 
-    def _shards(self) -> list[str]:
-        """Its shard, or every shard where an output of format 1 has lost track."""
-        stored = self.snapshot.table(self.collection, "file", self.split)
-        sharding = Sharding(self.snapshot.manifest(self.collection, self.split).bounds)
-        if sharding.id != stored.sharding:
-            return list(stored.parts)
-        return [shard for shard in [sharding.shard_of(self.file_id)] if shard in stored.parts]
-
-    def _path(self, table: str, shard: str) -> Path:
-        if file := self.snapshot.files(self.collection, table, self.split).get(shard):
-            return file.verified()
-        raise TileAssetsError(
-            f"The {table} table in {self.snapshot.root} has lost the shard that holds "
-            f"{self.file_id}. Run `tile-assets build`."
-        )
-
-    @cached_property
-    def found(self) -> tuple[str, pl.DataFrame] | None:
-        """Its shard, and its row of `file`."""
-        for shard in self._shards():
-            if len(
-                row := scan_parquet(self._path("file", shard))
-                .filter(file_id=self.file_id)
-                .collect()
-            ):
-                return shard, row
-        return None
-
-    def path(self, table: str) -> Path:
-        assert self.found
-        return self._path(table, self.found[0])
+    @property
+    def listed(self) -> Mapping[str, Any]:
+        """Its row of `file`."""
+        return self.shard.listed()[self.file_id]
 
     def rows(self, table: str) -> pl.DataFrame:
-        return scan_parquet(self.path(table)).filter(file_id=self.file_id).collect()
+        path = self.shard.file(table).verified()
+        return scan_parquet(path).filter(file_id=self.file_id).collect()
+
+    def arrays(self, *tables: str, hops: int | None = None) -> ShardArrays:
+        files = {table: self.shard.file(table) for table in tables}
+        for file in files.values():
+            file.verified()  # So that damage is told whether or not the arrays are cached.
+        return ShardArrays(kind_of(self.shard.collection), files, hops)
 
     def __str__(self) -> str:
-        return f"--collection {self.collection} --split {self.split}"
+        return f"--collection {self.shard.collection} --split {self.shard.split}"
 
 
 def find_file(
@@ -74,7 +53,7 @@ def find_file(
     places = [(name, s) for name, s in everywhere if name in collections and s in wanted]
     if not (matches := _matches(snapshot, places, file_id)):
         if elsewhere := _matches(snapshot, everywhere, file_id):
-            having = " and ".join(f"{file.collection} {file.split}" for file in elsewhere)
+            having = " and ".join(f"{f.shard.collection} {f.shard.split}" for f in elsewhere)
             raise TileAssetsError(
                 f"There is no file {file_id!r} in {name_some(collections)} {split or ''}".rstrip()
                 + f", but {having} has it. Name that collection and split."
@@ -87,9 +66,9 @@ def find_file(
             f"Several files have the id {file_id}. Choose one: {'; '.join(map(str, matches))}."
         )
     (file,) = matches
-    if file.found and (error := file.found[1]["error"].item()):
+    if error := file.listed["error"]:
         raise TileAssetsError(
-            f"{file.split}/{file.file_id}.npz was skipped because {error}. "
+            f"{file.shard.split}/{file.file_id}.npz was skipped because {error}. "
             "Replace it and build again."
         )
     return file
@@ -97,20 +76,27 @@ def find_file(
 
 def _matches(snapshot: Snapshot, places: Sequence[tuple[str, str]], file_id: str) -> list[FileRows]:
     for spelling in dict.fromkeys((file_id, file_id.removesuffix(".npz"))):
-        candidates = (FileRows(snapshot, *place, spelling) for place in places)
-        if matches := [file for file in candidates if file.found]:
+        shards = (shard for place in places for shard in _homes(snapshot, *place, spelling))
+        if matches := [FileRows(shard, spelling) for shard in shards if spelling in shard.listed()]:
             return matches
     return []
+
+
+def _homes(snapshot: Snapshot, collection: str, split: str, file_id: str) -> list[StoredShard]:
+    """The shard that would have it, or every shard where an output of format 1 has lost track."""
+    stored = snapshot.table(collection, "file", split)
+    sharding = Sharding(snapshot.manifest(collection, split).bounds)
+    if sharding.id != stored.sharding:
+        return shards_of(snapshot, collection, split)
+    name = sharding.shard_of(file_id)
+    return [StoredShard(snapshot, collection, split, name)] if name in stored.parts else []
 
 
 def _unknown(
     snapshot: Snapshot, places: Sequence[tuple[str, str]], file_id: str
 ) -> TileAssetsError:
-    known = {
-        name: None
-        for collection, split in places
-        for name in scan_table(snapshot, collection, "file", split).collect()["file_id"]
-    }
+    shards = (shard for place in places for shard in shards_of(snapshot, *place))
+    known = dict.fromkeys(name for shard in shards for name in shard.listed())
     partial = [name for name in known if file_id.lower() in name.lower()]
     hint = f" Did you mean {name_some(partial, 5)}?" if partial else suggest(file_id, known)
     collections, splits = (name_some(dict.fromkeys(names)) for names in zip(*places, strict=True))

@@ -10,7 +10,8 @@ import polars as pl
 
 from tile_assets._errors import TileAssetsError, plural
 from tile_assets._kinds import KINDS, kind_in, read_graph
-from tile_assets._query.graphs import DiGraph, graph_from_rows
+from tile_assets._query.graphs import DiGraph, as_digraph
+from tile_assets._query.shard_arrays import graph_records
 from tile_assets._sources.discovery import SourceFile
 from tile_assets._sources.npz import BadFileError, NpzFile
 from tile_assets._tables import tables_of
@@ -44,7 +45,8 @@ class Structure:
         self, name: str, node: pl.DataFrame, edge: pl.DataFrame, computation: pl.DataFrame
     ) -> None:
         self.name = name
-        self.graph: DiGraph = graph_from_rows(node, edge)
+        ((_, arrays),) = graph_records(node.to_arrow(), edge.to_arrow())
+        self.graph: DiGraph = as_digraph(arrays)
         columns = computation[
             "computation_id", "first_node", "node_count", "root_node", "call_depth"
         ]

@@ -22,7 +22,7 @@ def graph_scores(
         return expected_best(costs / costs.min() - 1, predictions, count)
 
     scores: dict[str, Callable[[], float | None]] = {
-        **{f"top_{count}_slowdown": partial(slowdown, labels, count) for count in (1, 5, 10)},
+        **{f"top_{count}_slowdown": partial(slowdown, labels, count) for count in (1, 5, 10, 100)},
         "kaggle_score": lambda: 1 - slowdown(runtimes.astype(np.float64), 5),
         "kendall_tau": lambda: kendall_tau(runtimes, predictions),
     }

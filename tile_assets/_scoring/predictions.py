@@ -1,14 +1,23 @@
-"""Reading anyone's predictions: a submission, or a table of predicted costs."""
+"""Reading anyone's predictions: a frame, a submission, or a table of predicted costs."""
 
+import os
 import re
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 import polars as pl
 
 from tile_assets._errors import TileAssetsError, name_some
+from tile_assets._files import Location, absolute
 from tile_assets._schema.collections import OFFICIAL, Collection
 from tile_assets._scoring.spreadsheet import Sheet, numbers, plain_name, read_sheet
+
+if TYPE_CHECKING:
+    import pandas
+
+Predictions: TypeAlias = "pl.DataFrame | pl.LazyFrame | pandas.DataFrame | Location"
 
 _SUBMISSION = ("ID", "TopConfigs")
 _TABLE = ("file_id", "config_id", "prediction")
@@ -20,8 +29,11 @@ _SCHEMA = {
 }
 
 
-def read_predictions(path: Path, collections: Sequence[str]) -> pl.DataFrame:
-    """`collection` (null where the file does not say), `file_id`, `config_id` and `prediction`."""
+def read_predictions(given: object, collections: Sequence[str]) -> pl.DataFrame:
+    """`collection` (null where they do not say), `file_id`, `config_id` and `prediction`."""
+    if not isinstance(given, str | os.PathLike):
+        return _validated("The frame", _from_frame(given))
+    path = absolute(given)
     if not path.exists():
         raise TileAssetsError(f"There is no file {path}. Give the path of a CSV or Parquet file.")
     rows = _from_parquet(path) if _is_parquet(path) else _from_csv(path, collections)
@@ -33,6 +45,41 @@ def read_predictions(path: Path, collections: Sequence[str]) -> pl.DataFrame:
     if rows.is_empty():
         raise TileAssetsError(f"{path} has a header and no rows. Add the predictions.")
     return _validated(path, rows)
+
+
+def _from_frame(given: object) -> pl.DataFrame:
+    if hasattr(given, "reset_index") and hasattr(given, "columns"):  # Of pandas, which we lack.
+        frame = given.reset_index(drop=not set(given.index.names) & set(_TABLE))  # type: ignore[attr-defined]
+        wanted = set(map(plain_name, _SCHEMA))
+        given = pl.from_pandas(frame[[n for n in frame.columns if plain_name(str(n)) in wanted]])
+    if not isinstance(given, pl.DataFrame | pl.LazyFrame):
+        raise TileAssetsError(
+            f"predictions is {reprlib.repr(given)}. Pass a Polars or pandas frame of "
+            f"{', '.join(_TABLE)}, or the path of one."
+        )
+    try:
+        rows = _columns_of(given.lazy())
+    except pl.exceptions.PolarsError as error:
+        raise TileAssetsError(
+            f"The frame cannot be read as predictions: {error}. Give every row one number."
+        ) from None
+    if rows is None or rows.is_empty():
+        has = "no rows" if rows is not None else f"the columns {name_some(given.collect_schema())}"
+        raise TileAssetsError(f"The frame has {has}. Give it rows of {', '.join(_TABLE)}.")
+    return rows
+
+
+def _columns_of(rows: pl.LazyFrame) -> pl.DataFrame | None:
+    names = {plain_name(name): name for name in rows.collect_schema()}
+    if not all(plain_name(name) in names for name in _TABLE):
+        return None
+    wanted = {name: names.get(plain_name(name)) for name in _SCHEMA}
+    return rows.select(
+        (pl.col(found) if found else pl.lit(None))
+        .cast(pl.Float64 if name in _TABLE[1:] else pl.String, strict=False)
+        .alias(name)
+        for name, found in wanted.items()
+    ).collect()
 
 
 def _is_parquet(path: Path) -> bool:
@@ -49,17 +96,7 @@ def _from_parquet(path: Path) -> pl.DataFrame | None:
             f"The folder {path} holds no Parquet file. Name a CSV or Parquet file."
         )
     try:
-        rows = pl.scan_parquet(paths, glob=False)
-        names = {plain_name(name): name for name in rows.collect_schema()}
-        if not all(plain_name(name) in names for name in _TABLE):
-            return None
-        wanted = {name: names.get(plain_name(name)) for name in _SCHEMA}
-        return rows.select(
-            (pl.col(found) if found else pl.lit(None))
-            .cast(pl.Float64 if name in _TABLE[1:] else pl.String, strict=False)
-            .alias(name)
-            for name, found in wanted.items()
-        ).collect()
+        return _columns_of(pl.scan_parquet(paths, glob=False))
     except pl.exceptions.PolarsError as error:
         raise TileAssetsError(
             f"{path} cannot be read as Parquet: {error}. Write it again."
@@ -149,7 +186,7 @@ def _submission(path: Path, sheet: Sheet, collections: Sequence[str]) -> pl.Data
     return frame.filter(pl.col("config_id") >= 0)
 
 
-def _validated(path: Path, rows: pl.DataFrame) -> pl.DataFrame:
+def _validated(path: Path | str, rows: pl.DataFrame) -> pl.DataFrame:
     config, prediction = pl.col("config_id"), pl.col("prediction")
     faults = {
         "no file_id": pl.col("file_id").fill_null("") == "",
@@ -157,6 +194,7 @@ def _validated(path: Path, rows: pl.DataFrame) -> pl.DataFrame:
             config != config.cast(pl.Int64, strict=False)
         ).fill_null(True),
         "NaN or no prediction": prediction.is_nan().fill_null(True),
+        "an infinite prediction": prediction.is_infinite(),
     }
     for fault, test in faults.items():
         if len(wrong := rows.filter(test)):

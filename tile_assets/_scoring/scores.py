@@ -1,179 +1,199 @@
-"""Predictions against the tables: matched, checked, scored and summed up."""
+"""`score`: each graph's scores, and their means."""
 
-import unicodedata
-from collections.abc import Callable, Iterator
+from __future__ import annotations  # So that `help` shows them as they are written.
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import polars as pl
+from tabulate import tabulate
 
-from tile_assets._errors import TileAssetsError, name_some, plural
+from tile_assets._errors import TileAssetsError, name_some, plural, printable
+from tile_assets._files import Location
 from tile_assets._kinds import kind_of
-from tile_assets._parquet import read_parquet
-from tile_assets._query.frames import scan_table
-from tile_assets._schema.collections import TILE_XLA
+from tile_assets._query.opening import open_snapshot
+from tile_assets._query.selection import FileIds, Splits, file_ids, named_splits, select
+from tile_assets._schema.graph import Ints
+from tile_assets._scoring.listed_configs import Listed, listed_among, read_listed
+from tile_assets._scoring.matching import Measured, by_collection, matched, measured_files
 from tile_assets._scoring.metrics import HIGHER_IS_BETTER, Floats, graph_scores
+from tile_assets._scoring.predictions import Predictions, read_predictions
 from tile_assets._store.snapshot import Snapshot
 from tile_assets._tables.file import program_of
 
 _WORST = 5
-
-Ranking = Callable[[str, int], Floats]
-"""From a file's id and its number of configs to their predictions."""
-
-
-def score_predictions(
-    snapshot: Snapshot, rows: pl.DataFrame, split: str, chosen: str | None
-) -> dict[str, Any]:
-    """The scores of each collection that the predictions are for."""
-    if rows["collection"].has_nulls():
-        name = chosen or _likeliest(snapshot, rows, split)
-        rows = rows.with_columns(pl.col("collection").fill_null(name))
-    if chosen and (rows := rows.filter(collection=chosen)).is_empty():
-        raise TileAssetsError(f"None of the predictions is for {chosen}. Leave out --collection.")
-    scores = {}
-    for name in rows["collection"].unique(maintain_order=True):
-        ranking = _matched(snapshot, name, split, rows.filter(collection=name))
-        scores[name] = score_ranking(snapshot, name, split, ranking)
-    return scores
+_KEYS = ("collection", "file_id", "program")
+_PAPERS_SCORES = ("kendall_tau", "top_1_slowdown", "top_10_slowdown", "top_100_slowdown")
 
 
-def score_ranking(
-    snapshot: Snapshot, collection: str, split: str, ranking: Ranking
-) -> dict[str, Any]:
-    kind, per_graph, partial = kind_of(collection), [], 0
-    for file_id, configs in _labelled(snapshot, collection, split):
-        predictions = ranking(file_id, len(configs))
-        partial += bool(np.isnan(predictions).any())
-        costs, runtimes = configs["label"].to_numpy(), configs["config_runtime"].to_numpy()
-        scores = graph_scores(kind.scores, costs, runtimes, predictions)
-        per_graph.append({"file_id": file_id, "program": program_of(file_id, kind), **scores})
-    if not per_graph:
-        raise _unlabelled(collection, split)
-    metrics = list(per_graph[0])[2:]
-    graphs = pl.from_dicts(
-        per_graph, {"file_id": pl.String, "program": pl.String} | dict.fromkeys(metrics, pl.Float64)
-    )
-    means = (pl.len().alias("graphs"), pl.col(metrics).mean())
-    programs = graphs.group_by(pl.col("program").fill_null("(unnamed)")).agg(means).sort("program")
-    worst = graphs.sort(
-        metrics[0],
-        descending=metrics[0] not in HIGHER_IS_BETTER,
-        nulls_last=True,
-        maintain_order=True,
-    )
-    return {
-        "overall": graphs.select(means).row(0, named=True),
-        "partly_ranked_graphs": partial,
-        "by_program": {row.pop("program"): row for row in programs.to_dicts()},
-        "worst_graphs": worst.drop("program").head(_WORST).to_dicts(),
-    }
+@dataclass(frozen=True, eq=False, repr=False)
+class Scores:
+    """Every score is worked out for each graph, and then averaged. Slowdowns are fractions."""
 
+    by_graph: pl.DataFrame
+    """`collection`, `file_id`, `program`, and a column for each score."""
+    snapshot: int
+    _place: str
+    _names: Mapping[str, Sequence[str]]
+    """Each collection's scores."""
+    _partly_ranked: Mapping[str, int]
+    _notes: Sequence[str] = ()
 
-def is_labelled(snapshot: Snapshot, collection: str, split: str) -> bool:
-    return split in snapshot.splits(collection, "config") and any(
-        _labelled(snapshot, collection, split)
-    )
+    @property
+    def overall(self) -> dict[str, Any]:
+        """The number of `graphs`, and the mean of each score."""
+        return mean_scores(self.by_graph)
 
+    @property
+    def by_collection(self) -> pl.DataFrame:
+        return self.by_graph.group_by("collection", maintain_order=True).agg(_means())
 
-def _unlabelled(collection: str, split: str) -> TileAssetsError:
-    return TileAssetsError(
-        f"{collection} {split} has no labels, because its runtimes are placeholders. "
-        "Score predictions for valid or train instead."
-    )
-
-
-def _labelled(
-    snapshot: Snapshot, collection: str, split: str
-) -> Iterator[tuple[str, pl.DataFrame]]:
-    kind = kind_of(collection)
-    for file in snapshot.files(collection, "config", split).values():
-        configs = read_parquet(file.verified(), ["file_id", *kind.measurements])
-        configs = configs.with_columns(kind.labels(configs))
-        for rows in configs.drop_nulls("label").partition_by("file_id"):
-            yield rows["file_id"][0], rows
-
-
-def _spelling(file_id: str) -> str:
-    return unicodedata.normalize("NFC", file_id).casefold().removesuffix(".npz")
-
-
-def _likeliest(snapshot: Snapshot, rows: pl.DataFrame, split: str) -> str:
-    """The collection that has the most of these ids."""
-    given, matches = set(map(_spelling, rows["file_id"].unique())), {}
-    for name in snapshot.collections:
-        if split in snapshot.splits(name, "file"):
-            ids = scan_table(snapshot, name, "file", split).select("file_id").collect()
-            matches[name] = len(given.intersection(map(_spelling, ids.to_series())))
-    most = max(matches.values(), default=0)
-    best = [name for name, count in matches.items() if count == most]
-    if most and len(best) > 1:
-        raise TileAssetsError(
-            f"These file ids occur in {' and '.join(best)}. Choose one with --collection."
-        )
-    return best[0] if best else TILE_XLA
-
-
-def _matched(snapshot: Snapshot, collection: str, split: str, rows: pl.DataFrame) -> Ranking:
-    """Raises one error that names everything wrong with the predictions."""
-    kind, configs = kind_of(collection), scan_table(snapshot, collection, "config", split)
-    facts = (
-        configs.group_by("file_id", maintain_order=True)
-        .agg(pl.len(), pl.col("config_runtime").max() > 0)
-        .collect()
-    )
-    counts: dict[str, int] = dict(facts["file_id", "len"].rows())
-    if not (labelled := facts.filter("config_runtime")["file_id"].to_list()):
-        raise _unlabelled(collection, split)
-    spellings = {_spelling(file_id): file_id for file_id in counts}
-    proper = {
-        name: name if name in counts else spellings.get(_spelling(name), name)
-        for name in rows["file_id"].unique()
-    }
-    rows = rows.with_columns(pl.col("file_id").replace(proper))
-    graphs = {name: group for (name,), group in rows.partition_by("file_id", as_dict=True).items()}
-
-    def cases(wrong: pl.DataFrame) -> list[str]:
-        return [
-            f"{name} config {config}"
-            for name, config in wrong["file_id", "config_id"].unique(maintain_order=True).rows()
-        ]
-
-    limit = pl.col("file_id").replace_strict(counts, default=None, return_dtype=pl.Int64)
-    faults = {
-        f"not in {split} (is --split right?)": [name for name in graphs if name not in counts],
-        "missing": [name for name in labelled if name not in graphs],
-    }
-    problems = [
-        f"{plural(len(names), 'graph')} {fault}: {name_some(names)}"
-        for fault, names in faults.items()
-        if names
-    ]
-    faults = {
-        "unknown": cases(rows.filter((pl.col("config_id") < 0) | (pl.col("config_id") >= limit))),
-        "repeated": cases(rows.filter(rows["file_id", "config_id"].is_duplicated())),
-    }
-    problems += [
-        f"{plural(len(names), f'{fault} config id')}: {name_some(names)}"
-        for fault, names in faults.items()
-        if names
-    ]
-    short = [name for name in labelled if name in graphs and len(graphs[name]) < counts[name]]
-    if short and kind.configs_submitted is None:
-        problems.append(f"{plural(len(short), 'graph')} ranked only in part: {name_some(short)}")
-    if problems:
-        lines = "".join(f"\n  {problem}" for problem in problems)
-        raise TileAssetsError(
-            f"The predictions do not fit {collection} {split}:{lines}\nPredict each graph's "
-            f"configs once. "
-            f'tile_assets.scan("examples", "{split}", "{collection}") has them all.'
+    @property
+    def by_program(self) -> pl.DataFrame:
+        return (
+            self.by_graph.group_by("collection", "program")
+            .agg(_means())
+            .sort("collection", "program")
         )
 
-    def ranking(file_id: str, count: int) -> Floats:
-        predictions = np.full(count, np.nan)
-        predictions[graphs[file_id]["config_id"].to_numpy()] = graphs[file_id][
-            "prediction"
-        ].to_numpy()
-        return predictions
+    def _summaries(self) -> dict[str, dict[str, Any]]:
+        """What `score --json` has for each collection."""
+        found = {}
+        for collection, names in self._names.items():
+            graphs = self.by_graph.filter(collection=collection).select(*_KEYS[1:], *names)
+            named = pl.col("program").fill_null("(unnamed)")
+            programs = graphs.group_by(named).agg(_means()).sort("program")
+            worst = graphs.sort(
+                names[0],
+                descending=names[0] not in HIGHER_IS_BETTER,
+                nulls_last=True,
+                maintain_order=True,
+            )
+            found[collection] = {
+                "overall": mean_scores(graphs),
+                "partly_ranked_graphs": self._partly_ranked[collection],
+                "by_program": {row.pop("program"): row for row in programs.to_dicts()},
+                "worst_graphs": worst.drop("program").head(_WORST).to_dicts(),
+            }
+        return found
 
-    return ranking
+    def __repr__(self) -> str:
+        return printable("\n\n".join(self._paragraphs()))
+
+    def _paragraphs(self) -> Iterator[str]:
+        for name, found in self._summaries().items():
+            rows = {"overall": found["overall"], **found["by_program"]}
+            yield score_table(f"{name} {self._place}", rows)
+            yield score_table("Worst graphs", {r.pop("file_id"): r for r in found["worst_graphs"]})
+            if partial := found["partly_ranked_graphs"]:
+                yield f"{plural(partial, 'graph')} partly ranked: top-K takes the configs listed."
+        yield from self._notes
+        yield f"Scored against snapshot {self.snapshot}."
+
+
+def _means() -> list[pl.Expr]:
+    return [pl.len().alias("graphs"), pl.exclude(_KEYS).mean()]
+
+
+def mean_scores(by_graph: pl.DataFrame) -> dict[str, Any]:
+    return by_graph.select(_means()).row(0, named=True)
+
+
+def score_table(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> str:
+    def cell(name: str, value: float | None) -> str:
+        style = ".1%" if name.endswith("slowdown") else "," if name == "graphs" else ".3f"
+        return "-" if value is None else format(value, style)
+
+    names = list(next(iter(rows.values())))
+    headers = [name.replace("top_", "top-").replace("_", " ") for name in names]
+    lines = [(label, *(cell(name, row[name]) for name in names)) for label, row in rows.items()]
+    sides = ["left", *["right"] * len(names)]
+    return tabulate(lines, (title, *headers), colalign=sides, disable_numparse=True)
+
+
+def score(
+    predictions: Predictions,
+    split: Splits = "valid",
+    collection: str | None = None,
+    out: Location | None = None,
+    *,
+    files: FileIds | None = None,
+    configs: Listed | None = None,
+    snapshot: int | str | None = None,
+) -> Scores:
+    """How well predictions rank each graph's configs: `overall`, `by_program` and `by_graph`.
+
+    Args:
+        predictions: A Polars or pandas frame of `file_id`, `config_id` and `prediction`, where
+            lower is faster. Or the path of such a table, or of a submission.
+        split: The graphs to score. All of them must be predicted.
+        collection: By default, what the predictions say, or the one that has their ids.
+        out: The folder of the tables.
+        files: Score these files, from whichever split has them, and pass over any others.
+        configs: Score only the configs that this JSON file or mapping lists for each graph.
+        snapshot: A number or a tag.
+    """
+    opened, ids = open_snapshot(out, snapshot), file_ids(files)
+    rows, listed = read_predictions(predictions, opened.collections), None
+    if configs is not None:
+        listed = read_listed(configs)
+    place = " and ".join(named_splits(split)) if ids is None else "files"
+    groups = dict(by_collection(opened, rows, split if ids is None else None, collection))
+    shards = select(opened, list(groups), split, ids, "config")
+    rankings, notes = {}, list[str]()
+    for name, own in groups.items():
+        every = measured_files([shard for shard in shards if shard.collection == name])
+        labelled = {file_id: each for file_id, each in every.items() if each.is_labelled}
+        if not labelled:
+            raise TileAssetsError(
+                f"{name} {place} has no labels, because its runtimes are placeholders. "
+                "Score predictions for valid or train instead."
+            )
+        needed: Mapping[str, Ints | None] = dict.fromkeys(labelled)
+        if listed:
+            needed = listed_among(listed, labelled)
+            notes += _unscored(listed, labelled, needed)
+        is_part = ids is not None or bool(listed)
+        found = matched(own, name, place, every, needed, others_allowed=is_part)
+        rankings[name] = [_at(configs, n, every[n], found[n]) for n, configs in needed.items()]
+    return scores_of(opened, place, rankings, _PAPERS_SCORES if listed else None, notes)
+
+
+def _at(
+    configs: Ints | None, file_id: str, measured: Measured, predictions: Floats
+) -> tuple[str, Measured, Floats]:
+    rows = slice(None) if configs is None else configs
+    return file_id, Measured(measured.labels[rows], measured.runtimes[rows]), predictions[rows]
+
+
+def _unscored(
+    listed: Mapping[str, Ints], files: Iterable[str], scored: Mapping[str, object]
+) -> Iterator[str]:
+    if absent := len(listed) - len(scored):
+        yield f"Left out, as listed but not in these tables: {plural(absent, 'graph')}."
+    if unlisted := [name for name in files if name not in scored]:
+        yield f"Left out, as having no list of configs: {name_some(unlisted)}."
+
+
+def scores_of(
+    snapshot: Snapshot,
+    place: str,
+    rankings: Mapping[str, Iterable[tuple[str, Measured, Floats]]],
+    chosen: Sequence[str] | None = None,
+    notes: Sequence[str] = (),
+) -> Scores:
+    """`rankings` has each collection's graphs, with their predictions."""
+    names = {collection: chosen or kind_of(collection).scores for collection in rankings}
+    rows, partial = [], dict.fromkeys(rankings, 0)
+    for collection, graphs in rankings.items():
+        for file_id, measured, predictions in graphs:
+            partial[collection] += bool(np.isnan(predictions).any())
+            keys = collection, file_id, program_of(file_id, kind_of(collection))
+            scores = graph_scores(names[collection], *measured, predictions)
+            rows.append(dict(zip(_KEYS, keys, strict=True)) | scores)
+    schema: dict[str, pl.DataType] = dict.fromkeys(_KEYS, pl.String())
+    schema |= {name: pl.Float64() for each in names.values() for name in each}
+    place += " (synthetic)" * snapshot.is_synthetic
+    return Scores(pl.from_dicts(rows, schema), snapshot.number, place, names, partial, notes)

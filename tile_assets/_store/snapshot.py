@@ -107,11 +107,15 @@ class Snapshot:
 
     def files(self, collection: str, table: str, split: str) -> dict[str, StoredFile]:
         """By shard, in the order of the rows."""
-        stored, folder = self.table(collection, table, split), f"{collection}/{table}/split={split}"
-        return {
-            shard: self.file(part.data, f"{folder}/{stored.plain_name(shard)}")
-            for shard, part in stored.parts.items()
-        }
+        shards = self.table(collection, table, split).parts
+        return {shard: self.shard_file(collection, table, split, shard) for shard in shards}
+
+    def shard_file(self, collection: str, table: str, split: str, shard: str) -> StoredFile:
+        stored = self.table(collection, table, split)
+        label = f"{collection}/{table}/split={split}/{stored.plain_name(shard)}"
+        if shard not in stored.parts:
+            raise TileAssetsError(f"{self.root} has lost {label}. Run `tile-assets build`.")
+        return self.file(stored.parts[shard].data, label)
 
     def summary(self, blob: Blob) -> Any:
         return json.loads(self._read(blob, "A table's summary"))

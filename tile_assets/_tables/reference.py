@@ -1,11 +1,13 @@
 """The table reference in the manual, as Markdown."""
 
+import inspect
 from collections.abc import Iterator
 from itertools import groupby
 
 from tile_assets._kinds import KINDS
 from tile_assets._schema.names import CONFIG_FEATURES, LAYOUT_SLOTS, NODE_FEATURES, OPCODES
 from tile_assets._tables import BUILT_IN, tables_of
+from tile_assets._tables.costs import BY_NAME
 from tile_assets._tables.table import Table, Tables
 
 _HEAD = """\
@@ -35,6 +37,15 @@ def _section(title: str, table: Table, tables: Tables) -> Iterator[str]:
         yield f"\nThen every column of {names}, and of your [features](extending.md)."
 
 
+def _feature_section(feature: Table) -> Iterator[str]:
+    """The last paragraph of its docstring has a line for each column."""
+    *paragraphs, columns = (inspect.getdoc(feature.function) or "").split("\n\n")
+    yield f"\n## `{feature.name}`\n\nA [built-in feature](experiments.md#built-in-features)."
+    yield "\n\n".join(paragraphs) + "\n\n| Column | Type | Meaning |\n|---|---|---|"
+    for line in columns.replace("\n    ", " ").splitlines():
+        yield "| `{}` | Float64 | {} |".format(*line.split(": ", 1))
+
+
 def reference() -> str:
     lines = [_HEAD.rstrip()]
     by_kind = {name: tables_of(kind) for name, kind in KINDS.items()}
@@ -44,6 +55,7 @@ def reference() -> str:
         is_shared = len(having) == len(KINDS) and len(schemas) == 1
         for kind, tables in list(having.items())[: 1 if is_shared else None]:
             lines += _section(f"`{name}`" + f", {kind}" * (not is_shared), tables[name], tables)
+    lines += [line for feature in BY_NAME.values() for line in _feature_section(feature)]
     lines.append(
         "\n## Names\n\nIn array order, from 0. "
         "An opcode's column is `opcode_<name>`, with `_` for `-`."

@@ -11,7 +11,8 @@ import polars as pl
 from tile_assets._errors import TileAssetsError
 from tile_assets._kinds.kind import Kind
 from tile_assets._parquet import read_parquet, read_rows, scan_parquet
-from tile_assets._query.arrays import arrays_from_rows
+from tile_assets._query.arrays import npz_arrays
+from tile_assets._query.shard_arrays import graph_records
 from tile_assets._schema.runs import offsets, runs
 from tile_assets._sizes import format_size
 from tile_assets._tables import tables_of
@@ -74,11 +75,15 @@ def frames(kind: Kind, files: dict[str, Path], start: int, stop: int) -> Iterato
     sample = read_parquet(files["training"], ["file_id", "config_id", "label", *names]).filter(
         is_wanted
     )
-    groups = [_by_file(rows) for rows in (nodes, edges, _sampled_configs(files, sample), sample)]
-    for file in wanted.iter_slices(1):
-        file_id = file["file_id"].item()
-        node, edge, config, sampled = (group[file_id] for group in groups)
-        record = arrays_from_rows(kind, file, node, edge, config) | {
+    graphs = dict(graph_records(nodes.to_arrow(), edges.to_arrow()))
+    configs, samples = _by_file(_sampled_configs(files, sample)), _by_file(sample)
+    for file in wanted.iter_rows(named=True):
+        file_id = file["file_id"]
+        config, sampled = configs[file_id], samples[file_id]
+        measured = {name: config[name].to_numpy() for name in kind.measurements}
+        values, runtimes = kind.config_matrix(config.to_arrow()), measured["config_runtime"]
+        arrays = npz_arrays(kind, file, graphs[file_id], values, runtimes, kind.divisors(measured))
+        record = arrays | {
             "file_id": file_id,
             "config_id": config["config_id"].to_numpy(),
             "label": sampled["label"].to_numpy(),

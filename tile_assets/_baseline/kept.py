@@ -1,0 +1,164 @@
+"""The ranker and predictions that an output keeps, each made again only when its inputs change."""
+
+import atexit
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from tile_assets._baseline.model import PREDICTIONS, Model, load
+from tile_assets._baseline.ranker import fit
+from tile_assets._baseline.recipe import Recipe
+from tile_assets._errors import TileAssetsError
+from tile_assets._files import locked, replacing
+from tile_assets._parquet import stream_parquet
+from tile_assets._query.examples import example_tables
+from tile_assets._query.frames import scan_table
+from tile_assets._query.selection import shards_of
+from tile_assets._schema.collections import OFFICIAL
+from tile_assets._scoring.matching import measured_files
+from tile_assets._scoring.metrics import Floats
+from tile_assets._scoring.scores import Scores, score, scores_of
+from tile_assets._store.disk import Disk
+from tile_assets._store.provenance import Provenance
+from tile_assets._store.snapshot import Snapshot
+from tile_assets._store.store import Store
+
+_VERSION = 2
+"""Raise it when the same tables would give another ranker, or other predictions."""
+_TRAINED_ON = {"train": ("training", "column_stats", "node", "edge", "config")}
+_WITHOUT_A_MODEL: dict[str, Callable[[int], Floats]] = {
+    # Ties are scored by their exact average, so this is the mean of all random rankings.
+    "random": np.zeros,
+    "compiler's default": lambda count: np.where(np.arange(count), np.nan, 0),
+}
+
+
+def trainable(snapshot: Snapshot) -> list[str]:
+    """The collections whose train split is built and has labels."""
+    built = [name for name in snapshot.collections if snapshot.splits(name, "column_stats")]
+    stats = {name: scan_table(snapshot, name, "column_stats", "train") for name in built}
+    return [name for name in built if stats[name].filter(column="label").collect()["count"][0]]
+
+
+def submittable(snapshot: Snapshot) -> list[str]:
+    names = [name for name in trainable(snapshot) if "test" in snapshot.splits(name, "config")]
+    if not names:
+        raise TileAssetsError(
+            f"No collection in {snapshot.root} has both train and test built, so there is nothing "
+            "to submit. Run `tile-assets build` on a source that has them."
+        )
+    return [name for name in names if name in OFFICIAL] or names  # Kaggle knows no others.
+
+
+@dataclass(frozen=True)
+class Baseline:
+    snapshot: Snapshot
+    collection: str
+    note: Callable[[str], None] | None = None
+    asked: Recipe | None = None
+    """None stands for the recipe that the ranker was last trained by."""
+
+    @property
+    def splits(self) -> list[str]:
+        """Those that there are to predict."""
+        return [
+            split for split in self.snapshot.splits(self.collection, "config") if split != "train"
+        ]
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        for disk in () if self.asked else (self._writable_disk(), self.snapshot.disk):
+            if made := Provenance.from_json(disk.get(f"models/{self.collection}/ranker.json")):
+                with suppress(ValueError, TypeError, KeyError):
+                    return Recipe(**json.loads(made.recipe)["recipe"])
+        return self.asked or Recipe()
+
+    def ranker(self) -> Path:
+        def write(path: Path) -> None:
+            booster = fit(self.snapshot, self.collection, self.recipe)
+            path.write_text(Model(booster, self.collection, None, None)._text())
+
+        return self._kept("ranker.txt", _TRAINED_ON, write)
+
+    def model(self) -> Model:
+        return load(self.ranker(), self.snapshot.root, snapshot=self.snapshot.number)
+
+    def predictions(self, split: str) -> Path:
+        """A Parquet file with a row for every config, where lower is faster."""
+        inputs = example_tables(self.snapshot, self.collection, split)["training"].inputs
+        batches = self.model()._predicted(shards_of(self.snapshot, self.collection, split))
+        write = partial(stream_parquet, schema=PREDICTIONS, batches=batches)
+        tables = _TRAINED_ON | {split: (*inputs, "edge")}
+        return self._kept(f"predictions_{split}.parquet", tables, write)
+
+    def scores(self) -> dict[str, Scores] | None:
+        """On valid, beside two rankings that need no model. None if valid has no labels."""
+        snapshot, name = self.snapshot, self.collection
+        files = measured_files(shards_of(snapshot, name, "valid")) if "valid" in self.splits else {}
+        if not (
+            labelled := [(file_id, each) for file_id, each in files.items() if each.is_labelled]
+        ):
+            return None
+        ours = score(
+            self.predictions("valid"), "valid", name, snapshot.root, snapshot=snapshot.number
+        )
+        return {"LightGBM": ours} | {
+            title: scores_of(
+                snapshot, "valid", {name: [(n, m, rank(len(m.labels))) for n, m in labelled]}
+            )
+            for title, rank in _WITHOUT_A_MODEL.items()
+        }
+
+    def _writable_disk(self) -> Disk:
+        disk = self.snapshot.disk
+        return (
+            disk if Store(disk).is_writable else Disk(Path(_spare_folder(disk.root).name, "_state"))
+        )
+
+    def _kept(
+        self, name: str, tables: Mapping[str, Iterable[str]], write: Callable[[Path], object]
+    ) -> Path:
+        """The file of this name, written first unless it was made from these tables' rows."""
+        snapshot, place = self.snapshot, f"models/{self.collection}/{name}"
+        seed = snapshot.table(self.collection, "training", "train").settings.get("seed")
+        contents, stamp = (
+            snapshot.contents(self.collection, tables),
+            str(Path(place).with_suffix(".json")),
+        )
+        recipe = json.dumps(
+            {"version": _VERSION, "seed": seed, "recipe": asdict(self.recipe)}, sort_keys=True
+        )
+
+        def is_current(disk: Disk) -> bool:
+            made, path = Provenance.from_json(disk.get(stamp)), disk.path(place)
+            size = path.exists() and path.stat().st_size
+            return bool(made and (made.tables, made.recipe, made.size) == (contents, recipe, size))
+
+        disk = snapshot.disk if is_current(snapshot.disk) else self._writable_disk()
+        if is_current(disk):
+            return disk.path(place)
+        with locked(disk.path(f"locks/{self.collection}.{name}")):
+            if not is_current(disk):  # Unless the holder that we waited for has made it.
+                if self.note:
+                    self.note(f"Making {self.collection}/{name}…")
+                with replacing(disk.path(place)) as draft:
+                    write(draft)
+                    size = draft.stat().st_size
+                    disk.path(stamp).unlink(missing_ok=True)
+                made = Provenance(place, snapshot.number, self.collection, contents, recipe, size)
+                disk.put(stamp, made.to_json())
+        return disk.path(place)
+
+
+@cache
+def _spare_folder(_: Path) -> TemporaryDirectory[str]:
+    """For an output that cannot be written to. It goes when the process ends."""
+    folder = TemporaryDirectory(prefix="tile-assets-")
+    atexit.register(folder.cleanup)
+    return folder

@@ -1,0 +1,136 @@
+"""What row and graph batches share: ranks, epochs, and resuming on the right snapshot."""
+
+from __future__ import annotations  # So that `help` shows them as they are written.
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from tile_assets._arguments import whole
+from tile_assets._batches import position as positions
+from tile_assets._batches.finishing import Batch
+from tile_assets._batches.order import Order
+from tile_assets._batches.position import Position
+from tile_assets._batches.ranks import Ranks
+from tile_assets._errors import TileAssetsError
+
+
+class Loader(ABC):
+    _catalog: positions.Data
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self._ranks = Ranks(rank, world_size)
+        self._plans: dict[int, Order] = {}
+        self._position = self._start = Position()
+        self._mirror: positions.Mirror | None = None
+        self._scaling: dict[str, Any] | None = None
+        self._snapshot: int | None = None
+        self._reopen: Callable[..., Any] | None = None
+        """Makes these batches again on another snapshot, unless the user has chosen one."""
+
+    @abstractmethod
+    def _make_plan(self, world_size: int) -> Order: ...
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """All that the order depends on. The rank is left out, so that one state serves all."""
+
+    @abstractmethod
+    def _read(self, epoch: int, steps: range) -> Iterator[Batch]: ...
+
+    @property
+    def snapshot(self) -> int | None:
+        """The number of the snapshot that is read. None for Parquet data that was given by path."""
+        return self._snapshot
+
+    @property
+    def scaling(self) -> dict[str, Any] | None:
+        """What `scale` and `drop_constant` came to. Fit for JSON, and for another's `scale`."""
+        return copy.deepcopy(self._scaling)
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.current()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.current()[1]
+
+    @property
+    def _plan(self) -> Order:
+        if (world_size := self.world_size) not in self._plans:
+            if self._start.step or self._start.taken:
+                raise TileAssetsError(
+                    f"The state was loaded before the process group of {world_size} was made, so "
+                    "it is for another number of ranks. Load it afterwards."
+                )
+            self._plans = {world_size: self._make_plan(world_size)}
+        return self._plans[world_size]
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch, the same for every rank and epoch."""
+        return self._plan.steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The epoch from its start, or once from where `load_state_dict` left it."""
+        start = self._position = self._start
+        return self._counted(start, self._read(start.epoch, start.remaining(len(self))), 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order. A state that was just loaded for this epoch stays in force."""
+        epoch = whole("epoch", epoch, 0)
+        self._move(self._start if epoch == self._start.epoch else Position(epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the epoch stands after the last batch handed out. Small, and fit for JSON."""
+        if self._mirror:
+            self._mirror.check_counted()
+        state = positions.save(self._position, self._catalog, self._settings())
+        return state | {"snapshot": self._snapshot} if self._snapshot else state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration go on from a state, saved by any rank.
+
+        Batches of the tables move to the state's snapshot, unless they were given one.
+        """
+        saved = state.get("snapshot") if isinstance(state, Mapping) else None
+        try:
+            other = self._on_snapshot(saved)
+        except TileAssetsError:
+            if state.get("digest") != self._catalog.digest:
+                raise
+            other = self  # That snapshot is gone, and this one has the same rows.
+        if (
+            other is not self
+            and state.get("digest") == self._catalog.digest != other._catalog.digest
+        ):
+            other = self  # In this output, that number is another snapshot's.
+        position = positions.restore(state, other._catalog, other._settings(), len(other))
+        self._become(other)
+        self._move(position)
+
+    def _on_snapshot(self, number: object) -> Self:
+        if not self._reopen or number in (None, self._snapshot):
+            return self
+        other: Self = self._reopen(snapshot=number, rank=self.rank, world_size=self.world_size)
+        return other
+
+    def _become(self, other: Self) -> None:
+        kept = {"_mirror": self._mirror, "_reopen": self._reopen, "_ranks": self._ranks}
+        vars(self).update(vars(other) | kept)
+
+    def _move(self, position: Position) -> None:
+        self._position = self._start = position
+        if self._mirror:
+            self._mirror.publish(position, self._snapshot)
+
+    def _counted(self, start: Position, batches: Iterable[Batch], workers: int) -> Iterator[Batch]:
+        if self._start is start:
+            self._position, self._start = start, Position(start.epoch)
+        position = self._position if self._position is start else None
+        for done, batch in enumerate(batches, 1):
+            # An older iterator does not overwrite what set_epoch or a newer one has set.
+            if self._position is position:
+                self._position = position = start.after(done, workers)
+            yield batch
