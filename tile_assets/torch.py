@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any
 
 from tile_assets._batches.batches import Batches
@@ -119,6 +119,19 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         yield from map(_tensors, self.batches._read(start.epoch, steps))
 
 
+@dataclass
+class _LateEpoch:
+    """When it resumes, Lightning starts to iterate before it tells the epoch."""
+
+    batches: Loader
+    has_changed: bool = False
+
+    def __call__(self, epoch: int) -> None:
+        self.has_changed = epoch != self.batches._start.epoch
+        if self.has_changed:
+            self.batches.set_epoch(epoch)
+
+
 class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     """A DataLoader over `BatchDataset(batches)` that can resume. Options are DataLoader's."""
 
@@ -133,22 +146,17 @@ class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         super().__init__(BatchDataset(batches), batch_size=None, **options)
         self.batches = batches
         self.dataset._is_counted = True
-        self.sampler.set_epoch = self._set_epoch_late  # The only one that Lightning calls.
-        self._is_outdated = False
+        # Lightning calls no other set_epoch. A method of ours here would be a cycle of references,
+        # which keeps persistent workers alive.
+        self.sampler.set_epoch = self._epoch = _LateEpoch(batches)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self._is_outdated = False
+        self._epoch.has_changed = False
         return self._unless_outdated(self._started())
 
-    def _set_epoch_late(self, epoch: int) -> None:
-        """When it resumes, Lightning starts to iterate before it tells the epoch."""
-        self._is_outdated = epoch != self.batches._start.epoch
-        if self._is_outdated:
-            self.set_epoch(epoch)
-
     def _unless_outdated(self, started: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        if self._is_outdated:
-            started, self._is_outdated = self._started(), False
+        if self._epoch.has_changed:
+            started, self._epoch.has_changed = self._started(), False
         yield from started
 
     def _started(self) -> Iterator[dict[str, Any]]:

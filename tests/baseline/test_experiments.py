@@ -104,6 +104,8 @@ def test_mistakes_get_a_way_out(sample_out, model):
         ({"params": {"num_leaves": 1}}, r"refuses the params: .*num_leaves"),
         ({"params": {"objective": "best"}}, "Unknown objective"),
         ({"params": {"linear_tree": True}, "rounds": 2}, "cannot take linear_tree"),
+        ({"params": {"early_stopping_rounds": 5}}, "Use early_stopping"),
+        ({"params": {"n_estimators": 5}}, "Use rounds"),
         ({"params": [1]}, "params is"),
         ({"rounds": 0}, "rounds is 0"),
         ({"files": [hidden]}, f"no labels to learn from in test/{hidden}"),
@@ -118,6 +120,10 @@ def test_mistakes_get_a_way_out(sample_out, model):
 
 
 def test_a_model_file_survives_windows_and_lightgbm_but_not_damage(sample_out, model, tmp_path):
+    import lightgbm
+
+    data = lightgbm.Dataset(np.eye(50), np.arange(50))
+    lightgbm.train({"verbosity": -1}, data, 1).save_model(tmp_path / "foreign.txt")
     model.save(path := tmp_path / "model.txt")
     (tmp_path / "crlf.txt").write_text(path.read_text(), "utf-8-sig", newline="\r\n")
     model.booster.save_model(tmp_path / "bare.txt")
@@ -125,7 +131,7 @@ def test_a_model_file_survives_windows_and_lightgbm_but_not_damage(sample_out, m
         assert ta.baseline.load(tmp_path / name, sample_out).predict().equals(model.predict())
     (tmp_path / "short.txt").write_text(path.read_text()[:5000])
     flip_a_bit(path)
-    for name in ("model.txt", "short.txt", "absent.txt"):
+    for name in ("model.txt", "short.txt", "absent.txt", "foreign.txt"):
         with pytest.raises(ta.TileAssetsError, match=f"{name}.*Give a file that `save` wrote"):
             ta.baseline.load(tmp_path / name)
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 needs.extra("torch")
 
 WORKERS = """
-import json, sys
+import gc, json, multiprocessing, sys
 from itertools import islice
 from torch.utils.data import DataLoader
 from tile_assets import Batches, TileAssetsError
@@ -37,6 +37,7 @@ def refusal(action):
         return str(error)
 
 if __name__ == "__main__":
+    gc.disable()
     fork = {"multiprocessing_context": "fork"}
     found = {"types": {k: type(v).__name__ for k, v in next(iter(BatchDataset(batches()))).items()}}
     found["none"] = ids(DataLoader(BatchDataset(batches()), batch_size=None))
@@ -70,6 +71,8 @@ if __name__ == "__main__":
     other = BatchLoader(batches(), num_workers=2, **fork)
     other.load_state_dict(states[4])
     found["other_workers"] = refusal(lambda: ids(other))
+    del loader, other
+    found["left"] = len(multiprocessing.active_children())
     print(json.dumps(found))
 """
 
@@ -137,6 +140,10 @@ def test_workers_resume_at_every_step(found):
 def test_workers_take_up_a_single_process_state_once(found, data):
     assert sorted(found["from_alone"]) == sorted(expected(data)[4:])
     assert found["after"] == found["epochs"][0]
+
+
+def test_persistent_workers_end_with_their_loader(found):
+    assert found["left"] == 0
 
 
 def test_a_state_that_would_be_wrong_is_refused(found):

@@ -138,6 +138,11 @@ def test_mistakes_are_refused_at_once(odd, options, message):
         GraphBatches(out=odd[1], **options)
 
 
+def test_indexing_as_a_plain_data_loader_does_names_the_way_out(odd):
+    with pytest.raises(TileAssetsError, match="BatchLoader"):
+        GraphBatches(out=odd[1])[0]
+
+
 def test_outputs_that_do_not_fit_their_batch_are_refused(odd):
     batch = next(iter(GraphBatches(out=odd[1])))
     with pytest.raises(TileAssetsError, match="one number for each graph and config"):

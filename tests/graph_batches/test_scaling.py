@@ -40,6 +40,15 @@ def test_statistics_are_of_train_or_of_the_files_given(odd, method, collection, 
         assert_allclose(ours[name], scaled(plain[name], files.values(), name, method), atol=1e-4)
 
 
+def test_no_chosen_dimension_is_scaled_to_the_padding(odd):
+    ours, plain = (GraphBatches("valid", LAYOUT, odd[1], scale=s) for s in ("standard", None))
+    scaling = ours.scaling
+    scaling["columns"]["node_config_feat"]["output_layout_0"] = [1, 1]  # Takes 0 to -1.
+    (ours,), (plain,) = GraphBatches("valid", LAYOUT, odd[1], scale=scaling), plain
+    assert (plain["node_config_feat"][..., 0] == 0).any()
+    assert ((ours["node_config_feat"] == -1) == (plain["node_config_feat"] == -1)).all()
+
+
 def test_the_places_of_absent_configs_keep_their_padding(odd):
     (tile,) = GraphBatches(out=odd[1], files=["few_0"], scale="standard")
     (layout,) = GraphBatches("train", LAYOUT, odd[1], files=["few"], scale="standard")

@@ -46,9 +46,20 @@ def test_folds_follow_their_seed(out):
     assert len({str(ta.folds(3, out=out, seed=seed)[0].valid) for seed in range(8)}) > 1
 
 
+def test_a_kernel_that_all_programs_share_is_left_out_of_train(source, tmp_path, caplog):
+    for at, program in enumerate("abcd"):
+        save(tile_path(source, f"{program}_shared"), tile_arrays(9))
+        save(tile_path(source, f"{program}_own"), tile_arrays(at))
+    build(source, tmp_path / "out")
+    for train, valid in ta.folds(2, out=tmp_path / "out"):
+        others = set("abcd") - {name[0] for name in valid}
+        assert (len(valid), train) == (4, [f"{program}_own" for program in sorted(others)])
+    assert "up to 2 files" in caplog.text
+
+
 def test_too_few_programs_are_refused(out):
-    with pytest.raises(ta.TileAssetsError, match=r"8 folds need.*7 such groups"):
-        ta.folds(8, out=out)
+    with pytest.raises(ta.TileAssetsError, match=r"9 folds need.*8 programs"):
+        ta.folds(9, out=out)
 
 
 @pytest.mark.parametrize("table", ["training", "examples", "node", "edge"])

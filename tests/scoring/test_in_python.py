@@ -47,7 +47,12 @@ def test_pandas_frames_lazy_frames_and_paths_score_alike(sample_out, tmp_path):
     rows.write_csv(tmp_path / "p.csv")
     frame = rows.to_pandas()
     indexed = frame.astype({"file_id": "category"}).set_index(["file_id", "config_id"])
-    for form in (rows.lazy(), frame.assign(note=object()), indexed, tmp_path / "p.csv"):
+    with pytest.raises(ta.TileAssetsError, match="plain text and numbers"):
+        ta.score(frame.assign(prediction=object()), out=sample_out)
+    with pytest.raises(ta.TileAssetsError, match="file_id, config_id, pred"):
+        ta.score(frame.rename(columns={"prediction": "pred"}), out=sample_out)
+    forms = frame.assign(note=object()), indexed, frame.set_index("file_id", drop=False)
+    for form in (*forms, rows.lazy(), tmp_path / "p.csv"):
         assert ta.score(form, out=sample_out).overall == ta.score(rows, out=sample_out).overall
 
 
@@ -72,6 +77,16 @@ def test_files_are_scored_across_splits_and_other_predictions_passed_over(sample
 def test_a_wrong_frame_is_explained(sample_out, change, message):
     with pytest.raises(ta.TileAssetsError, match=message):
         ta.score(change(guesses(sample_out)), out=sample_out)
+
+
+def test_files_pass_over_other_collections_and_a_list_is_for_one(sample_out):
+    names = LAYOUT, "layout_nlp_random", "tile_xla"
+    rows = pl.concat(
+        guesses(sample_out, "valid", n).with_columns(collection=pl.lit(n)) for n in names
+    )
+    assert ta.score(rows, out=sample_out, files=rows["file_id"][-1]).overall["graphs"] == 1
+    with pytest.raises(ta.TileAssetsError, match="is for one collection"):
+        ta.score(rows, out=sample_out, configs={rows["file_id"][0]: [0, 1]})
 
 
 def by_the_paper(runtimes, predictions):
@@ -145,6 +160,13 @@ def test_any_models_predictions_become_a_submission_with_the_best_first(sample_o
     )
     assert "It lacks layout_xla_default" in printed
     assert (tmp_path / "b.csv").read_bytes() == written.path.read_bytes()
+
+
+def test_a_submission_from_some_configs_says_so(sample_out, tmp_path):
+    for count, is_noted in ((9, True), (10**6, False)):
+        rows = guesses(sample_out, "test").filter(pl.col("config_id") < count)
+        written = ta.write_submission(rows, tmp_path / "s.csv", out=sample_out)
+        assert ("predictions for only some configs" in repr(written)) == is_noted
 
 
 def test_predictions_that_do_not_cover_test_leave_the_last_submission_alone(sample_out, tmp_path):

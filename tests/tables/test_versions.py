@@ -8,6 +8,7 @@ import pytest
 from tile_assets import scan
 from tile_assets._kinds import kind_of
 from tile_assets._tables import tables_of
+from tile_assets._tables.costs import COSTS
 
 COLLECTIONS = ("tile_xla", "layout_xla_random")
 GOLDEN = {
@@ -21,6 +22,7 @@ GOLDEN = {
     "tile_xla/graph_features 1.1.1.1.1": "1a89a65944c1",
     "tile_xla/training 1.1.1.1.1.1.1.1": "d2f95cb423c5",
     "tile_xla/column_stats 1.1.1.1.1.1.1.1.1": "12a7b325c439",
+    "tile_xla/tile_costs 1.1.1.1": "fd55944e251c",
     "layout_xla_random/file 1": "499849a9a50a",
     "layout_xla_random/node 1": "42285206d4b5",
     "layout_xla_random/edge 1": "7e63d2bb1cf7",
@@ -31,6 +33,7 @@ GOLDEN = {
     "layout_xla_random/graph_features 1.1.1.1.1": "35d0ec944cd0",
     "layout_xla_random/training 1.1.1.1.1.1.1.1": "f28e47346871",
     "layout_xla_random/column_stats 1.1.1.1.1.1.1.1.1": "cd702597e43d",
+    "layout_xla_random/layout_costs 1.1.1.1": "629a763f6ee2",
 }
 """By the versions of a table and of those before it. Add lines, and never edit one."""
 
@@ -43,7 +46,13 @@ def fingerprint(rows):
 
 @pytest.mark.parametrize("collection", COLLECTIONS)
 def test_each_version_of_a_table_has_its_recorded_values(sample_out, collection):
-    tables = tables_of(kind_of(collection))
+    costs = COSTS[kind_of(collection).name].feature
+    tables = tables_of(kind_of(collection)) | {costs.name: costs}
+
+    def rows(name):
+        if name == costs.name:
+            return costs(*map(rows, costs.inputs))
+        return scan(name, None, collection, sample_out).collect()
 
     def lineage(name):
         """A table is also rebuilt when one that it is made from is."""
@@ -51,7 +60,7 @@ def test_each_version_of_a_table_has_its_recorded_values(sample_out, collection)
 
     for name in tables:
         versions = ".".join(tables[each].version for each in tables if each in lineage(name))
-        found = fingerprint(scan(name, None, collection, sample_out).collect())
+        found = fingerprint(rows(name))
         assert found == GOLDEN.get(f"{collection}/{name} {versions}"), (
             f"If {name} has other values on purpose, raise its version. "
             f'Then record "{collection}/{name} {versions}": "{found}".'

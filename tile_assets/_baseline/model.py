@@ -10,6 +10,7 @@ import polars as pl
 
 from tile_assets._baseline.feature_rows import every_row, matrix
 from tile_assets._baseline.ranker import negated
+from tile_assets._baseline.recipe import GRADES
 from tile_assets._errors import TileAssetsError, import_extra, plural
 from tile_assets._files import Location, absolute, bytes_hash, replacing
 from tile_assets._query.opening import open_snapshot
@@ -106,9 +107,10 @@ def load(
     if not is_whole or (header and bytes_hash(text[header.end() :].encode()) != header[2]):
         raise TileAssetsError(f"{path} is not a model, or is damaged. {way_out}")
     booster = lightgbm.Booster(model_str=text)
-    # The rankers of format 1 had no costs, and for them higher was faster.
     if not any(name.startswith("cost_") for name in booster.feature_name()):
-        booster = negated(booster)
+        if booster.params.get("label_gain") != list(range(GRADES + 1)):
+            raise TileAssetsError(f"{path} is a LightGBM model that is not the baseline. {way_out}")
+        booster = negated(booster)  # The rankers of format 1 scored faster configs higher.
     folder = absolute(path).parent
     unnamed = folder.name if folder.parent.name == "models" else TILE_XLA
     return Model(booster, header[1] if header else unnamed, out and absolute(out), snapshot)

@@ -13,7 +13,7 @@ from tile_assets._baseline.recipe import GRADES, Recipe, refusals
 from tile_assets._batches.from_table import training_stats
 from tile_assets._errors import TileAssetsError, import_extra, name_some
 from tile_assets._kinds import kind_of
-from tile_assets._query.folds import dealt, related_files
+from tile_assets._query.folds import Fold, dealt, programs_of
 from tile_assets._query.selection import StoredShard, select
 from tile_assets._scoring.metrics import HIGHER_IS_BETTER, Floats, graph_scores
 from tile_assets._store.snapshot import Snapshot
@@ -58,9 +58,9 @@ def fit(
     parameters = recipe.parameters(kind, seed, features)
     held: list[StoredShard] = []
     if recipe.early_stopping:
-        stop_on = stop_on or _held_out(shards, seed)
+        kept, stop_on = (None, stop_on) if stop_on else _held_out(shards, seed)
         held = select(snapshot, [collection], "valid", stop_on, "training")
-        shards = [replace(each, only=frozenset(each.facts()) - set(stop_on)) for each in shards]
+        shards = [replace(s, only=frozenset(kept or s.facts()) - set(stop_on)) for s in shards]
     with refusals():
         data = _read(shards, features, seed).dataset(feature_name=features, params=parameters)
         options = (
@@ -73,8 +73,6 @@ def fit(
 def negated(booster: Any) -> Any:
     """LightGBM ranks what it scores highest first, and our predictions are costs."""
     for tree in booster.dump_model()["tree_info"]:
-        if "leaf_const" in str(tree["tree_structure"]):
-            raise TileAssetsError("The baseline cannot take linear_tree. Leave it out of params.")
         for leaf in range(tree["num_leaves"]):
             place = tree["tree_index"], leaf
             booster.set_leaf_output(*place, -booster.get_leaf_output(*place))
@@ -103,14 +101,14 @@ def _read(shards: Sequence[StoredShard], features: Sequence[str], seed: int) -> 
     return found
 
 
-def _held_out(shards: Sequence[StoredShard], seed: int) -> list[str]:
-    if len(groups := related_files(shards)) < 2:
+def _held_out(shards: Sequence[StoredShard], seed: int) -> Fold:
+    if (programs := len(programs_of(shards))) < 2:
         raise TileAssetsError(
-            "Early stopping holds some programs out, and there is only one to train on. Name the "
-            "files to stop on with stop_on, or leave early stopping out."
+            "Early stopping holds some programs out, and there is only one to train on. Leave it "
+            "out, or give baseline.train the files to stop on, as stop_on."
         )
-    parts = (fold.valid for fold in dealt(groups, min(_HELD_OUT, len(groups)), seed % 2**32))
-    return min(parts, key=len)
+    folds = dealt(shards, min(_HELD_OUT, programs), seed % 2**32)
+    return min(folds, key=lambda fold: len(fold.valid))
 
 
 def _stopping(rows: _Graded, trained_on: Any, name: str, recipe: Recipe) -> dict[str, Any]:

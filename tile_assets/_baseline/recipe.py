@@ -19,6 +19,12 @@ GRADES = 31
 """What a ranker learns is a whole number from 0 for the slowest to this."""
 ROUNDS = 200
 
+_NOT_PARAMS = {
+    "num_iterations": "Use rounds, or --rounds",
+    "early_stopping_round": "Use early_stopping, or --early-stopping",
+    "num_class": "It predicts one number for each config",
+    "linear_tree": "It needs trees whose leaves are constants",
+}
 _SEE = "LightGBM's manual lists its parameters."
 
 
@@ -60,7 +66,9 @@ class Recipe:
         lightgbm, parameters = import_extra("lightgbm", "model"), defaults | self.params
         with refusals():  # Now, rather than when all the rows have been read.
             rows = np.eye(4, len(features))
-            trial = lightgbm.Dataset(rows, np.arange(4), group=[4], feature_name=features)
+            trial = lightgbm.Dataset(
+                rows, np.arange(4), group=[4], feature_name=features, params=parameters
+            )
             lightgbm.Booster(parameters, trial)
         return parameters
 
@@ -71,6 +79,9 @@ def _main(params: Mapping[str, Any]) -> dict[str, Any]:
     main = {alias: name for name, others in aliases.items() for alias in (name, *others)}
     for name in params.keys() - main.keys():
         raise TileAssetsError(f"LightGBM has no parameter {name}.{suggest(name, main)} {_SEE}")
+    for name in params:
+        if way_out := _NOT_PARAMS.get(main[name]):
+            raise TileAssetsError(f"The baseline cannot take {name} in params. {way_out}.")
     return {main[name]: value for name, value in params.items()}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations  # So that `help` shows them as they are writ
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from tile_assets._arguments import whole
 from tile_assets._batches import position as positions
@@ -76,6 +76,12 @@ class Loader(ABC):
         """The epoch from its start, or once from where `load_state_dict` left it."""
         start = self._position = self._start
         return self._counted(start, self._read(start.epoch, start.remaining(len(self))), 1)
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise TileAssetsError(
+            "Batches cannot be indexed, only iterated. For PyTorch, use "
+            "tile_assets.torch.BatchLoader(batches) in place of DataLoader(batches)."
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order. A state that was just loaded for this epoch stays in force."""

@@ -163,7 +163,9 @@ class GraphBatches(Loader):
     def _read(self, epoch: int, steps: range) -> Iterator[Batch]:
         keys = self._keys ^ keys_of([f"{self._seed}/{epoch}"])
         order = self._entries.steps(self._plan, epoch, self.rank, steps)
-        while several_steps := list(islice(order, _STEPS_A_DRAW)):
+        # The other draws read each graph's labels, and so would delay the first batch.
+        at_once = _STEPS_A_DRAW if self._sampler == "uniform" and not self._dedupe else 1
+        while several_steps := list(islice(order, at_once)):
             entries = np.concatenate(several_steps)
             graphs = self._entries.graphs[entries]
             ids = self._config_ids(graphs, self._entries.first_configs[entries], keys[graphs])

@@ -16,6 +16,7 @@ from tile_assets._query.shard_arrays import ShardArrays
 from tile_assets.transforms import SignedLog
 
 _CODES_AT_ONCE = 1 << 20
+_NEARLY = 1 - 2**-20
 
 
 class Scaler:
@@ -40,6 +41,7 @@ class Scaler:
         scaled -= self._origin
         scaled /= self._unit
         if self._padding is not None:
+            scaled[scaled == self._padding] = self._padding * _NEARLY  # Only padding is that.
             scaled[values == self._padding] = self._padding
         return scaled
 

@@ -33,7 +33,7 @@ def load_arrays(
     """The arrays of a source file, with exactly its values.
 
     `split` is needed only if the id occurs in several. `configs` chooses configs by id, in the
-    order given, and the rest are not read.
+    order given. The first call on a shard caches its arrays on this machine, for the later ones.
     """
     kind = kind_of(collection)
     file = find_file(open_snapshot(out, snapshot), [collection], split, file_id)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations  # So that `help` shows them as they are written.
 
+import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +16,9 @@ from tile_assets._files import Location
 from tile_assets._query.opening import open_snapshot
 from tile_assets._query.selection import StoredShard, select
 from tile_assets._schema.collections import Collection
+
+_MOST_UNEVEN = 1.5
+"""How much larger than it need be a fold may get, for the sake of keeping every file."""
 
 
 class Fold(NamedTuple):
@@ -37,7 +42,8 @@ def folds(
     """`k` folds of the files in train and valid. Each file is in the `valid` of one.
 
     No program is on both sides of a fold, and neither are identical graphs. Within that, the
-    folds have about as many files each.
+    folds have about as many files each. Where shared graphs tie too many programs together for
+    that, a fold's `train` leaves out the graphs that its `valid` has.
     """
     k, seed, opened = whole("k", k, 2), whole("seed", seed, 0), open_snapshot(out, snapshot)
     shards = []
@@ -45,35 +51,60 @@ def folds(
         built = opened.splits(Collection(name).name, "file")  # type: ignore[arg-type]
         splits = [split for split in built if split != "test"] or "train"
         shards += select(opened, [str(name)], splits, None)
-    groups = related_files(shards)
-    if len(groups) < k:
-        raise TileAssetsError(
-            f"{k} folds need as many programs that share no graph, and train and valid have "
-            f"{plural(len(groups), 'such group')}. Use fewer folds, or more programs."
-        )
-    return dealt(groups, k, seed)
+    return dealt(shards, k, seed)
 
 
-def related_files(shards: Sequence[StoredShard]) -> list[list[str]]:
-    """Groups of files that a program or an identical graph ties together."""
-    ties: UnionFind[tuple[str, str]] = UnionFind()
+def programs_of(shards: Sequence[StoredShard]) -> dict[str, list[tuple[str, str]]]:
+    """Each one's files, with their graphs' hashes."""
+    programs = defaultdict(list)
     for shard in shards:
         listed = shard.listed()
         for file_id, facts in shard.facts().items():
-            program = listed[file_id]["program"] or file_id
-            ties.union(("file", file_id), ("program", program), ("graph", facts.graph_hash))
-    return sorted(sorted(name for what, name in tied if what == "file") for tied in ties.to_sets())
+            programs[listed[file_id]["program"] or file_id].append((file_id, facts.graph_hash))
+    return dict(sorted(programs.items()))
 
 
-def dealt(groups: Sequence[Sequence[str]], k: int, seed: int) -> list[Fold]:
-    """Each group joins the smallest fold, roughly the largest first, so small ones even it out."""
+def dealt(shards: Sequence[StoredShard], k: int, seed: int) -> list[Fold]:
+    programs = programs_of(shards)
+    if len(programs) < k:
+        raise TileAssetsError(
+            f"{k} folds need as many programs, and {shards[0].collection} has "
+            f"{plural(len(programs), 'program')} in train and valid. Use fewer folds, or "
+            "another collection."
+        )
+    ids = {program: {name for name, _ in files} for program, files in programs.items()}
+    ties: UnionFind[tuple[str, str]] = UnionFind()
+    for program, files in programs.items():
+        ties.union(("program", program), *(("graph", graph) for _, graph in files))
+    tied = sorted(sorted(n for what, n in each if what == "program") for each in ties.to_sets())
+    parts = _parts([set().union(*map(ids.__getitem__, each)) for each in tied], k, seed)
+    loose = _parts(list(ids.values()), k, seed)
+    if not all(parts) or max(map(len, parts)) > _MOST_UNEVEN * max(map(len, loose)):
+        parts = loose
+    files, found = [pair for own in programs.values() for pair in own], []
+    for part in parts:
+        graphs = {graph for name, graph in files if name in part}
+        barred = {name for name, graph in files if graph in graphs}
+        found.append(Fold(sorted({name for name, _ in files} - barred), sorted(part)))
+    if not all(fold.train for fold in found):
+        raise TileAssetsError(
+            "These programs have the same graphs, so a fold would leave nothing to train on. Add "
+            "other programs."
+        )
+    if most := sum(map(len, parts)) - min(len(fold.train) + len(fold.valid) for fold in found):
+        logging.getLogger("tile_assets").warning(
+            "tile-assets: many programs share graphs, so each fold's train leaves out those that "
+            f"its valid has: up to {plural(most, 'file')}."
+        )
+    return found
+
+
+def _parts(groups: Sequence[set[str]], k: int, seed: int) -> list[set[str]]:
+    """Each group joins the smallest part, roughly the largest first, so small ones even it out."""
     # NumPy freezes RandomState's algorithms and not Generator's, and folds must last.
     random = np.random.RandomState(np.random.PCG64(seed))
     weights = np.array(list(map(len, groups))) * random.uniform(1, 2, len(groups))
-    parts: list[list[str]] = [[] for _ in range(k)]
+    parts: list[set[str]] = [set() for _ in range(k)]
     for group in np.argsort(-weights, kind="stable"):
-        min(parts, key=len).extend(groups[group])
-    return [
-        Fold(sorted(name for other in parts if other is not part for name in other), sorted(part))
-        for part in parts
-    ]
+        min(parts, key=len).update(groups[group])
+    return parts

@@ -3,8 +3,10 @@
 import json
 import reprlib
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tile_assets._errors import TileAssetsError, name_some
 from tile_assets._files import Location, absolute
@@ -31,10 +33,16 @@ def read_listed(configs: Listed) -> dict[str, Ints]:
             values = np.array(list(ids))
         except (TypeError, ValueError):
             values = np.zeros(0)
-        if not (values.size and values.ndim == 1 and values.dtype.kind in "iu"):
+        if not (values.size and values.ndim == 1 and _are_whole(values)):
             raise TileAssetsError(f"{where} has {reprlib.repr(ids)} for {name}. {_FORM}")
         listed[str(name)] = values.astype(np.int64)
     return listed
+
+
+def _are_whole(values: NDArray[Any]) -> bool:
+    return values.dtype.kind in "iuf" and bool(
+        ((abs(values) < 2**62) & (values == values.round())).all()
+    )
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -121,7 +121,7 @@ def matched(
                 short.append(name)
     strays = [] if others_allowed else [name for name in graphs if name not in files]
     faults = (
-        ("graph", f" not in {place} (is --split right?)", strays),
+        ("graph", f" not in {place}" + " (is --split right?)" * (place != "test"), strays),
         ("graph", " missing", [name for name in needed if name not in graphs]),
         ("unknown config id", "", sorted(unknown)),
         ("repeated config id", "", sorted(repeated)),
@@ -134,7 +134,7 @@ def matched(
     ]:
         raise TileAssetsError(
             f"The predictions do not fit {collection} {place}:{''.join(lines)}\nPredict each "
-            'graph\'s configs once. scan("examples") and GraphBatches(every_config=True) have them '
-            "all."
+            'graph\'s configs once. scan("examples") has them all, and so has '
+            "GraphBatches(every_config=True), without dedupe and over all its ranks."
         )
     return {name: found[name] for name in needed}

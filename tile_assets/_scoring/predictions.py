@@ -5,7 +5,7 @@ import re
 import reprlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import polars as pl
 
@@ -49,9 +49,7 @@ def read_predictions(given: object, collections: Sequence[str]) -> pl.DataFrame:
 
 def _from_frame(given: object) -> pl.DataFrame:
     if hasattr(given, "reset_index") and hasattr(given, "columns"):  # Of pandas, which we lack.
-        frame = given.reset_index(drop=not set(given.index.names) & set(_TABLE))  # type: ignore[attr-defined]
-        wanted = set(map(plain_name, _SCHEMA))
-        given = pl.from_pandas(frame[[n for n in frame.columns if plain_name(str(n)) in wanted]])
+        given = _from_pandas(given)
     if not isinstance(given, pl.DataFrame | pl.LazyFrame):
         raise TileAssetsError(
             f"predictions is {reprlib.repr(given)}. Pass a Polars or pandas frame of "
@@ -67,6 +65,20 @@ def _from_frame(given: object) -> pl.DataFrame:
         has = "no rows" if rows is not None else f"the columns {name_some(given.collect_schema())}"
         raise TileAssetsError(f"The frame has {has}. Give it rows of {', '.join(_TABLE)}.")
     return rows
+
+
+def _from_pandas(frame: Any) -> pl.DataFrame:
+    """Other columns may hold anything, so only their names are kept."""
+    frame = frame.reset_index([n for n in frame.index.names if n in _SCHEMA and n not in frame])
+    known = set(map(plain_name, _SCHEMA))
+    frame = frame.assign(**{str(n): 0 for n in frame.columns if plain_name(str(n)) not in known})
+    wanted = [name for name in frame.columns if isinstance(name, str)]
+    try:
+        return pl.from_pandas(frame[wanted])
+    except (TypeError, ValueError) as error:
+        raise TileAssetsError(
+            f"The frame cannot be read as predictions: {error}. Give it plain text and numbers."
+        ) from None
 
 
 def _columns_of(rows: pl.LazyFrame) -> pl.DataFrame | None:

@@ -104,6 +104,8 @@ def mean_scores(by_graph: pl.DataFrame) -> dict[str, Any]:
 def score_table(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> str:
     def cell(name: str, value: float | None) -> str:
         style = ".1%" if name.endswith("slowdown") else "," if name == "graphs" else ".3f"
+        if style == ".1%" and 0 < (value or 0) < 0.0005:
+            style = ".4%"
         return "-" if value is None else format(value, style)
 
     names = list(next(iter(rows.values())))
@@ -143,6 +145,12 @@ def score(
     groups = dict(by_collection(opened, rows, split if ids is None else None, collection))
     shards = select(opened, list(groups), split, ids, "config")
     rankings, notes = {}, list[str]()
+    groups = {name: groups[name] for name in dict.fromkeys(shard.collection for shard in shards)}
+    if listed and len(groups) > 1:
+        raise TileAssetsError(
+            f"A list of configs is for one collection, and the predictions are for "
+            f"{name_some(groups)}. Choose one with --collection or collection=."
+        )
     for name, own in groups.items():
         every = measured_files([shard for shard in shards if shard.collection == name])
         labelled = {file_id: each for file_id, each in every.items() if each.is_labelled}

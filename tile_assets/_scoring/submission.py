@@ -29,13 +29,18 @@ class Submission:
     lacking: list[str]
     """The official collections that it has none of."""
     _is_synthetic: bool
+    _partly_ranked: int
 
     def __repr__(self) -> str:
         noun = "synthetic graph" if self._is_synthetic else "graph"
         graphs = plural(sum(self.graphs.values()), noun)
         wrote = f"Wrote {self.path}: {graphs} of {', '.join(self.graphs)}."
         lacks = f"\nIt lacks {', '.join(self.lacking)}, which Kaggle asks for too."
-        return wrote + lacks * bool(self.lacking)
+        partly = (
+            f"\nNote: {plural(self._partly_ranked, 'graph')} had predictions for only some "
+            "configs, so the best may be among the others."
+        )
+        return wrote + partly * bool(self._partly_ranked) + lacks * bool(self.lacking)
 
 
 def write_submission(
@@ -76,7 +81,8 @@ def write_submission(
         raise TileAssetsError(f"{target} cannot be written: {error}. Name another file.") from None
     counts = {name: len(graphs) for name, graphs in rankings.items()}
     lacking = [name for name in OFFICIAL if name not in counts]
-    return Submission(target, counts, lacking, opened.is_synthetic)
+    partly = sum(np.isnan(each).any() for graphs in rankings.values() for each in graphs.values())
+    return Submission(target, counts, lacking, opened.is_synthetic, int(partly))
 
 
 def _best(predictions: Floats, most: int | None) -> str:
