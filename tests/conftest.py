@@ -5,6 +5,7 @@ import pytest
 from tests import needs
 from tests.building import build
 from tests.needs import SAMPLE, real_files
+from tile_assets._files import locked
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith(("TILE_ASSETS_", "DAGSTER_HOME"))]:
@@ -18,9 +19,13 @@ def cache_of_our_own(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def sample_out(tmp_path_factory):
-    """The tables of the committed sample. Tests only read them."""
-    out = tmp_path_factory.mktemp("sample") / "tables"
-    build(SAMPLE, out)
+    """The tables of the committed sample. Tests only read them, so all workers share one build."""
+    base = tmp_path_factory.getbasetemp()
+    out = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "sample" / "tables"
+    with locked(out.with_name("lock")):
+        if not out.with_name("built").exists():
+            build(SAMPLE, out)
+            out.with_name("built").touch()
     return out
 
 

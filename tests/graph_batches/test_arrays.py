@@ -56,6 +56,7 @@ def test_every_config_of_every_real_file_comes_once_and_right(root, real_out, ou
             }
 
 
+@pytest.mark.slow
 def test_calls_are_the_edges_to_another_computations_root(source, out):
     save(tile_path(source, "x"), worked_example())
     build(source, out)

@@ -10,6 +10,8 @@ from tests.building import flip_a_bit
 from tests.graph_batches.comparing import LAYOUT, assert_same, npz_files
 from tile_assets import GraphBatches, TileAssetsError, load_arrays, load_graph
 
+pytestmark = pytest.mark.slow
+
 HARMS = {
     "a flipped bit": flip_a_bit,
     "cut short": lambda path: os.truncate(path, path.stat().st_size // 2),

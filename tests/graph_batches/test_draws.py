@@ -12,6 +12,8 @@ from tests.graph_batches.comparing import LAYOUT, assert_same, drawn, npz_files
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets import Batches, GraphBatches, TileAssetsError, scan
 
+pytestmark = pytest.mark.slow
+
 
 def epochs(batches, count):
     for epoch in range(count):
@@ -145,7 +147,6 @@ def test_a_state_resumes_at_every_step(odd, options):
         resumed.load_state_dict(Batches.from_table(out=odd[1]).state_dict())
 
 
-@pytest.mark.slow
 def test_batches_stay_on_their_snapshot_and_a_state_returns_to_it(source, out):
     build(tile_source(source, 4), out)
     whole, unread = list(GraphBatches(out=out, graphs=1)), GraphBatches(out=out, graphs=1)

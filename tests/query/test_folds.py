@@ -10,6 +10,8 @@ from tests.batches.writing import joined
 from tests.building import build
 from tests.npz_files import save, tile_arrays, tile_path
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"a": 6, "b": 5, "c": 4, "d": 3, "e": 2, "f": 2, "g": 1, "h": 1}
 IDS = [f"{program}_{at}" for program, count in SIZES.items() for at in range(count)]
 

@@ -81,6 +81,7 @@ def test_a_graph_keeps_isolated_nodes(source, out):
     assert (list(graph), list(graph.edges)) == ([0, 1, 2, 3, 4, 5], [(0, 5)])
 
 
+@pytest.mark.slow
 def test_mistakes_get_a_way_out(source, out, tmp_path):
     save(tile_path(tile_source(source), "train_000", "valid"), tile_arrays())
     build(source, out)

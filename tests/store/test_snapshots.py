@@ -13,6 +13,8 @@ from tile_assets import Batches, Project, TileAssetsError, load_arrays, load_gra
 from tile_assets._store import stored_file
 from tile_assets._store.store import Store
 
+pytestmark = pytest.mark.slow
+
 DAY = 86_400
 
 
@@ -126,7 +128,6 @@ def test_gc_keeps_tags_the_latest_and_what_was_lately_the_latest(copied, monkeyp
             read()
 
 
-@pytest.mark.slow
 def test_builds_collect_a_snapshot_a_week_after_it_was_replaced(copied, monkeypatch):
     now = time.time()
     for days, seed, kept in ((6, 2, [4, 3, 2, 1]), (8, 3, [5, 4, 3]), (100, 4, [6, 5])):
@@ -136,7 +137,6 @@ def test_builds_collect_a_snapshot_a_week_after_it_was_replaced(copied, monkeypa
         assert [entry["snapshot"] for entry in Project(out=copied).history()] == kept
 
 
-@pytest.mark.slow
 def test_shared_files_take_the_disk_once(copied):
     assert build(None, copied, seed=2).rebuilt["tile_xla/training"] == 2
     assert "tile_xla/training" not in build(None, copied, seed=1).rebuilt
@@ -146,7 +146,6 @@ def test_shared_files_take_the_disk_once(copied):
     assert stats <= set(inodes.values())
 
 
-@pytest.mark.slow
 def test_readers_outlive_builds(source, out, small_shards):
     build(tile_source(source, 5), out, max_configs=4)
     frames = [scan(table, "train", out=out) for table in ("training", "examples")]
@@ -175,7 +174,6 @@ def test_readers_outlive_builds(source, out, small_shards):
         Batches.from_table(out=out, batch_size=2, memory="6kB").load_state_dict(state)
 
 
-@pytest.mark.slow
 def test_a_stop_at_a_bad_file_leaves_later_tables_behind_and_unjoined(source, out):
     build(tile_source(source), out)
     held = scan("examples", "train", out=out)
@@ -200,7 +198,6 @@ def test_a_stop_at_a_bad_file_leaves_later_tables_behind_and_unjoined(source, ou
     assert "36 (behind)" in repr(status(out))
 
 
-@pytest.mark.slow
 def test_statistics_of_another_sample_never_scale_it(copied):
     assert materialize(None, copied, "train", assets=["training"], seed=7).success
     with pytest.raises(TileAssetsError, match="column_stats missing, or behind"):
@@ -208,7 +205,6 @@ def test_statistics_of_another_sample_never_scale_it(copied):
 
 
 @pytest.mark.parametrize("policy", ["fail", "skip"])
-@pytest.mark.slow
 def test_a_build_in_which_no_file_is_good_changes_no_table_and_no_setting(copied, tmp_path, policy):
     before, remembered = stamps(copied), dict(status(copied))
     for split in ("train", "valid"):
@@ -218,7 +214,6 @@ def test_a_build_in_which_no_file_is_good_changes_no_table_and_no_setting(copied
     assert (stamps(copied), status(copied)) == (before, remembered)
 
 
-@pytest.mark.slow
 def test_the_loser_of_a_race_builds_on_the_winners_snapshot(source, out, monkeypatch):
     tile_source(source, 2, 1)
     overtaken_by(monkeypatch, lambda: build(source, out, splits="valid"))
@@ -228,7 +223,6 @@ def test_the_loser_of_a_race_builds_on_the_winners_snapshot(source, out, monkeyp
     assert status(out)["current"]
 
 
-@pytest.mark.slow
 def test_a_flipped_bit_is_named_by_every_reader_and_mended_by_a_build(copied):
     held, batches = scan("training", "train", out=copied), Batches.from_table(out=copied)
     expected = held.collect()
@@ -244,7 +238,6 @@ def test_a_flipped_bit_is_named_by_every_reader_and_mended_by_a_build(copied):
     assert "Every file matches" in invoke("status", "--out", copied, "--verify")
 
 
-@pytest.mark.slow
 def test_rot_that_no_time_stamp_shows_is_found_by_verify_and_then_mended(copied, monkeypatch):
     for module in ("cache", "stored_file"):
         monkeypatch.setattr(f"tile_assets._store.{module}.signature", lambda stat: f"{stat.st_ino}")
@@ -266,7 +259,6 @@ def overtaken_by(monkeypatch, other):
     monkeypatch.setattr(Store, "commit", commit)
 
 
-@pytest.mark.slow
 def test_a_slower_build_does_not_undo_the_source_or_settings_of_a_later_one(
     source, out, tmp_path, monkeypatch
 ):
@@ -278,7 +270,6 @@ def test_a_slower_build_does_not_undo_the_source_or_settings_of_a_later_one(
     assert (len(scan("training", out=out).collect()), status(out)["source"]) == (8, str(other))
 
 
-@pytest.mark.slow
 def test_a_sample_that_loses_a_race_does_not_replace_real_tables(source, out, monkeypatch):
     overtaken_by(monkeypatch, lambda: build(tile_source(source), out))
     with pytest.raises(TileAssetsError, match="never mix"):
@@ -291,7 +282,6 @@ def test_a_sample_that_loses_a_race_does_not_replace_real_tables(source, out, mo
     ]
 
 
-@pytest.mark.slow
 def test_a_build_whose_lease_was_collected_starts_again(source, out, monkeypatch):
     def put_after_a_long_sleep(lease, content):
         monkeypatch.undo()
@@ -304,7 +294,6 @@ def test_a_build_whose_lease_was_collected_starts_again(source, out, monkeypatch
     assert Project(out=out).status(verify=True)["current"]
 
 
-@pytest.mark.slow
 def test_a_damaged_record_never_costs_rows(source, out, small_shards):
     build(tile_source(source, 5, 1), out)
     Project(out=out).tag("first")

@@ -21,6 +21,8 @@ from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError
 
+pytestmark = pytest.mark.slow
+
 
 @ta.feature(per="graph")
 def widest(node: pl.DataFrame) -> pl.DataFrame:
@@ -129,7 +131,6 @@ def test_the_columns_are_exported(featured, tmp_path, records):
     np.testing.assert_array_equal(found, training[:, -found.shape[1] :].to_numpy().astype("f4"))
 
 
-@pytest.mark.slow
 def test_the_baseline_learns_from_a_feature(source, out):
     needs.extra("lightgbm")
 
@@ -172,7 +173,6 @@ def defined(body="pl.len()", helper="1", limit=1, version=None, comment=""):
     return [widest, names["size"], names["double"]]
 
 
-@pytest.mark.slow
 def test_an_edit_rebuilds_a_feature_and_what_follows_and_nothing_before(source, out):
     build(tile_source(source), out, features=defined())
     assert build(source, out, features=defined(comment="# Now with a comment.")).rebuilt == {}
@@ -190,7 +190,6 @@ def test_an_edit_rebuilds_a_feature_and_what_follows_and_nothing_before(source, 
         assert set(ta.scan("training", out=out).collect()["double"]) == {double}
 
 
-@pytest.mark.slow
 def test_forcing_a_feature_whose_outside_code_changed_rebuilds_what_follows(source, out):
     outside = {"value": 1}
 
@@ -208,7 +207,6 @@ def test_forcing_a_feature_whose_outside_code_changed_rebuilds_what_follows(sour
     assert set(ta.scan("training", out=out).collect()["constant"]) == {2}
 
 
-@pytest.mark.slow
 def test_a_new_column_reaches_every_split_at_once(source, out, tmp_path):
     build(tile_source(source, 2, 1, 1), out)
     build(source, out, features=[widest], splits="valid")
@@ -246,7 +244,6 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
-@pytest.mark.slow
 def test_a_fault_names_the_feature_and_the_file_and_changes_nothing(
     source, out, small_shards, message
 ):
@@ -261,7 +258,6 @@ def test_a_fault_names_the_feature_and_the_file_and_changes_nothing(
 
 
 @pytest.mark.parametrize("column", ["node_count", "Label", "split", "config_runtime", "widest"])
-@pytest.mark.slow
 def test_a_column_name_in_use_is_refused(source, out, column):
     @ta.feature(per="graph")
     def clash(node):
@@ -315,7 +311,6 @@ def test_a_wrong_use_of_the_decorator_is_explained():
             mistake()
 
 
-@pytest.mark.slow
 def test_no_feature_sees_a_runtime_not_even_in_a_bad_files_error(source, out):
     given = []
 
@@ -335,7 +330,6 @@ def test_no_feature_sees_a_runtime_not_even_in_a_bad_files_error(source, out):
     assert ta.scan("training", out=out).collect()["spy"].null_count() == 36
 
 
-@pytest.mark.slow
 def test_an_output_with_features_is_built_only_with_them_or_when_told_to_drop_them(
     source, out, tmp_path
 ):
@@ -397,7 +391,6 @@ def test_what_counts_as_an_edit(edit):
     assert version(1) == version(1) != version(2)
 
 
-@pytest.mark.slow
 def test_a_feature_that_is_one_or_null_is_not_constant(source, out):
     @ta.feature(per="config")
     def first(config):
