@@ -8,6 +8,8 @@ from tests.needs import SAMPLE, real_files
 from tile_assets._files import locked
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
+# These JVMs end before optimised code would pay for its compiling.
+os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 for name in [name for name in os.environ if name.startswith(("TILE_ASSETS_", "DAGSTER_HOME"))]:
     del os.environ[name]
 

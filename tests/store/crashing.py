@@ -24,7 +24,7 @@ def before_every_step(out, act):
         def take(*paths, **options):
             path = str(paths[-1])
             is_visible = not any(part in path for part in ("dagster", "draft", "locks", "staging"))
-            if path.startswith(str(out)) and is_visible:
+            if path.startswith(f"{out}/") and is_visible:
                 with lock:
                     act()
             return step(*paths, **options)
