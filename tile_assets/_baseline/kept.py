@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from tile_assets._baseline.model import PREDICTIONS, Model, load
+from tile_assets._baseline.model import Model, load
 from tile_assets._baseline.ranker import fit
 from tile_assets._baseline.recipe import Recipe
 from tile_assets._errors import TileAssetsError
@@ -23,6 +23,7 @@ from tile_assets._query.selection import shards_of
 from tile_assets._schema.collections import OFFICIAL
 from tile_assets._scoring.matching import measured_files
 from tile_assets._scoring.metrics import Floats
+from tile_assets._scoring.predictions import PREDICTIONS
 from tile_assets._scoring.scores import Scores, score, scores_of
 from tile_assets._store.disk import Disk
 from tile_assets._store.provenance import Provenance

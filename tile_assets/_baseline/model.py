@@ -16,10 +16,8 @@ from tile_assets._files import Location, absolute, bytes_hash, replacing
 from tile_assets._query.opening import open_snapshot
 from tile_assets._query.selection import FileIds, Splits, StoredShard, file_ids, select
 from tile_assets._schema.collections import TILE_XLA
+from tile_assets._scoring.predictions import PREDICTIONS
 
-PREDICTIONS = pl.Schema(
-    {"collection": pl.String, "file_id": pl.String, "config_id": pl.Int32, "prediction": pl.Float64}
-)
 # LightGBM passes over lines of the header that it does not know.
 _HEADER = re.compile(r"tree\ncollection=(\w+)\nchecksum=(\S+)\n")
 

@@ -15,6 +15,7 @@ from tile_assets._errors import TileAssetsError, import_extra, name_some
 from tile_assets._kinds import kind_of
 from tile_assets._query.folds import Fold, dealt, programs_of
 from tile_assets._query.selection import StoredShard, select
+from tile_assets._schema.runs import runs
 from tile_assets._scoring.metrics import HIGHER_IS_BETTER, Floats, graph_scores
 from tile_assets._store.snapshot import Snapshot
 from tile_assets._tables.costs import COSTS
@@ -89,8 +90,7 @@ def _read(shards: Sequence[StoredShard], features: Sequence[str], seed: int) -> 
             rows = rows.sort("file_id", pl.Series(order))
             found.matrices.append(matrix(rows, features))
             found.grades.append(rows.select(grade).to_numpy().ravel())
-            ends = rows["file_id"].rle().struct.field("len").cum_sum()
-            found.labels += np.split(rows["label"].to_numpy(), ends[:-1].to_list())
+            found.labels += np.split(rows["label"].to_numpy(), np.cumsum(runs(rows)[1])[:-1])
     if not found.matrices:
         names = [f"{shard.split}/{name}" for shard in shards for name in shard.facts()]
         raise TileAssetsError(

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from tile_assets._arguments import one_of
 from tile_assets._errors import TileAssetsError, name_some
+from tile_assets._tables.column_stats import LARGEST
 
 Floats = NDArray[np.float64]
 Scaling = dict[str, Any]
 
 METHODS = ("standard", "minmax")
-_LARGEST = 1e140  # As in column_stats.
 
 
 class Moments(NamedTuple):
@@ -34,7 +34,7 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, rows: NDArray[Any], weights: Floats | None = None) -> Self:
         values = rows.astype(np.float64)
-        counted = np.abs(values) < _LARGEST
+        counted = np.abs(values) < LARGEST
         weights = np.ones(len(rows)) if weights is None else weights
         low = values.min(0, where=counted, initial=np.inf)
         high = values.max(0, where=counted, initial=-np.inf)

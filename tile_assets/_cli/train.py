@@ -59,7 +59,7 @@ def train(
     """Train a baseline ranker, and score it on valid."""
     from tile_assets._baseline.kept import trainable
     from tile_assets._baseline.recipe import Recipe
-    from tile_assets._errors import TileAssetsError, import_extra
+    from tile_assets._errors import TileAssetsError
     from tile_assets._schema.collections import TILE_XLA
 
     hush(verbose)
@@ -71,7 +71,6 @@ def train(
                 f"{name} has no labels in train to learn from, or its build is unfinished. "
                 "Run `tile-assets build` on files with real runtimes."
             )
-    import_extra("lightgbm", "model")
     recipe = Recipe.checked(dict(params), rounds, early_stopping)
     if folds:
         for name in names:

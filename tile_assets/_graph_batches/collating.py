@@ -81,8 +81,6 @@ def collate(
 
 
 def _spread(rows: NDArray[Any], mask: NDArray[np.bool_]) -> NDArray[Any]:
-    if len(rows) == mask.size:
-        return rows.reshape(*mask.shape, -1)
     spread = np.zeros((*mask.shape, rows.shape[1]), rows.dtype)
     spread[mask] = rows
     return spread

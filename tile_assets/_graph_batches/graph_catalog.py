@@ -38,9 +38,7 @@ class GraphCatalog:
             arrays = ShardArrays(kind, files, hops, dedupe, features)
             if (place := (shard.collection, shard.split)) not in caches:
                 caches[place] = Cache(shard.snapshot.disk, *place)
-            for file in files.values():
-                if not caches[place].is_intact(file.path, file.hash):
-                    file.verified()
+            caches[place].require_intact(files.values())
             contents.append([*place, list(facts), [file.hash for file in files.values()]])
             for file_id, its in facts.items():
                 self.shards.append(arrays)

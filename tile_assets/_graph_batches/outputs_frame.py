@@ -10,6 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tile_assets._errors import TileAssetsError
+from tile_assets._scoring.predictions import PREDICTIONS
 
 _KEYS = ("collection", "file_id", "config_id")
 
@@ -20,8 +21,7 @@ def to_predictions(pairs: Iterable[tuple[Mapping[str, Any], Any]]) -> pl.DataFra
     Each pair is a batch of `GraphBatches`, and a model's output for it: one number for each of its
     `config_id`, where lower is faster. It may be of NumPy, PyTorch or JAX.
     """
-    schema = dict(zip(_KEYS, (pl.String(), pl.String(), pl.Int32()), strict=True))
-    frames = [pl.DataFrame(schema=schema | {"prediction": pl.Float64()})]
+    frames = [PREDICTIONS.to_frame()]
     for pair in pairs:
         try:
             batch, output = pair

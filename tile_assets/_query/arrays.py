@@ -38,7 +38,6 @@ def load_arrays(
     kind = kind_of(collection)
     file = find_file(open_snapshot(out, snapshot), [collection], split, file_id)
     arrays = file.arrays("node", "edge", "config")
-    configs = list(configs) if isinstance(configs, Iterable) else configs
     choose = None if configs is None else partial(_chosen, file.file_id, configs)
     coded = arrays.configs.read_anyhow(file.file_id, choose)
     graph, codes = arrays.graphs.read_anyhow(file.file_id), coded["codes"]

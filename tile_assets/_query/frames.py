@@ -93,9 +93,7 @@ def scan_table(snapshot: Snapshot, collection: str, table: str, split: str) -> p
 
     def guard(*_: object) -> Iterator[pl.DataFrame]:
         """It has no rows. It runs first, whenever the frame is collected."""
-        for file in files:
-            if not cache.is_intact(file.path, file.hash):
-                file.verified()
+        cache.require_intact(files)
         yield from ()
 
     rows = scan_parquet(*(file.path for file in files), schema=schema)

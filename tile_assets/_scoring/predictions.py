@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     import pandas
 
 Predictions: TypeAlias = "pl.DataFrame | pl.LazyFrame | pandas.DataFrame | Location"
+PREDICTIONS = pl.Schema(
+    {"collection": pl.String, "file_id": pl.String, "config_id": pl.Int32, "prediction": pl.Float64}
+)
+"""Of those that we make."""
 
 _SUBMISSION = ("ID", "TopConfigs")
 _TABLE = ("file_id", "config_id", "prediction")

@@ -2,13 +2,14 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tile_assets._files import signature
 from tile_assets._store.disk import Disk
 from tile_assets._store.manifest import compact
-from tile_assets._store.stored_file import hash_of
+from tile_assets._store.stored_file import StoredFile, hash_of
 
 
 def cache_name(collection: str, split: str) -> str:
@@ -34,6 +35,11 @@ class Cache:
         if (found := self._hashes.get(now) or self._trusted.get(now) or hash_of(path)) == expected:
             self._hashes[now] = expected
         return found == expected
+
+    def require_intact(self, files: Iterable[StoredFile]) -> None:
+        for file in files:
+            if not self.is_intact(file.path, file.hash):
+                file.verified()
 
     def distrust(self) -> None:
         self._trusted, self._hashes = {}, {}

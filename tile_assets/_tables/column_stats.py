@@ -22,7 +22,7 @@ from tile_assets._tables.table import Tables, table
 Moments = dict[str, list[float]]
 """For each column with any value: count, min, max, and the sum and sum of squares in two parts."""
 
-_LARGEST = 1e140
+LARGEST = 1e140
 """Beyond this, as for NaN and infinity, a sum of squares would be no number."""
 
 
@@ -66,7 +66,7 @@ def moments(training: pl.DataFrame, per_graph: Container[str]) -> Moments:
         values = firsts[name] if name in firsts else training[name].to_numpy().astype(np.float64)
         if not values.any():
             result[name] = [len(training), 0.0, 0.0, 0, 0, 0, 0]
-        elif (counted := np.abs(values) < _LARGEST).any():
+        elif (counted := np.abs(values) < LARGEST).any():
             low, high = float(values[counted].min()), float(values[counted].max())
             values[~counted] = 0
             count, total, squares = (

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from itertools import pairwise, product
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -68,7 +67,7 @@ def layout_costs(node: pl.DataFrame, edge: pl.DataFrame, config: pl.LazyFrame) -
 
 
 def _batches(config: pl.LazyFrame, width: int) -> Iterator[pl.DataFrame]:
-    """By slices, since `collect_batches` decodes far ahead."""
+    """By slices, so that memory does not grow with the number of configs."""
     step = _BYTES_AT_ONCE // max(width, 1024) + 1
     for start in range(0, config.select(pl.len()).collect().item() or 1, step):
         yield config.select("file_id", "config_id", "layouts").slice(start, step).collect()
@@ -168,11 +167,13 @@ def _neighbours(
     node: pl.DataFrame, edge: pl.DataFrame, tensors: Tensors, makers: Ints, used: Ints
 ) -> Ints:
     """Two rows of uses, in which each is followed by the next that needs the same layout."""
+    from networkx.utils import UnionFind  # Slow to import, and every build imports this module.
+
     consumers, operands = edge["from"].to_numpy(), edge["to"].to_numpy()
     passes = (~node["is_configurable"] & (node["node_opcode"] != "transpose")).to_numpy()
     joined = passes[consumers] & (tensors.rank[consumers] > 1)
     joined &= (tensors.dimensions[consumers] == tensors.dimensions[operands]).all(axis=1)
-    groups: nx.utils.UnionFind[int] = nx.utils.UnionFind()
+    groups: UnionFind[int] = UnionFind()
     for ends in zip(consumers[joined].tolist(), operands[joined].tolist(), strict=True):
         groups.union(*ends)
     members: dict[int, list[int]] = {}
