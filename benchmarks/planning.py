@@ -13,7 +13,8 @@ from benchmarks.building import fresh
 from benchmarks.measure import markdown, measure
 from tile_assets._build.inspecting import split_statuses
 from tile_assets._build.listing import Scope
-from tile_assets._build.pipeline import Options, Pipeline
+from tile_assets._build.options import Options
+from tile_assets._build.pipeline import Pipeline
 from tile_assets._build.run import build_collection
 from tile_assets._build.task import ShardResult
 from tile_assets._files import digest

@@ -30,16 +30,15 @@ def materialize(
     """One run of the code location's assets, as the UI would start it."""
     import dagster as dg
 
-    from tile_assets._dagster.automation import Automation
-    from tile_assets._dagster.code_location import build_definitions
+    from tile_assets._dagster.code_location import own_location
     from tile_assets._dagster.steps import range_tags
 
-    options = Project(source, out, features=features, **settings)._options
+    options = Project(source, out, features=features, **settings)._said
     with dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
         if job.endswith("_files"):
             instance.add_dynamic_partitions(job, list(keys))
         return (
-            build_definitions(options, Automation())
+            own_location(options, {})
             .resolve_job_def(job)
             .execute_in_process(
                 {

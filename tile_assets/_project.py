@@ -15,28 +15,28 @@ from datetime import timedelta
 from importlib import import_module
 from typing import Any, Literal
 
-from tile_assets._arguments import one_of, several, whole
+from tile_assets._arguments import one_of, several
 from tile_assets._build import wording
 from tile_assets._build.committing import prune as prune_splits
 from tile_assets._build.console import Console
 from tile_assets._build.inspecting import damaged_files, split_statuses, status_of
 from tile_assets._build.listing import Scope
-from tile_assets._build.pipeline import Options, Pipeline
+from tile_assets._build.options import Options
+from tile_assets._build.pipeline import Pipeline
 from tile_assets._build.task import make_shard
 from tile_assets._engines.choice import open_engine
 from tile_assets._engines.local import LocalEngine
 from tile_assets._errors import TileAssetsError, printable
-from tile_assets._files import Location, absolute
+from tile_assets._files import Location
 from tile_assets._query.comparing import difference, history_of
 from tile_assets._query.format_1 import Format1Disk, migrate
 from tile_assets._query.opening import open_store
-from tile_assets._schema.collections import SPLITS, Collection, in_order
-from tile_assets._sizes import parse_size
+from tile_assets._schema.collections import SPLITS
 from tile_assets._store.garbage import collect
 from tile_assets._store.sharding import SHARD_FILES
-from tile_assets._tables.costs import with_built_in
+from tile_assets._tables.costs import BY_NAME, with_built_in
 from tile_assets._tables.table import Table
-from tile_assets._tables.user_features import check_features, versioned
+from tile_assets._tables.user_features import check_features
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -67,7 +67,8 @@ class Project:
     """A source of npz files, an output of tables, and your own features.
 
     The arguments are the options of `tile-assets build`. One that is left out comes from the
-    environment, from what the output remembers, or from the default.
+    environment, from what the output remembers, or from the default. Any but `features` may be
+    a `dagster.EnvVar`, which is read whenever it is needed.
 
     Args:
         source: The npz files.
@@ -105,39 +106,35 @@ class Project:
         spark_conf: Sequence[str] = (),
     ) -> None:
         check_features(features := several(features))
-        features = with_built_in(features, ())
-        self._given = Options(
-            source=None if source in (None, "") else absolute(source),
-            out=None if out in (None, "") else absolute(out),
-            features=features,
-            collections=tuple(in_order(*(Collection(name).name for name in several(collections)))),
-            splits=tuple(one_of("split", split, SPLITS) for split in several(splits)),
+        self._said = Options(
+            source=source,
+            out=out,
+            features=with_built_in(features, ()),
+            collections=several(collections),
+            splits=several(splits),
             max_configs=max_configs,
             seed=seed,
             dedupe=dedupe,
             on_bad_file=on_bad_file,
-            workers=None if workers is None else whole("workers", workers, 1),
-            memory=None if memory is None else parse_size(memory),
-            engine=one_of("engine", engine, ("local", "spark")),
+            workers=workers,
+            memory=memory,
+            engine=engine,
             master=master,
-            spark_conf=tuple(map(str, several(spark_conf))),
-        )
-        self._given.chosen_settings()  # A wrong one is refused here, rather than in a run.
+            spark_conf=several(spark_conf),
+        ).checked(reading=())
 
     def __repr__(self) -> str:
-        shown = vars(self._given) | {"features": tuple(each.name for each in self._given.features)}
+        shown = vars(self._said) | {"features": tuple(each.name for each in self._said.features)}
         given = {name: value for name, value in shown.items() if value != getattr(Options, name)}
         return f"Project({', '.join(f'{name}={value!r}' for name, value in given.items())})"
 
     @property
     def _options(self) -> Options:
-        return self._options_for(prune=False)
+        return self._said.checked().ready()
 
-    def _options_for(self, *, prune: bool) -> Options:
-        """A built-in feature that the output has is kept up, since its code is always at hand."""
-        stored = () if prune else open_store(self._given.out).latest().features.values()
-        features = with_built_in(self._given.features, (f["name"] for each in stored for f in each))
-        return replace(self._given, features=tuple(map(versioned, features)))
+    @property
+    def _out(self) -> Location | None:
+        return self._said.checked(["out"]).out
 
     def build(
         self,
@@ -155,7 +152,7 @@ class Project:
             dry_run: Change nothing. The result says what is stale, and why.
             verbose: Show Dagster's log.
         """
-        started, options = time.monotonic(), self._options_for(prune=prune)
+        started, options = time.monotonic(), self._said.checked().ready(prune=prune)
         pipeline = replace(Pipeline.open(options), prunes=prune)
         source, splits = pipeline.source, options.splits or SPLITS
         collections = options.collections or pipeline.collections(pipeline.store.latest())
@@ -222,16 +219,16 @@ class Project:
 
     def history(self) -> list[dict[str, Any]]:
         """Newest first, each `snapshot` with `time`, `tags`, `source`, `settings` and `changes`."""
-        return history_of(open_store(self._given.out))
+        return history_of(open_store(self._out))
 
     def tag(self, name: str, snapshot: int | str | None = None, *, delete: bool = False) -> int:
         """Name a snapshot, by default the latest, which keeps it for good. Returns its number."""
-        store = open_store(self._given.out)
+        store = open_store(self._out)
         return store.untag(name) if delete else migrate(store).tag(name, snapshot)
 
     def diff(self, first: int | str, second: int | str | None = None) -> dict[str, Any]:
         """The `settings`, source `files` and `tables` that differ between two snapshots."""
-        store = open_store(self._given.out)
+        store = open_store(self._out)
         return difference(store.snapshot(first), store.snapshot(second))
 
     def gc(self, older_than: str | timedelta = "7d", *, dry_run: bool = False) -> dict[str, Any]:
@@ -240,16 +237,18 @@ class Project:
         A snapshot is recent if it was the latest within `older_than`, such as "12h" or "0s".
         Returns the `snapshots` that go, and how many `files` and `bytes`.
         """
-        store, age = open_store(self._given.out), _seconds(older_than)
+        store, age = open_store(self._out), _seconds(older_than)
         return collect(store, age, dry_run=dry_run or isinstance(store.disk, Format1Disk))
 
 
-def load_project(name: str | None, built_in: Sequence[str] = (), **overrides: Any) -> Project:
+def load_project(
+    name: str | None, built_in: Sequence[str] = (), by_variable: bool = True, **overrides: Any
+) -> Project:
     """The project at `module:name` or TILE_ASSETS_PROJECT, or else an empty one."""
     options = Options()
-    if name := name or os.environ.get("TILE_ASSETS_PROJECT"):
-        options = _imported(name)._given
-    features = with_built_in(options.features, built_in)
+    if name := name or (os.environ.get("TILE_ASSETS_PROJECT") if by_variable else None):
+        options = _imported(name)._said
+    features = with_built_in(options.features, [one_of("feature", n, BY_NAME) for n in built_in])
     return Project(**vars(options.overridden(features=features, **overrides)))
 
 

@@ -1,15 +1,21 @@
+import ast
 import errno
+import re
+import sys
+from pathlib import Path
 
 import dagster as dg
 import numpy as np
 import polars as pl
 import pytest
 
-from tests.building import assert_same_tables, build, stamps, status, table_files
+from tests import needs
+from tests.building import assert_same_tables, build, flip_a_bit, stamps, status, table_files
+from tests.dagster_assets.sites import key
 from tests.npz_files import save, tile_arrays, tile_path, tile_source, worked_example
 from tile_assets import scan, tfrecord
 from tile_assets._build import run, task
-from tile_assets._dagster.partitions import sync_partitions
+from tile_assets._dagster.launchpad import for_the_ui
 from tile_assets._schema.collections import OFFICIAL
 from tile_assets._tables.inputs import Shard
 from tile_assets.definitions import defs
@@ -42,11 +48,24 @@ def metadata(result, table):
 
 
 def failed_checks(result):
-    return {
-        f"{check.asset_key.path[-1]}/{check.check_name}": check.metadata["file_ids"].value
-        for check in result.get_asset_check_evaluations()
-        if not check.passed
-    }
+    found = {}
+    for check in result.get_asset_check_evaluations():
+        if not check.passed:
+            name, files = (
+                f"{check.asset_key.path[-1]}/{check.check_name}",
+                check.metadata["file_ids"],
+            )
+            assert all(file.startswith(check.partition) for file in files.value)
+            found[name] = found.get(name, []) + files.value
+    return found
+
+
+def reported(result):
+    return [(e.asset_key.path[-1], e.partition) for e in result.get_asset_materialization_events()]
+
+
+def log(site, result):
+    return "\n".join(entry.user_message for entry in site.instance.all_logs(result.run_id))
 
 
 def failure(result):
@@ -90,6 +109,7 @@ def test_a_range_reports_each_split_and_skips_one_that_is_absent(site, source):
     assert [
         shown["train"][name].value for name in ("source_files", "shards_rebuilt", "shards_reused")
     ] == [3, 1, 0]
+    assert {each["dagster/row_count"].value for each in shown.values()} == {20}
     assert shown["train"]["snapshot"].value == 1
     assert shown["train"]["preview"].records[0].data["file_id"] == "train_000"
     assert all(
@@ -107,13 +127,15 @@ def test_a_range_reports_each_split_and_skips_one_that_is_absent(site, source):
     )
 
 
-@pytest.mark.parametrize("table", ["edge", "node_sums", "training"])
-def test_an_asset_materializes_alone_on_an_empty_output(site, source, out, table):
+@pytest.mark.parametrize(
+    ("table", "before"),
+    [("edge", BASE), ("node_sums", BASE), ("training", BASE | AGGREGATES)],
+)
+def test_an_asset_materializes_alone_and_reports_what_it_built(site, source, out, table, before):
     tile_source(source)
-    result = site.materialize("train", assets=[f"tile_xla/{table}"])
-    assert [event.asset_key.path[-1] for event in result.get_asset_materialization_events()] == [
-        table
-    ]
+    for built in (before | {table}, {table}):
+        result = site.materialize("train", assets=[f"tile_xla/{table}"])
+        assert sorted(reported(result)) == [(name, "train") for name in sorted(built)]
     assert scan(table, out=out).collect()["file_id"].n_unique() == 3
     assert not (out / "tile_xla/column_stats").exists()
 
@@ -123,7 +145,7 @@ def test_file_partitions_record_versions_from_content_and_fail_one_by_one(site, 
     tile_path(source, "train_001").write_text("<html>")
     save(tile_path(source, "train_003"), worked_example())
     keys = [f"train/train_00{index}" for index in range(4)]
-    sync_partitions(site.instance, "tile_xla", keys)
+    site.instance.add_dynamic_partitions("tile_xla_files", keys)
 
     alone = site.materialize(keys[3], job="tile_xla_files", assets=["tile_xla/raw_npz"])
     assert "reduce calls computation 0" in metadata(alone, "raw_npz")[keys[3]]["structure"].value
@@ -135,11 +157,12 @@ def test_file_partitions_record_versions_from_content_and_fail_one_by_one(site, 
         scan("file", out=out).select("train/" + pl.col("file_id"), "content_hash").collect().rows()
     )
     assert list(hashes) == [keys[0], keys[2]]
-    events = [event.materialization for event in result.get_asset_materialization_events()]
+    events = [event.materialization for event in result.get_asset_materialization_events()][-4:]
     assert [(event.partition, event.tags["dagster/data_version"]) for event in events] == [
         item for item in hashes.items() for _ in ("raw", "converted")
     ]
-    assert site.materialize(keys[3], job="tile_xla_files").success
+    result = site.materialize(keys[3], job="tile_xla_files")
+    assert {name for name, split in reported(result) if split == "train"} == BASE
 
 
 def test_passing_io_errors_are_retried_and_bad_input_and_a_full_disk_are_not(
@@ -241,6 +264,147 @@ def test_each_warning_check_names_its_files_and_stops_nothing(site, source):
         "config/plausible_runtimes": ["train/corrupt"],
         "computation/conventional_graphs": ["train/rootless"],
     }
+
+
+def test_each_split_has_its_own_data_version_and_verdict(site, source):
+    def versions():
+        splits = ("train", "valid")
+        return [site.latest("tile_xla/node", s).tags["dagster/data_version"] for s in splits]
+
+    tile_source(source, 3, 1)
+    result = site.materialize("train", "valid", "test")
+    assert {
+        each.partition: (each.metadata["files"].value, each.metadata["rows"].value)
+        for each in result.get_asset_check_evaluations()
+        if (each.asset_key, each.check_name) == (key("tile_xla/training"), "labels_valid")
+    } == {"train": (3, 36), "valid": (1, 12), "test": (0, 0)}
+    train, valid = versions()
+    assert train != valid
+
+    tile_path(source, "bad").touch()
+    save(tile_path(source, "more"), tile_arrays())
+    site.materialize("train", on_bad_file="skip")
+    site.materialize("valid")
+    assert [now == then for now, then in zip(versions(), (train, valid), strict=True)] == [
+        False,
+        True,
+    ]
+    assert site.verdicts("tile_xla/file", "no_skipped_files") == {
+        "train": "FAILED",
+        "valid": "SUCCEEDED",
+        "test": "SUCCEEDED",
+    }
+
+
+def test_checks_alone_read_what_is_built_and_build_nothing(site, source, out):
+    checks = [
+        c.key for a in defs.assets for c in a.check_specs if c.asset_key.path[0] == "tile_xla"
+    ]
+    tile_source(source, 3, 1)
+    assert site.run("tile_xla_tables", {}, checks=checks).get_asset_check_evaluations() == []
+    assert table_files(out) == []
+
+    site.materialize("train", "valid", max_configs=5)
+    site.materialize("valid", max_configs=3)  # Train keeps its five, and is checked for five.
+    save(tile_path(source, "new"), tile_arrays())
+    before = stamps(out)
+    result = site.run("tile_xla_tables", {}, checks=checks)
+    assert result.success
+    assert (reported(result), stamps(out)) == ([], before)
+    assert failed_checks(result) == {"node/opcodes_seen_in_train": ["valid/valid_000"]}
+    assert len(result.get_asset_check_evaluations()) == 2 * len(checks)
+
+    flip_a_bit(next(out.glob("tile_xla/training/split=valid/*")))
+    ours = [check for check in checks if check.asset_key == key("tile_xla/training")]
+    assert "`force` in the Launchpad" in failure(site.run("tile_xla_tables", {}, checks=ours))
+    assert site.verdicts("tile_xla/training", "schema") == {"train": "SUCCEEDED", "valid": "FAILED"}
+
+
+def test_checks_alone_find_rows_that_a_build_let_through(site, source, monkeypatch):
+    def faulty(shard, table):
+        rows = make(shard, table)
+        return FAULTS["training/labels_valid"](rows) if table.name == "training" else rows
+
+    make = Shard.make
+    tile_source(source)
+    with monkeypatch.context() as patch:
+        patch.setattr(Shard, "make", faulty)
+        patch.setattr(task, "run_checks", lambda *_: {})
+        site.materialize("train", assets=["tile_xla/training"])
+    check = dg.AssetCheckKey(key("tile_xla/training"), "labels_valid")
+    result = site.run("tile_xla_tables", {"dagster/partition": "train"}, checks=[check])
+    assert failed_checks(result) == {"training/labels_valid": ["train/train_001"]}
+
+
+def test_a_new_setting_says_what_it_made_stale_and_where_the_old_tables_are(site, source, out):
+    build(tile_source(source, 3, 1, 1), out)
+    told = log(site, site.materialize("train", max_configs=10))
+    assert "max_configs is now 10, and was 500. The output remembers" in told
+    assert "tile_xla/training of valid, test. Snapshot 1 has the old tables" in told
+    assert "remembers" not in log(site, site.materialize("valid", max_configs="remembered"))
+    assert scan("training", "valid", out=out).collect().height == 10
+
+
+def test_an_error_names_the_launchpads_key(site, source):
+    tile_path(tile_source(source), "a --force b").touch()
+    told = failure(site.materialize("train"))
+    assert "train/a --force b.npz" in told
+    assert "or set `on_bad_file: skip` in the Launchpad to build without it" in told
+    assert "max_configs is 'ten'" in failure(site.materialize("train", max_configs="ten"))
+
+
+def test_no_message_that_a_step_can_raise_keeps_a_flag_that_the_ui_lacks():
+    package = Path(run.__file__).parent.parent
+    folders = ("_build", "_engines", "_store", "_tables", "_tfrecord", "_baseline", "_dagster")
+    paths = [
+        package / "_sources/discovery.py",
+        *(p for f in folders for p in (package / f).glob("*.py")),
+    ]
+    texts = [
+        re.sub("`[^`]*`", "", for_the_ui(node.value))
+        for path in paths
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    flags = {flag for text in texts for flag in re.findall(r"(?<!\S)--[a-z-]+", text)}
+    assert flags == {"--project", "--verbose", "--delete"}  # The last is in a quoted command.
+
+
+@pytest.mark.parametrize("splits", [["train"], ["train", "valid"]])
+def test_later_steps_of_the_same_run_get_their_tables(site, source, out, splits):
+    tile_source(source, 3, 1)
+    assets = ["tile_xla/training", "tile_xla/tfrecords"]
+    result = site.materialize(*splits, job="__ASSET_JOB", assets=assets)
+    assert (
+        len(list(tfrecord.read(out / "_tfrecord", split=splits[-1]))) == (36, 12)[len(splits) - 1]
+    )
+    assert "did not" not in log(site, result)
+    version = site.latest("tile_xla/training", "train").tags["dagster/data_version"]
+    site.materialize("train")
+    assert site.latest("tile_xla/training", "train").tags["dagster/data_version"] == version
+
+
+def test_a_model_asset_reports_the_stale_ones_that_it_makes(site, source, out):
+    needs.extra("lightgbm")
+    build(tile_source(source, 3, 1, 1), out)
+    for expected in (["ranker", "predictions", "scores"], ["scores"]):
+        result = site.materialize(job="__ASSET_JOB", assets=["tile_xla/scores"])
+        assert [name for name, _ in reported(result)] == expected
+
+
+def test_without_lightgbm_the_model_group_says_what_to_install_and_does_not_retry(
+    site, source, out, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "lightgbm", None)
+    tile_source(source, 3, 1, 1)
+    site.define()
+    assert site.materialize("train", "valid", "test").success
+    group = [
+        s.key.to_user_string() for s in defs.resolve_all_asset_specs() if s.group_name == "model"
+    ]
+    result = site.materialize(job="__ASSET_JOB", assets=group)
+    assert "pip install '.[model]'" in failure(result)
+    assert not any(event.is_step_up_for_retry for event in result.all_events)
 
 
 def test_the_export_asset_follows_the_tables(site, source, out):

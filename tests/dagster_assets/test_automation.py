@@ -8,13 +8,13 @@ import dagster as dg
 import pytest
 
 from tests.building import build, materialize
+from tests.dagster_assets.sites import Site, key
+from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, feature, scan
-from tile_assets._build.pipeline import Options
-from tile_assets._dagster import automation, instance, sensors, steps
-from tile_assets._dagster.automation import Automation
-from tile_assets._dagster.code_location import build_definitions
-from tile_assets._dagster.file_assets import file_partitions
+from tile_assets._build.options import Options
+from tile_assets._dagster import automation, runs, sensors, states, steps
+from tile_assets._dagster.code_location import own_location
 from tile_assets._machine import this_process
 
 pytestmark = pytest.mark.slow
@@ -31,20 +31,17 @@ def trained_on(out):
     return set(scan("training", out=out).collect()["file_id"])
 
 
-def states(site):
-    while site.tick("file_partition_states").asset_events:
-        pass
-    shown = [
-        site.instance.get_status_by_partition(
-            dg.AssetKey(["tile_xla", asset]), site.partitions, file_partitions("tile_xla")
-        )
-        for asset in ("raw_npz", "converted_npz")
-    ]
-    assert shown[0] == shown[1]
-    return {
-        key[-3:]: status and status.name
-        for key, status in (shown[0] or dict.fromkeys(site.partitions)).items()
-    }
+def file_states(site):
+    site.settle("file_partition_states")
+    shown = site.shown("tile_xla/raw_npz")
+    assert shown == site.shown("tile_xla/converted_npz")
+    return {name[-3:]: status for name, status in shown.items()}
+
+
+def later(monkeypatch, seconds, *modules):
+    clock = Mock(wraps=time, time=Mock(return_value=time.time() + seconds))
+    for module in modules:
+        monkeypatch.setattr(module, "time", clock)
 
 
 def test_the_sensor_asks_for_one_run_for_the_splits_that_changed(site, source, out):
@@ -72,17 +69,16 @@ def test_the_sensor_asks_for_one_run_for_the_splits_that_changed(site, source, o
 def test_an_idle_tick_plans_nothing(site, source, out, monkeypatch):
     build(tile_source(source), out)
     site.tick()
-    monkeypatch.setattr(sensors, "split_statuses", None)
+    site.tick()
+    monkeypatch.setattr(automation, "split_statuses", None)
     assert site.tick().skip_message
 
 
 def test_a_file_that_is_still_being_copied_is_left_alone(site, source, out, monkeypatch):
     def let_time_pass():
-        clock = Mock(wraps=time, time=Mock(return_value=time.time() + 100))
-        monkeypatch.setattr(automation, "time", clock)
-        monkeypatch.setattr(steps, "time", clock)
+        later(monkeypatch, 100, automation, steps)
 
-    site.define(Automation(settle_seconds=100))
+    site.define(settle_seconds=100)
     tile_source(source, 1)
     time.sleep(0.05)
     let_time_pass()
@@ -99,18 +95,20 @@ def test_a_file_that_is_still_being_copied_is_left_alone(site, source, out, monk
 
 
 def test_a_bad_file_fails_once_and_the_view_shows_every_files_state(site, source, out, monkeypatch):
-    monkeypatch.setattr(sensors, "_FILES_A_TICK", 2)
+    monkeypatch.setattr(states, "_FILES_A_TICK", 1)
     tile_source(source, 4)
     tile_path(source, "train_001").write_text("<html>")
     tick = site.tick()
-    assert set(states(site).values()) == {None}
+    assert file_states(site) == {}
     assert site.obey(tick) == [False]
     assert site.obey(site.tick()) == [True]
     assert [site.tick().run_requests for _ in range(2)] == [[], []]
     assert len(trained_on(out)) == 3
 
-    assert len(site.tick("file_partition_states").asset_events) == 2
-    assert states(site) == {
+    tick = site.tick("file_partition_states")
+    assert (len(tick.asset_events), spans(tick)) == (2, [("tile_xla_files", "train/train_001")])
+    assert site.obey(tick) == [False]
+    assert file_states(site) == {
         "000": "MATERIALIZED",
         "001": "FAILED",
         "002": "MATERIALIZED",
@@ -124,7 +122,7 @@ def test_a_bad_file_fails_once_and_the_view_shows_every_files_state(site, source
     monkeypatch.undo()
     events = site.tick("file_partition_states").asset_events
     assert sorted(event.partition[-3:] for event in events) == ["001", "001", "002", "002"]
-    assert states(site) == {
+    assert file_states(site) == {
         "000": "MATERIALIZED",
         "001": "MATERIALIZED",
         "002": "MATERIALIZED",
@@ -153,17 +151,141 @@ def test_a_split_that_cannot_be_rebuilt_holds_up_no_other(site, source, out):
     assert {"new_train", "new_test"} <= trained_on(out)
 
 
-def test_a_collection_that_was_pruned_leaves_the_view(site, source, out):
+def test_every_failure_of_a_range_clears_once_the_file_is_replaced(site, source):
+    tile_source(source, 3, 1, 1)
+    site.obey(site.tick())
+    site.tick()
+    tile_path(source, "train_001").write_bytes(tile_path(source, "train_001").read_bytes()[:99])
+    assert not site.materialize("train", "valid", "test").success
+    assert set(site.shown("tile_xla/training").values()) == {"FAILED"}
+    tick = site.tick()
+    assert spans(tick) == [("tile_xla_tables", "valid", "test")]
+    site.obey(tick)
+    assert site.shown("tile_xla/training")["train"] == "FAILED"
+    save(tile_path(source, "train_001"), tile_arrays())
+    site.settle("source_changes")
+    assert set(site.shown("tile_xla/training").values()) == {"MATERIALIZED"}
+
+
+def test_a_run_that_fails_is_tried_again_ever_more_slowly(site, source, monkeypatch):
+    @feature(per="graph")
+    def moody(node):
+        assert (source / "mood").exists()
+        return node.group_by("file_id").len("nodes")
+
+    tile_source(source)
+    site.define(features=[moody])
+    found = []
+    for seconds in (0, 30, 70, 150, 200):
+        later(monkeypatch, seconds, sensors)
+        found.append(site.obey(site.tick()))
+    assert found == [[False], [], [False], [], [False]]
+    (source / "mood").touch()
+    later(monkeypatch, 500, sensors)
+    assert site.obey(site.tick()) == [True]
+
+
+def test_a_bad_file_is_named_for_as_long_as_it_is_left_out(site, source, out):
+    def report(*flags):
+        invoke("report", "--out", out, *flags)
+        return (out / "report.html").read_text()
+
+    build(tile_source(source), out)
+    tile_path(source, "cut").write_bytes(b"PK\x03\x04")
+    assert site.obey(site.tick()) == [False]
+    assert "No bad file was left out" not in report()
+    save(tile_path(source, "good"), tile_arrays())
+    assert site.obey(site.tick()) == [True]
+    assert site.verdicts("tile_xla/file", "no_skipped_files") == {"train": "FAILED"}
+    assert "<code>train/cut</code>" in report()
+
+    tile_path(source, "cut").unlink()
+    assert site.obey(site.tick()) == [True]
+    assert site.verdicts("tile_xla/file", "no_skipped_files") == {"train": "SUCCEEDED"}
+    assert "No bad file was left out" in report()
+    assert "<code>train/cut</code>" in report("--snapshot", 2)
+
+
+def test_a_skipped_file_shows_as_failed_too(site, source, out):
+    tile_path(tile_source(source, 1), "bad").touch()
+    build(source, out, on_bad_file="skip")
+    site.tick()
+    assert file_states(site) == {"000": "MATERIALIZED", "bad": "FAILED"}
+
+
+def test_what_a_command_built_reaches_the_view_once(site, source, out):
+    build(tile_source(source, 3, 1), out)
+    site.settle("table_states")
+    both = dict.fromkeys(("train", "valid"), "SUCCEEDED")
+    assert site.shown("tile_xla/training") == dict.fromkeys(both, "MATERIALIZED")
+    assert site.verdicts("tile_xla/file", "no_leakage") == both
+
+    shutil.copy(tile_path(source, "train_000"), tile_path(source, "twin", "valid"))
+    site.materialize("valid")
+    (request,) = site.settle("table_states")  # The run told of valid, but train has a twin too.
+    assert request.tags["dagster/partition"] == "train"
+    assert {check.asset_key for check in request.asset_check_keys} == {key("tile_xla/file")}
+    assert site.verdicts("tile_xla/file", "no_leakage") == dict.fromkeys(both, "FAILED")
+
+
+def test_no_asset_before_a_first_run_is_without_an_event_unless_it_is_needed(site, source):
+    """That is when Dagster warns that the run may fail."""
+    tile_source(source)
+    site.settle("table_states")
+    specs = {spec.key: spec for spec in site.defs.resolve_all_asset_specs()}
+    upstream = {
+        dep.asset_key
+        for spec in specs.values()
+        for dep in spec.deps
+        if specs[dep.asset_key].group_name != spec.group_name
+    }
+    bare = {each for each in upstream if not site.instance.get_latest_materialization_event(each)}
+    assert {each.path[0] for each in bare} == {"tile_xla"}
+    assert key("tile_xla/converted_npz") not in bare
+    assert site.shown("layout_nlp_random/training") == site.shown("tile_xla/converted_npz") == {}
+
+
+def test_a_pruned_collection_shows_no_rows_and_keeps_its_history(site, source, out):
+    def rows():
+        site.tick()
+        site.settle("table_states")
+        metadata = site.latest("layout_xla_random/training", "train").metadata
+        return metadata["dagster/partition_row_count"].value
+
     save(layout_path(tile_source(source), "x"), layout_arrays())
     site.obey(site.tick())
     shutil.rmtree(source / "layout")
-    training = dg.AssetKey(["layout_xla_random", "training"])
-    site.tick()
-    assert site.instance.get_materialized_partitions(training) == {"train"}
+    assert rows() > 0
     build(source, out, prune=True)
-    site.tick()
-    assert site.instance.get_materialized_partitions(training) == set()
+    assert rows() == 0
     assert site.instance.get_dynamic_partitions("layout_xla_random_files") == []
+    assert len(site.instance.fetch_materializations(key("layout_xla_random/edge"), 9).records) == 2
+
+
+def test_the_sensors_leave_another_outputs_history_alone(site, source, instance, tmp_path):
+    save(layout_path(tile_source(source, 1), "x"), layout_arrays())
+    site.obey(site.tick())
+    theirs = site.latest("layout_xla_random/training", "train")
+    save(tile_path(tmp_path / "other", "mine"), tile_arrays())
+    other = Site(tmp_path / "other", tmp_path / "other_out", instance)
+    for sensor in ("source_changes", "file_partition_states", "table_states"):
+        other.settle(sensor)
+    assert site.latest("layout_xla_random/training", "train") == theirs
+    assert instance.get_dynamic_partitions("layout_xla_random_files") == ["train/x"]
+    assert site.partitions == ["train/train_000", "train/mine"]
+
+
+def test_a_request_builds_the_same_thing_on_a_machine_with_other_defaults(
+    site, source, out, instance, tmp_path, monkeypatch, on_disk
+):
+    monkeypatch.setenv("TILE_ASSETS_OUT", str(out))
+    monkeypatch.setenv("TILE_ASSETS_SOURCE", str(tile_source(source)))
+    here = Site(None, None, instance)
+    ticks = here.tick(), here.nightly()
+    monkeypatch.setenv("TILE_ASSETS_OUT", str(tmp_path / "elsewhere"))
+    monkeypatch.delenv("TILE_ASSETS_SOURCE")
+    assert [here.obey(tick) for tick in ticks] == [[True], [True]]
+    assert (len(trained_on(out)), (tmp_path / "elsewhere").exists()) == (3, False)
 
 
 def test_converting_a_file_by_hand_leads_to_the_rest_of_its_split(site, source, out):
@@ -175,7 +297,7 @@ def test_converting_a_file_by_hand_leads_to_the_rest_of_its_split(site, source, 
     assert scan("training", out=out).collect().height == 26
 
 
-def test_a_vanished_source_or_split_is_left_as_it_was(site, source, out):
+def test_a_vanished_source_or_split_is_left_as_it_was(site, source, out, on_disk):
     build(tile_source(source, 1, 1, 1), out)
     site.tick()
     shutil.rmtree(source / "tile/xla/valid")
@@ -188,7 +310,7 @@ def test_a_vanished_source_or_split_is_left_as_it_was(site, source, out):
     assert len(site.partitions) == 5
 
 
-def test_the_schedule_backfills_what_is_missing_or_stale_and_then_skips(site, source, out):
+def test_the_schedule_backfills_what_is_missing_or_stale_and_then_skips(site, source, out, on_disk):
     materialize(tile_source(source, 2, 1), out, "train", "valid")  # On another instance.
     tick = site.nightly()
     assert spans(tick) == [("tile_xla_tables", "train", "valid")]
@@ -204,23 +326,20 @@ def test_the_schedule_backfills_what_is_missing_or_stale_and_then_skips(site, so
 
 
 def test_the_schedule_takes_its_cron_and_zone_from_the_environment():
-    chosen = Automation.from_environment(
-        {"TILE_ASSETS_CRON": "30 4 * * 1", "TILE_ASSETS_TIMEZONE": "Asia/Tokyo"}
-    )
+    chosen = {"TILE_ASSETS_CRON": "30 4 * * 1", "TILE_ASSETS_TIMEZONE": "Asia/Tokyo"}
     found = {
-        (s.cron_schedule, s.execution_timezone)
-        for s in build_definitions(Options(), chosen).schedules
+        (s.cron_schedule, s.execution_timezone) for s in own_location(Options(), chosen).schedules
     }
     assert found == {("30 4 * * 1", "Asia/Tokyo")}
     for name in ("TILE_ASSETS_CRON", "TILE_ASSETS_TIMEZONE", "TILE_ASSETS_SETTLE_SECONDS"):
         with pytest.raises(TileAssetsError, match=name):
-            build_definitions(Options(), Automation.from_environment({name: "soon"}))
+            own_location(Options(), {name: "soon"})
 
 
 def test_the_sensor_waits_for_a_live_build_and_clears_away_a_killed_one(site, source):
     tile_source(source)
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as build:
-        tags = {instance.PROCESS_TAG: f"{this_process().rpartition(':')[0]}:{build.pid}"}
+        tags = {runs.PROCESS_TAG: f"{this_process().rpartition(':')[0]}:{build.pid}"}
         run = site.instance.add_run(
             dg.DagsterRun("tile_xla_tables", tags=tags, status=dg.DagsterRunStatus.STARTED)
         )
@@ -230,7 +349,32 @@ def test_the_sensor_waits_for_a_live_build_and_clears_away_a_killed_one(site, so
     assert site.instance.get_run_by_id(run.run_id).is_failure
 
 
-def test_automation_follows_a_named_collection_and_a_projects_features(site, source, out):
+def test_a_silent_run_of_ours_is_failed_but_not_a_beating_one_or_a_hosts(site, source, monkeypatch):
+    def started(job, *assets):
+        selection = frozenset(map(key, assets)) or None
+        run = dg.DagsterRun(job, asset_selection=selection, status=dg.DagsterRunStatus.STARTED)
+        return site.instance.add_run(run).run_id
+
+    tile_source(source)
+    ids = [
+        started("tile_xla_tables"),
+        started("__ASSET_JOB", "tile_xla/node", "submission"),
+        started("__ASSET_JOB", "layout_xla_random/node", "theirs"),
+        started("their_job"),
+        started("layout_nlp_random_tables"),
+    ]
+    assert site.tick().run_requests == []
+    monkeypatch.setitem(runs._SILENCE_SECONDS, dg.DagsterRunStatus.STARTED, 0)
+    later(monkeypatch, 0, runs)
+    with runs.heartbeat(site.instance, ids[-1]):
+        pass
+    assert len(site.tick().run_requests) == 1
+    assert [site.instance.get_run_by_id(each).is_failure for each in ids] == [True] * 2 + [
+        False
+    ] * 3
+
+
+def test_automation_follows_a_named_collection_and_a_projects_features(site, source, out, on_disk):
     @feature(per="graph")
     def nodes(node):
         return node.group_by("file_id").len("nodes")
@@ -238,10 +382,10 @@ def test_automation_follows_a_named_collection_and_a_projects_features(site, sou
     save(source / "tile/mine/train/a.npz", tile_arrays())
     build(source, out, collections="tile_mine", features=[nodes])
     save(source / "tile/mine/train/b.npz", tile_arrays(nodes=4))
-    site.define(Automation(settle_seconds=0))
+    site.define()
     assert "features that this build lacks" in site.tick().skip_message
 
-    site.define(Automation(settle_seconds=0), features=[nodes])
+    site.define(features=[nodes])
     assert (
         spans(site.nightly("tile_mine"))
         == spans(tick := site.tick())

@@ -7,7 +7,7 @@ import dagster as dg
 import pytest
 
 from tests.building import assert_same_tables, command, run
-from tests.npz_files import tile_path, tile_source
+from tests.npz_files import layout_arrays, layout_path, save, tile_path, tile_source
 from tile_assets import scan
 
 pytestmark = pytest.mark.slow
@@ -30,9 +30,10 @@ def test_a_range_without_dagster_home_gives_the_tables_that_build_gives(
     environment, source, out, tmp_path
 ):
     del environment["DAGSTER_HOME"]
+    save(layout_path(source, "x"), layout_arrays())
     printed = run(
         *MATERIALIZE,
-        "group:tile_xla",
+        "group:tile_xla,group:layout_xla_random",
         "--partition-range",
         "train...test",
         module="dagster",

@@ -1,105 +1,168 @@
-"""The real webserver and daemon, driven by a real browser."""
+"""The real webserver and daemon, driven by a real browser. The tests go on from one another."""
 
 import os
-import signal
-import socket
-import subprocess
-import time
-from contextlib import suppress
+import re
+from types import SimpleNamespace
 
 import dagster as dg
-import psutil
 import pytest
 from playwright.sync_api import expect
 
 from tests.browser import open_page
-from tests.building import command, run
+from tests.building import build, run, status
+from tests.dagster_assets.serving import eventually, ui
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets import scan
 
 pytestmark = pytest.mark.slow
 
-PATIENCE = 240
+LOCATION = "/locations/tile_assets.definitions"
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.5)
-    return found
-
-
-def answers(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-@pytest.fixture
-def url(source, out):
-    run("build", "--source", tile_source(source, 3, 1), "--out", out)
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    environment = os.environ | {"TILE_ASSETS_SETTLE_SECONDS": "1"}
-    server = psutil.Popen(command("ui", "--out", out, "--port", port), env=environment, cwd=source)
-    try:
-        eventually(lambda: server.poll() is not None or answers(port))
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        family = server.children(recursive=True)
-        server.send_signal(signal.SIGINT)
-        with suppress(psutil.TimeoutExpired):
-            server.wait(30)
-        for process in (server, *family):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        subprocess.Popen.wait(server._Popen__subproc)
-
-
-def test_a_split_materializes_from_the_browser_and_new_files_arrive_by_themselves(source, out, url):
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ui")
+    source, out = tile_source(folder / "source", 3, 1), folder / "out"
+    build(source, out)
+    expect.set_options(timeout=25000)
     with (
         open_page() as page,
+        ui("--out", out, cwd=source, TILE_ASSETS_CRON="* * * * *") as url,
         dg.DagsterInstance.from_config(str(out / "_state/dagster")) as instance,
     ):
         assert not instance.telemetry_enabled
-        assert [past.is_success for past in instance.get_runs()] == [True]
+        page.set_default_timeout(25000)
+        yield SimpleNamespace(source=source, out=out, page=page, url=url, instance=instance)
 
-        # Until the sensor has marked the files, Dagster asks whether to go on without them.
-        converted = dg.AssetKey(["tile_xla", "converted_npz"])
-        eventually(lambda: len(instance.get_materialized_partitions(converted)) == 4)
 
-        lost = next(out.glob("tile_xla/training/split=valid/*"))
-        lost.write_bytes(b"")  # In place, which the sensor leaves to the nightly schedule.
-        page.set_default_timeout(PATIENCE * 1000)
-        page.goto(f"{url}/locations/tile_assets.definitions/asset-groups/tile_xla")
+def finished(live, **tags):
+    """The latest run with these tags, once there is one and it has ended."""
+    wanted = dg.RunsFilter(tags={f"dagster/{name}": value for name, value in tags.items()})
+    return eventually(
+        lambda: [r for r in live.instance.get_runs(wanted, limit=1) if r.is_finished]
+    )[0]
+
+
+def launched(live):
+    # The browser's requests are let through only while a call to it is waiting.
+    live.page.get_by_text("Launched run").wait_for()
+    return finished(live, from_ui="true")
+
+
+def until_shown(live, path, *texts, click=None):
+    """Loads the page afresh until it has the texts, since it refreshes itself only slowly."""
+
+    def look():
+        live.page.goto(live.url + path)
+        if click:
+            click(live.page)
+        live.page.get_by_text(re.compile(re.escape(texts[0].partition("(")[0]))).first.wait_for()
+        return all(text in live.page.inner_text("body") for text in texts)
+
+    eventually(look)
+
+
+def verdicts_of(check):
+    def click(page):
+        page.get_by_text(check, exact=True).first.click()
+        page.get_by_text("Execution history").wait_for()
+        page.get_by_role("tab", name="Partitions").last.click()
+        page.get_by_text("3 Partitions Selected").wait_for()
+
+    return click
+
+
+@pytest.mark.parametrize("group", ["tile_xla", "layout_nlp_random", "model", "tfrecord"])
+def test_a_first_materialize_all_raises_no_false_alarm(live, group):
+    page = live.page
+    page.route("**/graphql?op=Launch*Execution*", lambda route: route.abort())
+    page.goto(f"{live.url}{LOCATION}/asset-groups/{group}")
+    if group == "model":  # It has no partitions to ask about, so it launches at once.
+        with page.expect_request("**/graphql?op=Launch*Execution*"):
+            page.get_by_role("button", name="Materialize all").click()
+    else:
         page.get_by_role("button", name="Materialize all").click()
-        page.get_by_text("Select a partition").click()
-        page.get_by_text("valid", exact=True).first.click()
-        page.get_by_text("Launch runs to materialize").click()
-        page.get_by_role("button", name="Launch 1 run").click()
-        # The browser's requests are let through only while a call to it is waiting.
-        page.get_by_text("Launched run").wait_for()
-        (mine,) = eventually(
-            lambda: instance.get_runs(dg.RunsFilter(tags={"dagster/from_ui": "true"}))
-        )
-        page.goto(f"{url}/runs/{mine.run_id}")
-        expect(page.get_by_text("Success", exact=True).first).to_be_visible(timeout=PATIENCE * 1000)
-        assert scan("training", "valid", out=out).collect().height == 12
+        page.get_by_text(re.compile("Launch runs to materialize|may fail")).wait_for()
+    assert "may fail" not in page.inner_text("body")
+    page.unroute("**/graphql?op=Launch*Execution*")
 
-        save(tile_path(source, "dropped_in"), tile_arrays(configs=7))
-        eventually(
-            lambda: (
-                scan("training", "train", out=out).filter(file_id="dropped_in").collect().height
-                == 7
-            )
-        )
-        eventually(lambda: len(instance.get_materialized_partitions(converted)) == 5)
 
-        home = os.environ | {"DAGSTER_HOME": str(out / "_state/dagster")}
-        backfill = ("job", "backfill", "-m", "tile_assets.definitions", "-j", "tile_xla_tables")
-        run(*backfill, "--partitions", "train,valid", "--noprompt", module="dagster", env=home)
-        (job,) = instance.get_backfills()
-        succeeded = dg.RunsFilter(
-            statuses=[dg.DagsterRunStatus.SUCCESS], tags={"dagster/backfill": job.backfill_id}
-        )
-        eventually(lambda: len(instance.get_runs(succeeded)) == 2)
+def test_what_a_command_built_gets_its_verdicts_and_the_checks_run_alone(live):
+    page = live.page
+    assert finished(live, sensor_name="table_states").is_success
+    page.goto(f"{live.url}/assets/tile_xla/training")
+    expect(page.get_by_text("Row count").locator("..")).to_contain_text("48")
+    page.goto(f"{live.url}/assets/tile_xla/training?view=checks")
+    page.get_by_role("button", name="Execute all").click()
+    assert launched(live).is_success
+    until_shown(
+        live,
+        "/assets/tile_xla/training?view=checks",
+        "Passed (2)",
+        click=verdicts_of("labels_valid"),
+    )
+    page.get_by_text("valid", exact=True).filter(visible=True).last.click()
+    expect(page.get_by_role("row", name="rows 12")).to_be_visible()
+
+
+def test_the_launchpad_shows_the_settings_and_the_log_says_what_a_change_did(live):
+    page = live.page
+    page.goto(f"{live.url}{LOCATION}/jobs/tile_xla_tables/playground")
+    expect(page.locator(".CodeMirror")).to_contain_text("max_configs: remembered")
+    page.get_by_placeholder("Partition").click()
+    page.get_by_text("train", exact=True).filter(visible=True).last.click()
+    page.get_by_text("dagster/partition").first.wait_for()
+    page.evaluate(
+        "const editor = document.querySelector('.CodeMirror').CodeMirror;"
+        "editor.setValue('resources: {warehouse: {config: {max_configs: 10}}}')"
+    )
+    page.get_by_role("button", name="Launch Run").click()
+    page.wait_for_url("**/runs/*")
+    mine = finished(live, from_ui="true")
+    page.goto(f"{live.url}/runs/{mine.run_id}?logs=remembers")
+    expect(
+        page.get_by_text("training of valid. Snapshot 1 has the old tables").first
+    ).to_be_visible()
+    eventually(lambda: len(scan("training", "valid", out=live.out).collect()) == 10)
+
+
+def test_a_bad_file_has_a_real_failed_run_is_named_and_leaves_nothing_red(live):
+    tile_path(live.source, "cut").write_bytes(b"PK\x03\x04")
+    own = finished(live, partition="train/cut")
+    live.page.goto(f"{live.url}/runs/{own.run_id}?logs=type%3ASTEP_FAILURE")
+    expect(live.page.get_by_text("`on_bad_file: skip` in the Launchpad").first).to_be_visible()
+    assert "Unable to build" not in live.page.inner_text("body")
+
+    save(tile_path(live.source, "good"), tile_arrays(configs=7))
+    eventually(lambda: len(scan("training", out=live.out).filter(file_id="good").collect()) == 7)
+    checks = "/assets/tile_xla/file?view=checks"
+    until_shown(live, checks, "Failed (1)", "Passed (1)", click=verdicts_of("no_skipped_files"))
+
+    save(tile_path(live.source, "cut"), tile_arrays())
+    until_shown(live, "/assets/tile_xla/raw_npz?view=partitions", "Materialized (6)", "Failed (0)")
+    until_shown(live, "/assets/tile_xla/training?view=partitions", "Materialized (2)", "Failed (0)")
+
+
+def test_dagster_finds_no_table_unsynced(live):
+    eventually(
+        lambda: status(live.out)["current"] and all(r.is_finished for r in live.instance.get_runs())
+    )
+    query = '{assetNodes(group: {groupName: "tile_xla", repositoryName: "__repository__", '
+    query += (
+        'repositoryLocationName: "tile_assets.definitions"}) {staleStatus(partition: "train")}}'
+    )
+    answer = live.page.request.post(f"{live.url}/graphql", data={"query": query}).json()
+    assert [node["staleStatus"] for node in answer["data"]["assetNodes"]] == ["FRESH"] * 10
+
+
+def test_the_schedule_fires_and_a_backfill_runs(live):
+    # In place, which the sensor does not see.
+    next(live.out.glob("tile_xla/training/split=valid/*")).write_bytes(b"")
+    assert finished(live, schedule_name="tile_xla_nightly", partition="valid").is_success
+    assert len(scan("training", "valid", out=live.out).collect()) == 10
+
+    home = os.environ | {"DAGSTER_HOME": str(live.out / "_state/dagster")}
+    backfill = ("job", "backfill", "-m", "tile_assets.definitions", "-j", "tile_xla_tables")
+    run(*backfill, "--partitions", "valid", "--noprompt", module="dagster", env=home)
+    (job,) = live.instance.get_backfills()
+    assert finished(live, backfill=job.backfill_id).is_success

@@ -1,3 +1,4 @@
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -125,3 +126,35 @@ def test_a_file_name_stays_text_in_the_picture_page_and_the_report(source, out, 
             == "12"
         )
     assert requests == pages
+
+
+@pytest.mark.slow
+def test_on_a_phone_the_page_is_legible_and_the_picture_scrolls(source, tmp_path):
+    needs.program("dot")
+    save(source / "wide.npz", tile_arrays(nodes=60))
+    invoke("show", source / "wide.npz", "--to", tmp_path / "page.html")
+    with open_page(viewport={"width": 390, "height": 800}, is_mobile=True) as page:
+        page.goto((tmp_path / "page.html").as_uri())
+        assert page.evaluate("[innerWidth, document.documentElement.scrollWidth]") == [390, 390]
+        assert page.locator("svg .node text").first.bounding_box()["height"] >= 12
+        assert page.locator(".picture").evaluate("box => box.scrollWidth > box.clientWidth")
+
+
+def test_the_report_describes_its_snapshot_and_says_what_is_stale(source, out):
+    def report(*flags):
+        invoke("report", "--out", out, *flags)
+        return (out / "report.html").read_text()
+
+    build(tile_source(source, 2, 1), out)
+    assert "not up to date" not in report()
+    build(source, out, splits="train", max_configs=10)
+    page = report()
+    assert "train was drawn with <code>seed 0, max_configs 10," in page
+    assert "valid was drawn with <code>seed 0, max_configs 500," in page
+    assert (
+        "tile_xla valid is stale:\n  training, 1 of 1 shard: max_configs changed from 500 to 10"
+        in page
+    )
+    assert "moved on to snapshot 2" in report("--snapshot", 1)
+    shutil.rmtree(source)
+    assert "tile_xla train: the source has no files for it now" in report()

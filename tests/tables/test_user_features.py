@@ -351,10 +351,9 @@ def test_an_output_with_features_is_built_only_with_them_or_when_told_to_drop_th
 
 
 def test_a_feature_is_an_asset_with_its_lineage_and_checks(featured):
-    from tile_assets._dagster.automation import Automation
-    from tile_assets._dagster.code_location import build_definitions
+    from tile_assets.dagster import build_definitions
 
-    defs = build_definitions(ta.Project(*featured, features=FEATURES)._options, Automation())
+    defs = build_definitions(ta.Project(*featured, features=FEATURES))
     specs = {spec.key.to_user_string(): spec for spec in defs.resolve_all_asset_specs()}
     assert {dep.asset_key.path[1] for dep in specs["tile_xla/tiles"].deps} == {"config", "widest"}
     assert {"tiles", "widest"} < {dep.asset_key.path[1] for dep in specs["tile_xla/training"].deps}

@@ -4,7 +4,7 @@ import atexit
 import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -64,6 +64,8 @@ class Baseline:
     note: Callable[[str], None] | None = None
     asked: Recipe | None = None
     """None stands for the recipe that the ranker was last trained by."""
+    made: list[str] = field(default_factory=list)
+    """The files that it has had to write."""
 
     @property
     def splits(self) -> list[str]:
@@ -154,6 +156,7 @@ class Baseline:
                     disk.path(stamp).unlink(missing_ok=True)
                 made = Provenance(place, snapshot.number, self.collection, contents, recipe, size)
                 disk.put(stamp, made.to_json())
+                self.made.append(name)
         return disk.path(place)
 
 

@@ -1,6 +1,6 @@
 """What is built, and what a build would do. Only `damaged_files` ever writes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from tile_assets._build.planner import SplitPlan, SplitState
 from tile_assets._errors import TileAssetsError
 from tile_assets._query.opening import stored_tables, warnings_of
 from tile_assets._schema.collections import SPLITS
+from tile_assets._schema.graph import FileFacts
 from tile_assets._store.cache import Cache
 from tile_assets._store.provenance import provenances
 from tile_assets._store.snapshot import Snapshot
@@ -50,6 +51,11 @@ def split_statuses(
                 yield SplitStatus(state, tables, state.plan(start, tables))
             elif split in latest.splits(name):
                 yield SplitStatus(state, tables, state.plan(latest, tables))
+
+
+def bad_files(found: Iterable[SplitStatus]) -> dict[str, FileFacts]:
+    """Those of one collection that a build has come upon, by `<split>/<file_id>`."""
+    return {f"{each.state.split}/{n}": file for each in found for n, file in each.plan.bad.items()}
 
 
 def status_of(pipeline: Pipeline, latest: Snapshot, found: Sequence[SplitStatus]) -> dict[str, Any]:
@@ -96,17 +102,13 @@ def _collection(snapshot: Snapshot, name: str, found: Sequence[SplitStatus]) -> 
             }
         for check, names in each.state.cache.failures.items():
             failed.setdefault(check, []).extend(names)
-    warnings = {}
+    warnings, bad = {}, bad_files(found)
     with suppress(TileAssetsError):  # Damage is among the reasons above.
-        warnings = {check.name: f for check, f in warnings_of(snapshot, name).items() if f}
+        warnings = {check.name: f for check, f in warnings_of(snapshot, name, bad).items() if f}
     return {
         "tables": tables,
         "features": [each["name"] for each in snapshot.features.get(name, ())],
-        "bad_files": {
-            f"{each.state.split}/{file_id}": file.error
-            for each in found
-            for file_id, file in each.plan.bad.items()
-        },
+        "bad_files": {key: file.error for key, file in bad.items()},
         "missing_from_source": [each.state.split for each in found if not each.in_source],
         "failed_checks": failed,
         "warnings": warnings,

@@ -2,59 +2,24 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
-from tile_assets._arguments import one_of, whole
+from tile_assets._build.options import Options
 from tile_assets._build.reading_files import read_file
 from tile_assets._engines.local import Engine, LocalEngine
 from tile_assets._errors import TileAssetsError, name_some
-from tile_assets._files import Location, absolute
+from tile_assets._files import absolute
 from tile_assets._kinds import kind_of
 from tile_assets._query.opening import open_store, stored_features
 from tile_assets._schema.collections import SPLITS, TILE_XLA, in_order
-from tile_assets._schema.settings import BAD_FILE_POLICIES, Settings
+from tile_assets._schema.settings import Settings
 from tile_assets._sources.discovery import Source
 from tile_assets._store.snapshot import Snapshot
 from tile_assets._store.store import Store
 from tile_assets._tables import tables_of
 from tile_assets._tables.table import Table
 from tile_assets._tables.user_features import with_columns
-
-
-@dataclass(frozen=True)
-class Options:
-    """What a user has said. None leaves it to the environment, the output and the defaults."""
-
-    source: Location | None = None
-    out: Location | None = None
-    features: tuple[Table, ...] = ()
-    collections: tuple[str, ...] = ()
-    splits: tuple[str, ...] = ()
-    seed: int | None = None
-    max_configs: int | None = None
-    dedupe: bool | None = None
-    on_bad_file: str | None = None
-    engine: str = "local"
-    workers: int | None = None
-    memory: int | str | None = None
-    master: str | None = None
-    spark_conf: tuple[str, ...] = ()
-
-    def overridden(self, **given: Any) -> Self:
-        return replace(self, **{name: v for name, v in given.items() if v not in (None, ())})
-
-    def chosen_settings(self) -> dict[str, Any]:
-        chosen = {each.name: getattr(self, each.name) for each in fields(Settings)}
-        if self.seed is not None:
-            chosen["seed"] = whole("seed", self.seed, None)
-        if self.max_configs is not None:
-            chosen["max_configs"] = whole("max_configs", self.max_configs, 0)
-        if self.dedupe is not None and not isinstance(self.dedupe, bool):
-            raise TileAssetsError(f"dedupe is {self.dedupe!r}. Pass True or False.")
-        if self.on_bad_file is not None:
-            one_of("on_bad_file", self.on_bad_file, BAD_FILE_POLICIES)
-        return {name: value for name, value in chosen.items() if value is not None}
 
 
 class Reporter(Protocol):
@@ -80,6 +45,8 @@ class Pipeline:
     is_new_source: bool
     prunes: bool = False
     """Whether it may remove what the source or the project no longer has."""
+    is_automated: bool = False
+    """Then the source is the one that was remembered when the run was asked for."""
     engine: Engine = field(default_factory=LocalEngine)
     reporter: Reporter = field(default_factory=_Silent)
 
@@ -105,7 +72,9 @@ class Pipeline:
     def remember(self) -> None:
         """Only what was said, so that a slow build does not undo what a later one was told."""
         where = {"source": str(self.source.root), "source_collection": self.source.unnamed}
-        is_said = self.options.source or os.environ.get("TILE_ASSETS_SOURCE")
+        is_said = os.environ.get("TILE_ASSETS_SOURCE") or (
+            self.options.source and not self.is_automated
+        )
         is_ours = is_said or self.store.defaults().source in (None, where["source"])
         self.store.remember(self.options.chosen_settings(), **where if is_ours else {})
 

@@ -128,7 +128,7 @@ class _Planner:
             if self.parts[table.name]:
                 self._explain(table, _WHOLE if table.whole_split else sharding)
         if shards and not self.result.tasks and not self.result.held:
-            self.result.manifest = self._manifest(sharding, self.old.complete or chosen is None)
+            self.result.manifest = self._manifest(sharding, chosen)
         return self.result
 
     def _chosen(self) -> set[str] | None:
@@ -198,6 +198,9 @@ class _Planner:
                     self.changes["bad files to skip"].append(name)
                 elif not then or (now.identity != then.identity if now else not self.scope.force):
                     self.changes["files changed" if then else "files added"].append(name)
+        if chosen is None and not self.changes:
+            for name in sorted(self.old.left_out.keys() - self.result.bad.keys()):
+                self.changes["bad files replaced or removed"].append(name)
         return wanted
 
     def _plan_shard(self, shard: str, wanted: dict[str, FileFacts | None]) -> None:
@@ -313,7 +316,7 @@ class _Planner:
             )
         ]
 
-    def _manifest(self, sharding: Sharding, complete: bool) -> Manifest:
+    def _manifest(self, sharding: Sharding, chosen: set[str] | None) -> Manifest:
         tables = dict(self.old.tables)
         for name, table in self.tables.items():
             if parts := {shard: part for shard, part in self.parts[name].items() if part}:
@@ -325,4 +328,11 @@ class _Planner:
                     table.chosen(self.settings),
                     {each: tables[each].content for each in table.inputs},
                 )
-        return Manifest(tables, sharding.bounds, complete)
+        left_out = self.old.left_out
+        if chosen != set():
+            fails = self.settings.on_bad_file == "fail"
+            left_out = {name: str(file.error) for name, file in self.result.bad.items() if fails}
+        new = Manifest(tables, sharding.bounds, self.old.complete or chosen is None, left_out)
+        # A build that a bad file stops, and that changes no table, makes no snapshot.
+        is_same = replace(new, left_out=self.old.left_out) == self.old
+        return self.old if is_same and left_out.keys() >= self.old.left_out.keys() else new

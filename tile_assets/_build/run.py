@@ -32,6 +32,8 @@ class Outcome:
     tables: Tables = field(default_factory=dict)
     """Those that it was about."""
     committed: bool = False
+    changed: set[tuple[str, str]] = field(default_factory=set)
+    """The splits and tables that it made anew, or whose rows it changed."""
     reasons: dict[str, dict[str, Reasons]] = field(default_factory=dict)
     """By split and table."""
     rebuilt: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
@@ -274,6 +276,13 @@ class _Run:
         )
         if snapshot:
             self.outcome.snapshot, self.outcome.committed = snapshot, snapshot is not parent
+            self.outcome.changed = {
+                (split, name)
+                for split, plan in sound.items()
+                for name, table in plan.manifest.tables.items()
+                if self.outcome.rebuilt[split][name]
+                or table != self.start.manifest(self.collection, split).tables.get(name)
+            }
         return bool(snapshot)
 
     def _finish(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
-from tile_assets._build.inspecting import split_statuses
+from tile_assets._build.inspecting import bad_files, split_statuses
 from tile_assets._build.listing import Scope
 from tile_assets._build.pipeline import Pipeline
 from tile_assets._build.reading_files import STREAMING_MEMORY, read_file
@@ -55,14 +55,13 @@ def _validate(kind: Kind, files: dict[str, SourceFile]) -> Facts:
 
 def file_states(pipeline: Pipeline, collection: str, scope: Scope) -> tuple[Facts, Facts]:
     """Those whose rows are current, and the bad ones. The rest have yet to be converted."""
-    current, bad, latest = Facts(), Facts(), pipeline.store.latest()
-    for each in split_statuses(pipeline, latest, [collection], scope=scope):
+    current, latest = Facts(), pipeline.store.latest()
+    for each in (found := list(split_statuses(pipeline, latest, [collection], scope=scope))):
         split, known = each.state.split, each.state.listing.known
-        bad |= {f"{split}/{name}": file for name, file in each.plan.bad.items()}
         with suppress(TileAssetsError):
             for name, file in file_facts(
                 pipeline.starting_point(latest), collection, split
             ).items():
                 if name in known and known[name].identity == file.identity and not file.error:
                     current[f"{split}/{name}"] = file
-    return current, bad
+    return current, bad_files(found)

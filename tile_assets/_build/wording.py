@@ -53,7 +53,9 @@ def summary_lines(outcomes: Sequence[tuple[str, Outcome]]) -> Iterator[str]:
         for check, findings in warnings_of(outcome.snapshot, collection).items():
             if check is NO_SKIPPED_FILES:
                 yield from (
-                    f"Skipped {collection} {key}.npz: {why}." for key, why in findings.items()
+                    f"Skipped {collection} {key}.npz: {why}."
+                    for key, why in findings.items()
+                    if key not in outcome.bad
                 )
             elif findings:
                 files = plural(len(findings), "file")

@@ -57,9 +57,7 @@ _project = click.option(
     metavar="MODULE:NAME",
     help="A tile_assets.Project, which flags override. [default: $TILE_ASSETS_PROJECT]",
 )
-_snapshot = click.option(
-    "--snapshot", metavar="ID", help="A number or a tag. [default: the latest]"
-)
+snapshot = click.option("--snapshot", metavar="ID", help="A number or a tag. [default: the latest]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 verbose = click.option("--verbose", is_flag=True, help="Show Dagster's log and warnings.")
 workers = click.option(
@@ -111,7 +109,7 @@ def with_snapshot(command: Command) -> Command:
         if not out and (project or os.environ.get("TILE_ASSETS_PROJECT")):
             from tile_assets._project import load_project
 
-            where = load_project(project)._given.out
+            where = load_project(project)._out
         command(snapshot=open_snapshot(where, snapshot), **given)
 
-    return _out(_project(_snapshot(run)))
+    return _out(_project(snapshot(run)))

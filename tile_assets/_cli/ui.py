@@ -38,13 +38,19 @@ def ui(project: "Project", port: int, verbose: bool) -> None:
             "Choose another with --port."
         ) from None
 
-    from tile_assets._dagster.automation import Automation
-    from tile_assets._dagster.code_location import UI_FLAGS, build_definitions
+    from tile_assets._dagster.code_location import UI_FLAGS, own_location
     from tile_assets._dagster.instance import instance_home, open_instance
+    from tile_assets._dagster.names import Names
+    from tile_assets._dagster.states import idle_upstreams
+    from tile_assets._schema.collections import OFFICIAL, in_order
 
-    build_definitions(options, Automation.from_environment(os.environ))  # Fails on bad settings.
+    own_location(project._said, os.environ)  # Fails on bad settings.
     pipeline.remember()
-    open_instance(pipeline.store).dispose()
+    with open_instance(pipeline.store, say) as instance:
+        # The sensor would report these too, but perhaps after the first click.
+        collections = in_order(*OFFICIAL, *pipeline.collections(pipeline.store.latest()))
+        for event in idle_upstreams(instance, Names(), pipeline, collections):
+            instance.report_runless_asset_event(event)
     # The source goes by the output's memory, so that a later `build --source` is not undone.
     os.environ.pop("TILE_ASSETS_SOURCE", None)
     os.environ["TILE_ASSETS_OUT"] = str(pipeline.store.root)
@@ -57,6 +63,7 @@ def ui(project: "Project", port: int, verbose: bool) -> None:
         os.environ[UI_FLAGS] = json.dumps({key: str(path) for key, path in places.items() if path})
     log = pipeline.store.disk.path(f"ui-{port}.log")
     say("\n".join(settings_lines(pipeline)))
+    say(f"History:  {os.environ['DAGSTER_HOME']}")
     say("" if verbose else f"Log:      {log}")
     say(f"Dagster is starting at http://127.0.0.1:{port}. Ctrl-C stops it.")
     sys.stdout.flush()

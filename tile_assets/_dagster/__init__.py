@@ -1,1 +1,1 @@
-"""The Dagster wiring. Only this package and `definitions` import Dagster."""
+"""The Dagster wiring. Only this package and the public `dagster` import Dagster."""

@@ -1,18 +1,24 @@
-"""What the sensors and the schedules share: their settings, and how they ask for runs."""
+"""What the sensors and the schedules share: their settings, their view, and their requests."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 import dagster as dg
 
-from tile_assets._build.inspecting import SplitStatus
+from tile_assets._build.inspecting import SplitStatus, split_statuses
 from tile_assets._build.listing import Scope
-from tile_assets._build.pipeline import Options, Pipeline
-from tile_assets._dagster.steps import SETTLE_TAG, range_tags, split_ranges
-from tile_assets._errors import TileAssetsError
+from tile_assets._build.pipeline import Pipeline
+from tile_assets._build.single_files import source_files
+from tile_assets._dagster.names import SPLIT_PARTITIONS, Names
+from tile_assets._dagster.runs import OUT_TAG, active_runs
+from tile_assets._dagster.steps import SETTLE_TAG, project_of, range_tags
+from tile_assets._files import digest
 from tile_assets._schema.collections import SPLITS
+from tile_assets._store.cache import cache_name
 
 _HASH_LIMIT = 300 * 10**6
 
@@ -22,41 +28,139 @@ Job = Any
 
 @dataclass(frozen=True)
 class Automation:
+    sensors: bool = True
+    schedules: bool = True
     cron: str = "0 2 * * *"
     timezone: str = "UTC"
     settle_seconds: float = 10
     """How long a file must have been still before automation reads it."""
 
-    @classmethod
-    def from_environment(cls, environment: Mapping[str, str]) -> Self:
-        settle = environment.get("TILE_ASSETS_SETTLE_SECONDS") or str(cls.settle_seconds)
-        if not settle.replace(".", "", 1).isdecimal():
-            raise TileAssetsError(
-                f"TILE_ASSETS_SETTLE_SECONDS is {settle!r}. Give a number of seconds."
-            )
-        cron = environment.get("TILE_ASSETS_CRON") or cls.cron
-        return cls(cron, environment.get("TILE_ASSETS_TIMEZONE") or cls.timezone, float(settle))
 
-    def scope(self) -> Scope:
-        return Scope(settled_by=time.time() - self.settle_seconds, hash_limit=_HASH_LIMIT)
+@dataclass
+class Tick:
+    """One look at the source, the output and the instance."""
+
+    context: dg.SensorEvaluationContext | dg.ScheduleEvaluationContext
+    names: Names
+    automation: Automation
+    defined: Sequence[str]
+    """The collections that have assets."""
+    pipeline: Pipeline = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.instance = self.context.instance
+        self.runs = active_runs(self.instance, self._is_ours)
+        self.pipeline = project_of(self.context, self.names).open()
+        self.latest, options = self.pipeline.store.latest(), self.pipeline.options
+        self.pipeline.require_fit(self.latest.collections)
+        self.collections = [c for c in self.defined if c in (options.collections or self.defined)]
+        settled_by = time.time() - self.automation.settle_seconds
+        self.scope = Scope(settled_by=settled_by, hash_limit=_HASH_LIMIT)
+
+    def _touched(self, run: dg.DagsterRun) -> set[str | None]:
+        """The collections of a run's assets, with None for what is not ours."""
+        names = self.names
+        by_job = {job(c): c for c in self.defined for job in (names.tables_job, names.files)}
+        by_folder = {names.key(c): c for c in self.defined} | {names.key("submission"): ""}
+        keys = {
+            *(run.asset_selection or ()),
+            *(k.asset_key for k in run.asset_check_selection or ()),
+        }
+        depth = len(names.prefix) + 1
+        return {by_folder.get(dg.AssetKey(key.path[:depth])) for key in keys} or {
+            by_job.get(run.job_name)
+        }
+
+    def _is_ours(self, run: dg.DagsterRun) -> bool:
+        return None not in self._touched(run)
+
+    def is_busy(self, collection: str) -> bool:
+        """The run that marks a bad file writes nothing, so it is no reason to wait."""
+        return any(
+            run.tags.get(OUT_TAG) == str(self.pipeline.store.root)
+            or (
+                collection in self._touched(run)
+                and not (run.job_name == self.names.files(collection) and SETTLE_TAG in run.tags)
+            )
+            for run in self.runs
+        )
+
+    def changes(self, cursor: Mapping[str, Any], *more: object) -> Iterator[tuple[str, str]]:
+        """The collections that no run is working on, and that look different from the last tick."""
+        for name in self.collections:
+            if not self.is_busy(name) and (seen := self._glance(name, more)) != cursor.get(name):
+                yield name, seen
+
+    def _glance(self, collection: str, more: object) -> str:
+        """A digest that costs one listing, and changes whenever a plan could."""
+        pipeline, latest, times = self.pipeline, self.latest, []
+        files = [
+            (key, file.signature if self.scope.is_settled(file) else None)
+            for key, file in source_files(pipeline, collection).items()
+        ]
+        versions = {name: t.version for name, t in pipeline.tables(latest, collection).items()}
+        for split in SPLITS:
+            folders = [latest.plain_folder(collection, table, split) for table in versions]
+            for path in (latest.disk.path(cache_name(collection, split)), *folders):
+                with suppress(FileNotFoundError):
+                    times.append(os.stat(path).st_mtime_ns)
+        settings = str(latest.root), str(pipeline.settings)
+        return digest(files, times, latest.manifests.get(collection), versions, settings, more)
+
+    def last_run(self, *statuses: dg.DagsterRunStatus) -> list[object]:
+        records = self.instance.get_run_records(
+            dg.RunsFilter(statuses=[*statuses] or None), limit=1
+        )
+        return [(record.dagster_run.run_id, record.end_time) for record in records]
+
+    def statuses(self, collection: str) -> list[SplitStatus]:
+        splits = self.pipeline.options.splits or SPLITS
+        return list(split_statuses(self.pipeline, self.latest, [collection], splits, self.scope))
+
+    def shown(
+        self, key: dg.AssetKey, keys: Sequence[str], partitions: dg.PartitionsDefinition[str]
+    ) -> dict[str, str]:
+        """Each partition as MISSING, MATERIALIZED, FAILED or IN_PROGRESS."""
+        found = self.instance.get_status_by_partition(key, keys, partitions) or {}
+        return {key: status.name if (status := found.get(key)) else "MISSING" for key in keys}
+
+    def splits_shown_as(self, collection: str, *statuses: str) -> set[str]:
+        """Those in which some table has one of these statuses."""
+        return {
+            split
+            for table in self.pipeline.tables(self.latest, collection)
+            for split, status in self.shown(
+                self.names.key(collection, table), SPLITS, SPLIT_PARTITIONS
+            ).items()
+            if status in statuses
+        }
+
+    def request(
+        self, job: str, keys: Sequence[str], tags: Mapping[str, str], **more: Any
+    ) -> dg.RunRequest:
+        """With the folders, which the machine that runs it might otherwise choose differently."""
+        places = {"source": str(self.pipeline.source.root), "out": str(self.pipeline.store.root)}
+        return dg.RunRequest(
+            run_config={"resources": {self.names.warehouse: {"config": places}}},
+            tags={**tags, **range_tags(keys), SETTLE_TAG: str(self.automation.settle_seconds)},
+            job_name=job,
+            **more,
+        )
 
     def requests(
         self, collection: str, due: Sequence[str], found: Sequence[SplitStatus]
     ) -> Iterator[dg.RunRequest]:
         # A split that may fail goes alone, so that it holds up no other.
         troubled = {each.state.split for each in found if each.plan.bad or not each.in_source}
-        sound = [split for split in SPLITS if split not in troubled]
-        together = split_ranges([split for split in due if split in sound], sound)
+        sound = [s for s in self.pipeline.options.splits or SPLITS if s not in troubled]
+        together = _ranges([split for split in due if split in sound], sound)
         for splits in (*together, *([split] for split in due if split in troubled)):
-            tags = range_tags(splits) | {SETTLE_TAG: str(self.settle_seconds)}
-            yield dg.RunRequest(job_name=job_name(collection), tags=tags)
+            yield self.request(self.names.tables_job(collection), splits, {})
 
 
-def job_name(collection: str) -> str:
-    return f"{collection}_tables"
-
-
-def usable(options: Options) -> Pipeline:
-    pipeline = Pipeline.open(options)
-    pipeline.require_fit(pipeline.store.latest().collections)
-    return pipeline
+def _ranges(wanted: Sequence[str], harmless: Sequence[str]) -> list[Sequence[str]]:
+    """The fewest ranges that cover the wanted splits, passing through harmless ones only."""
+    if {"train", "test"} <= set(wanted) and "valid" not in (*wanted, *harmless):
+        return [["train"], ["test"]]
+    places = [SPLITS.index(split) for split in wanted]
+    return [SPLITS[min(places) : max(places) + 1]] if places else []

@@ -1,81 +1,120 @@
-"""The whole code location, from parts that tests can replace."""
+"""A project's definitions, and the code location that `tile_assets.definitions` makes of them."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
+import click
 import dagster as dg
 
-from tile_assets._build.pipeline import Options, Pipeline
-from tile_assets._dagster.automation import Automation, job_name
-from tile_assets._dagster.export_assets import FOLLOWER, tfrecord_asset
+from tile_assets._build.options import Options, read_variable
+from tile_assets._build.pipeline import Pipeline
+from tile_assets._dagster.automation import Automation, Job
+from tile_assets._dagster.export_assets import follower, tfrecord_asset
 from tile_assets._dagster.file_assets import file_assets
 from tile_assets._dagster.model_assets import model_assets, submission_asset
+from tile_assets._dagster.names import Names
 from tile_assets._dagster.resources import resources_for
 from tile_assets._dagster.schedules import nightly_schedule
-from tile_assets._dagster.sensors import file_state_sensor, source_sensor
+from tile_assets._dagster.sensors import sensors_for
 from tile_assets._dagster.table_assets import table_assets
 from tile_assets._errors import TileAssetsError
 from tile_assets._kinds import kind_of
 from tile_assets._schema.collections import OFFICIAL, in_order
 from tile_assets._tables import tables_of
+from tile_assets._tables.table import Tables
+from tile_assets._tables.user_features import versioned
 
 UI_FLAGS = "_TILE_ASSETS_UI_FLAGS"
 """The variable in which `tile-assets ui` passes on the flags that override a project."""
 
 # A step forks from a server that has done the slow imports, and has never run Polars.
 # So it leaves out `definitions`, which imports a user's project.
-_PRELOADED = [
-    "dagster._core.storage.event_log.sqlite.sqlite_event_log",
-    "dagster._core.storage.runs.sqlite.sqlite_run_storage",
-    "dagster._core.storage.schedules.sqlite.sqlite_schedule_storage",
-    __name__,
-]
-EXECUTOR = dg.multiprocess_executor.configured(
-    lambda config: {"start_method": {"forkserver": {"preload_modules": _PRELOADED}}, **config},
+_FORKSERVER = {"forkserver": {"preload_modules": ["alembic.command", "sqlalchemy", __name__]}}
+
+
+@dg.executor(
     name="multiprocess",
-    config_schema={
-        "max_concurrent": dg.Field(int, default_value=3, description="Steps to run at once.")
-    },
+    config_schema={"max_concurrent": dg.Field(int, 3, description="Steps to run at once.")},
+    requirements=dg.multiple_process_executor_requirements(),
 )
-
-
-def build_definitions(options: Options, automation: Automation) -> dg.Definitions:
-    declared = {
-        name: tables_of(kind_of(name), options.features)
-        for name in in_order(*OFFICIAL, *options.collections)
-    }
-    # The output adds its own collections, and the features' columns. If it cannot be opened,
-    # each run says why.
-    with suppress(TileAssetsError, OSError):
-        pipeline = Pipeline.open(options)
-        latest = pipeline.store.latest()
-        names = in_order(*declared, *latest.collections)
-        declared = {name: pipeline.tables(latest, name) for name in names}
-    assets, table_jobs, file_jobs, schedules = [], {}, [], []
-    for name in declared:
-        assets += [file_assets(options, name), table_assets(options, name, declared[name], None)]
-        assets += [*model_assets(options, name, None), tfrecord_asset(options, name)]
-        table_jobs[name] = dg.define_asset_job(
-            job_name(name),
-            dg.AssetSelection.groups(name),
-            description="Every table of the chosen splits.",
-        )
-        file_jobs.append(
-            dg.define_asset_job(
-                f"{name}_files",
-                dg.AssetSelection.groups(f"{name}_files"),
-                description="Validates and converts the chosen files.",
-            )
-        )
-        schedules.append(nightly_schedule(options, automation, name, table_jobs[name]))
-    return dg.Definitions(
-        assets=[*assets, submission_asset(options, list(declared), None)],
-        jobs=[*table_jobs.values(), *file_jobs],
-        sensors=[
-            source_sensor(options, automation, table_jobs),
-            file_state_sensor(options, automation, list(declared)),
-            FOLLOWER,
-        ],
-        schedules=schedules,
-        resources=resources_for(options),
-        executor=EXECUTOR,
+def _executor(context: dg.InitExecutorContext) -> dg.Executor:
+    """Collections run side by side. One collection's steps run in turn, so need no processes."""
+    steps = context.job.get_definition().nodes
+    chosen, config = dg.in_process_executor, dict[str, Any](retries={"enabled": {}})
+    if len({step.name.rpartition("__")[0] for step in steps}) > 1:
+        chosen = dg.multiprocess_executor
+        config |= {"start_method": _FORKSERVER, **context.executor_config}
+    assert chosen.executor_creation_fn
+    return chosen.executor_creation_fn(
+        dg.InitExecutorContext(context.job, chosen, config, context.instance)
     )
+
+
+def own_location(options: Options, environment: Mapping[str, str]) -> dg.Definitions:
+    """It has every official collection, whichever the project names."""
+    given = {
+        name: environment.get(f"TILE_ASSETS_{name.upper()}") or getattr(Automation, name)
+        for name in ("cron", "timezone", "settle_seconds")
+    }
+    definitions = definitions_for(Names(), options, automation_from(**given), OFFICIAL)
+    return dg.Definitions.merge(definitions, dg.Definitions(executor=_executor))
+
+
+def automation_from(**given: Any) -> Automation:
+    kinds = {"sensors": click.BOOL, "schedules": click.BOOL}
+    automation = Automation(
+        **{n: read_variable(n, value, kinds.get(n, str)) for n, value in given.items()}
+    )
+    if not str(automation.settle_seconds).replace(".", "", 1).isdecimal():
+        raise TileAssetsError(
+            f"settle_seconds, or TILE_ASSETS_SETTLE_SECONDS, is {automation.settle_seconds!r}. "
+            "Give a number of seconds."
+        )
+    return replace(automation, settle_seconds=float(automation.settle_seconds))
+
+
+def definitions_for(
+    names: Names, options: Options, automation: Automation, always: Sequence[str] = ()
+) -> dg.Definitions:
+    options = options.checked(["collections"])
+    declared = _declared(options, always)
+    assets, exports, table_jobs, file_jobs = [], [], {}, []
+    for name, tables in declared.items():
+        files, built = file_assets(names, name), table_assets(names, name, tables)
+        exports.append(tfrecord_asset(names, name, follows=automation.sensors))
+        assets += [files, built, model_assets(names, name, tables)]
+        table_jobs[name] = _job(names.tables_job(name), built, "Every table of the chosen splits.")
+        file_jobs.append(_job(names.files(name), files, "Validates and converts the chosen files."))
+    return dg.Definitions(
+        assets=[*assets, *exports, submission_asset(names, list(declared))],
+        jobs=[*table_jobs.values(), *file_jobs],
+        sensors=[*sensors_for(names, automation, table_jobs, file_jobs), follower(names, exports)]
+        if automation.sensors
+        else [],
+        schedules=[
+            nightly_schedule(names, automation, name, job)
+            for name, job in table_jobs.items()
+            if automation.schedules
+        ],
+        resources=resources_for(names, options),
+    )
+
+
+def _declared(options: Options, always: Sequence[str]) -> dict[str, Tables]:
+    """The output adds its own collections, and the features' columns."""
+    wanted = in_order(*always, *(options.collections or OFFICIAL))
+    with suppress(TileAssetsError, OSError):  # If it cannot be opened, each run says why.
+        pipeline = Pipeline.open(
+            Options(out=options.out, features=options.features).checked().ready()
+        )
+        latest = pipeline.store.latest()
+        built = latest.collections if always or not options.collections else ()
+        return {name: pipeline.tables(latest, name) for name in in_order(*wanted, *built)}
+    features = [versioned(feature) for feature in options.features]
+    return {name: tables_of(kind_of(name), features) for name in wanted}
+
+
+def _job(name: str, assets: dg.AssetsDefinition, description: str) -> Job:
+    return dg.define_asset_job(name, dg.AssetSelection.assets(assets), description=description)

@@ -1,29 +1,24 @@
 """The optional `tfrecord` group, which follows the tables once its sensor is switched on."""
 
 import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import dagster as dg
 from pydantic import Field
 
-from tile_assets._build.pipeline import Options
-from tile_assets._dagster.resources import EngineResource, ProjectResource
-from tile_assets._dagster.steps import (
-    RETRIES,
-    SINGLE_RUN,
-    SNAPSHOT_TAG,
-    SPLIT_PARTITIONS,
-    key_of,
-    working,
-)
-from tile_assets._files import absolute
+from tile_assets._dagster.events import NO_DATA, History, materialized, version_tags
+from tile_assets._dagster.names import SPLIT_PARTITIONS, Names
+from tile_assets._dagster.steps import RETRIES, SINGLE_RUN, SNAPSHOT_TAG, working
+from tile_assets._files import absolute, digest
 
-GROUP = "tfrecord"
-FOLLOWER = dg.AutomationConditionSensorDefinition(
-    "tfrecords_follow_tables",
-    target=dg.AssetSelection.groups(GROUP),
-    description="Exports a split again whenever its training table is materialized.",
-)
+
+def follower(names: Names, exports: Sequence[dg.AssetsDefinition]) -> dg.SensorDefinition:
+    return dg.AutomationConditionSensorDefinition(
+        names.of("tfrecords_follow_tables"),
+        target=dg.AssetSelection.assets(*exports),
+        description="Exports a split again whenever its training table is materialized.",
+    )
 
 
 class ExportConfig(dg.Config):
@@ -37,43 +32,49 @@ class ExportConfig(dg.Config):
     replace: bool = Field(default=False, description="Replace files that an export did not write.")
 
 
-def tfrecord_asset(options: Options, collection: str) -> dg.AssetsDefinition:
+def tfrecord_asset(names: Names, collection: str, *, follows: bool) -> dg.AssetsDefinition:
+    key, training = names.key(collection, "tfrecords"), names.key(collection, "training")
     spec = dg.AssetSpec(
-        key_of(collection, "tfrecords"),
+        key,
         description="The training table as TFRecord shards. Only those that changed are rewritten.",
-        deps=[key_of(collection, "training")],
-        group_name=GROUP,
+        deps=[training],
+        group_name=names.of("tfrecord"),
         partitions_def=SPLIT_PARTITIONS,
-        automation_condition=dg.AutomationCondition.eager(),
+        automation_condition=dg.AutomationCondition.eager() if follows else None,
         kinds={"tensorflow"},
+        code_version="1",
+        skippable=True,
     )
 
     @dg.multi_asset(
-        name=f"{collection}__tfrecords",
+        name=names.of(f"{collection}__tfrecords"),
         specs=[spec],
         backfill_policy=SINGLE_RUN,
         retry_policy=RETRIES,
+        required_resource_keys={names.warehouse, names.engine},
     )
-    def tfrecords(
-        context: dg.AssetExecutionContext,
-        config: ExportConfig,
-        warehouse: ProjectResource,
-        engine: EngineResource,
-    ) -> dg.MaterializeResult[None]:
+    def tfrecords(context: dg.AssetExecutionContext, config: ExportConfig) -> Iterator[Any]:
         from tile_assets._tfrecord.exporting import export_split
 
-        with working(context, options, warehouse, engine, None) as opened:
-            snapshot = opened.store.snapshot(context.run.tags.get(SNAPSHOT_TAG))
+        with working(context, names, collection) as pipeline:
+            snapshot = pipeline.store.snapshot(context.run.tags.get(SNAPSHOT_TAG))
             to = absolute(
                 config.to or os.environ.get("TILE_ASSETS_EXPORT") or snapshot.root / "_tfrecord"
             )
+            built = {
+                split: snapshot.table(collection, "training", split)
+                for split in snapshot.splits(collection, "training")
+            }
+            chosen, events = config.model_dump(exclude={"to"}), []
+            inputs = [(training, History(context.instance).latest(training))]
             for split in context.partition_keys:
+                version = NO_DATA
                 metadata: dict[str, Any] = {"note": f"{collection} has no {split} split built."}
-                if split in snapshot.splits(collection, "training"):
-                    chosen = config.model_dump(exclude={"to"})
+                if split in built:
                     written = export_split(
-                        snapshot, collection, split, to, engine=opened.engine, **chosen
+                        snapshot, collection, split, to, engine=pipeline.engine, **chosen
                     )
+                    version = digest(built[split].content, config.records)
                     metadata = {
                         "dagster/partition_row_count": written.records,
                         "snapshot": snapshot.number,
@@ -82,7 +83,8 @@ def tfrecord_asset(options: Options, collection: str) -> dg.AssetsDefinition:
                         "shards_rebuilt": written.shards_written,
                         "path": dg.MetadataValue.path(to / collection),
                     }
-                context.add_asset_metadata(metadata, partition_key=split)
-        return dg.MaterializeResult()
+                tags = version_tags(snapshot, version, spec.code_version, inputs)
+                events.append(dg.AssetMaterialization(key, None, metadata, split, tags))
+            yield from materialized(context, events)
 
     return tfrecords

@@ -1,18 +1,19 @@
 """A collection's two assets that are partitioned by file."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import dagster as dg
 
-from tile_assets._build.pipeline import Options
+from tile_assets._build.pipeline import Pipeline
 from tile_assets._build.run import bad_files_error, build_collection
 from tile_assets._build.single_files import files_named, validate
-from tile_assets._dagster.event_log import kept_connections
-from tile_assets._dagster.resources import EngineResource, ProjectResource
-from tile_assets._dagster.steps import RETRIES, SINGLE_RUN, key_of, scope_of, working
+from tile_assets._dagster.events import version_tags
+from tile_assets._dagster.names import Names
+from tile_assets._dagster.steps import RETRIES, SETTLE_TAG, SINGLE_RUN, scope_of, working
+from tile_assets._dagster.table_assets import built_events
 from tile_assets._errors import TileAssetsError
 from tile_assets._kinds import kind_of
 from tile_assets._query.opening import file_facts
@@ -20,95 +21,102 @@ from tile_assets._report.charts import markdown_image
 from tile_assets._schema.collections import SPLITS
 from tile_assets._schema.graph import FileFacts
 from tile_assets._sources.discovery import SourceFile
+from tile_assets._store.snapshot import Snapshot
 from tile_assets._tables.file import file as file_table
 
 FILE_ASSETS = ("raw_npz", "converted_npz")
-DATA_VERSION_TAG = "dagster/data_version"
-
-
-def file_partitions(collection: str) -> dg.DynamicPartitionsDefinition:
-    return dg.DynamicPartitionsDefinition(name=f"{collection}_files")
 
 
 def file_event(
+    names: Names,
+    snapshot: Snapshot,
     collection: str,
     asset: str,
     key: str,
     file: FileFacts,
     extra: dict[str, Any] | None = None,
 ) -> dg.AssetMaterialization:
-    """An event for each file, because one result would give a whole range one data version."""
     counts = {"bytes": file.size, "nodes": file.nodes, "edges": file.edges, "configs": file.configs}
+    inputs = [] if asset == "raw_npz" else [(names.key(collection, "raw_npz"), None)]
     return dg.AssetMaterialization(
-        key_of(collection, asset),
+        names.key(collection, asset),
         partition=key,
         metadata={"content_hash": file.hash, **counts, **(extra or {})},
-        tags={
-            DATA_VERSION_TAG: str(file.hash),
-            "dagster/data_version_is_user_provided": "true",
-            "dagster/code_version": file_table.version,
-        },
+        tags=version_tags(snapshot, str(file.hash), file_table.version, inputs),
     )
 
 
-def file_assets(options: Options, collection: str) -> dg.AssetsDefinition:
-    raw, converted = (key_of(collection, name) for name in FILE_ASSETS)
+def file_assets(names: Names, collection: str) -> dg.AssetsDefinition:
+    raw, converted = (names.key(collection, name) for name in FILE_ASSETS)
+    converts = "Brings one file's rows in the base tables up to date."
 
     @dg.multi_asset(
-        name=f"{collection}__files",
+        name=names.of(f"{collection}__files"),
         specs=[
-            _spec(collection, raw, [], "Validates and fingerprints one npz file."),
-            _spec(
-                collection,
-                converted,
-                [raw],
-                "Brings one file's rows in the base tables up to date.",
-            ),
+            _spec(names, collection, raw, [], "Validates and fingerprints one npz file."),
+            _spec(names, collection, converted, [raw], converts),
         ],
         can_subset=True,
         backfill_policy=SINGLE_RUN,
         retry_policy=RETRIES,
+        required_resource_keys={names.warehouse, names.engine},
     )
-    def step(
-        context: dg.AssetExecutionContext, warehouse: ProjectResource, engine: EngineResource
-    ) -> Iterator[dg.AssetMaterialization]:
-        with (
-            kept_connections(context.instance),
-            working(context, options, warehouse, engine, None) as opened,
-        ):
-            files = files_named(opened, collection, context.partition_keys)
-            if converted in context.selected_asset_keys:
-                splits = [split for split in SPLITS if any(key.startswith(split) for key in files)]
-                scope = replace(
-                    scope_of(context, warehouse), tables=frozenset(["file"]), only=frozenset(files)
-                )
-                outcome = build_collection(opened, collection, splits, scope)
-                outcome.require_checks(collection)
-                records = {
-                    f"{split}/{name}": facts
-                    for split in splits
-                    for name, facts in file_facts(outcome.snapshot, collection, split).items()
-                } | outcome.bad
-                records = {key: records[key] for key in files}
+    def step(context: dg.AssetExecutionContext) -> Iterator[Any]:
+        # Automation asks for a run only to show why a file is bad, which needs no engine.
+        is_automated = SETTLE_TAG in context.run.tags
+        with working(context, names, None if is_automated else collection) as pipeline:
+            files = files_named(pipeline, collection, context.partition_keys)
+            selected = [
+                key.path[-1] for key in (raw, converted) if key in context.selected_asset_keys
+            ]
+            if is_automated or "converted_npz" not in selected:
+                records, selected = validate(pipeline, collection, files), ["raw_npz"]
             else:
-                records = validate(opened, collection, files)
-            bad = {key: file for key, file in records.items() if file.error}
+                records = yield from _convert(context, names, pipeline, collection, list(files))
+            bad, snapshot = (
+                {k: file for k, file in records.items() if file.error},
+                pipeline.store.latest(),
+            )
             for key in (key for key in files if key not in bad):
-                if raw in context.selected_asset_keys:
-                    alone = _structure(files[key]) if len(files) == 1 else None
-                    yield file_event(collection, "raw_npz", key, records[key], alone)
-                if converted in context.selected_asset_keys:
-                    yield file_event(collection, "converted_npz", key, records[key])
-            if bad and opened.settings.on_bad_file == "fail":
+                for asset in selected:
+                    alone = (
+                        _structure(files[key]) if (len(files), asset) == (1, "raw_npz") else None
+                    )
+                    yield file_event(names, snapshot, collection, asset, key, records[key], alone)
+            if bad and pipeline.settings.on_bad_file == "fail":
                 raise bad_files_error(collection, bad)
             for key, file in bad.items():
+                if is_automated:
+                    raise TileAssetsError(
+                        f"{key}.npz is skipped: {file.error}. Replace or remove it."
+                    )
                 context.log.warning(f"Skipped {key}.npz: {file.error}.")
 
     return step
 
 
+def _convert(
+    context: dg.AssetExecutionContext,
+    names: Names,
+    pipeline: Pipeline,
+    collection: str,
+    keys: list[str],
+) -> Generator[Any, None, dict[str, FileFacts]]:
+    splits = [split for split in SPLITS if any(key.startswith(split) for key in keys)]
+    scope = replace(scope_of(context, names), tables=frozenset(["file"]), only=frozenset(keys))
+    outcome = build_collection(pipeline, collection, splits, scope)
+    outcome.require_checks(collection)
+    yield from built_events(context, names, collection, outcome, ())
+    records = {
+        f"{split}/{name}": facts
+        for split in splits
+        for name, facts in file_facts(outcome.snapshot, collection, split).items()
+    } | outcome.bad
+    return {key: records[key] for key in keys}
+
+
 def _spec(
-    collection: str, key: dg.AssetKey, deps: list[dg.AssetKey], description: str
+    names: Names, collection: str, key: dg.AssetKey, deps: list[dg.AssetKey], description: str
 ) -> dg.AssetSpec:
     arrays = [
         dg.TableColumn(
@@ -124,8 +132,8 @@ def _spec(
         key,
         deps=deps,
         description=description,
-        group_name=f"{collection}_files",
-        partitions_def=file_partitions(collection),
+        group_name=names.files(collection),
+        partitions_def=names.file_partitions(collection),
         code_version=file_table.version,
         kinds={"numpy"},
         skippable=True,

@@ -2,17 +2,17 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import dagster as dg
+import psutil
 
 from tile_assets._errors import TileAssetsError
 from tile_assets._files import absolute, digest, locked, replacing
-from tile_assets._machine import available_cores, has_died
+from tile_assets._machine import available_cores, own_folder
 from tile_assets._store.store import Store
-
-PROCESS_TAG = "tile_assets/process"
 
 _SETTINGS = """\
 # Written once by tile-assets. Edit it freely.
@@ -33,23 +33,36 @@ retention:
 # Dagster would otherwise redirect a command's output into files, and the progress bar with it.
 _KEEP_THE_TERMINAL = {
     "compute_logs": {
-        "module": "dagster._core.storage.noop_compute_log_manager",
+        "module": "dagster.core.storage.noop_compute_log_manager",
         "class": "NoOpComputeLogManager",
     }
 }
-_ACTIVE = [dg.DagsterRunStatus[name] for name in ("QUEUED", "STARTING", "STARTED", "CANCELING")]
+_NETWORK = re.compile(
+    r"nfs|cifs|smb|afs|lustre|gpfs|beegfs|ceph|gluster|panfs|9p|sshfs|gcsfuse|s3fs"
+)
 
 
 def instance_home(store: Store) -> Path:
-    """DAGSTER_HOME, or else a folder under the output. Its settings are made if it has none."""
+    """DAGSTER_HOME, or else a folder for the output. Its settings are made if it has none."""
     given = os.environ.get("DAGSTER_HOME")
     home = absolute(given) if given else store.disk.path("dagster")
+    if not given and not home.exists() and _is_on_network(home):
+        home = own_folder() / f"dagster-{digest(str(store.root))}"
     home.mkdir(parents=True, exist_ok=True)
     if not given and not (settings := home / "dagster.yaml").exists():
         # Each run keeps every core busy. A few at once let small ones overtake a large one.
         with replacing(settings) as draft:
             draft.write_text(_SETTINGS.format(runs=min(max(2, available_cores() // 2), 6)))
     return _alias(home) if re.search(r"\?|%[0-9a-fA-F]{2}", str(home)) else home
+
+
+def _is_on_network(path: Path) -> bool:
+    mounts = [
+        m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m.mountpoint)
+    ]
+    # Of two mounts at one point, such as autofs and what it mounted, the later is on top.
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return bool(nearest and _NETWORK.search(nearest.fstype))
 
 
 def _alias(home: Path) -> Path:
@@ -61,14 +74,14 @@ def _alias(home: Path) -> Path:
     return cache / digest(str(home))
 
 
-def open_instance(store: Store) -> dg.DagsterInstance:
+def open_instance(store: Store, note: Callable[[str], None]) -> dg.DagsterInstance:
     os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
     if not (os.environ.get("DAGSTER_HOME") or store.is_writable):
         return dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}})
     # Two processes that create one SQLite database at once can each fail.
     with locked((home := instance_home(store)) / ".opening"):
         try:
-            return dg.DagsterInstance.local_temp(str(home), _KEEP_THE_TERMINAL)
+            instance = dg.DagsterInstance.local_temp(str(home), _KEEP_THE_TERMINAL)
         except OSError:
             raise
         except Exception as error:  # Each storage has errors of its own.
@@ -78,15 +91,10 @@ def open_instance(store: Store) -> dg.DagsterInstance:
                 "Check its dagster.yaml, its database and the room on its disk. "
                 "Deleting the folder loses the run history, and no table."
             ) from error
-
-
-def active_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
-    """The runs at work. One whose command was killed is failed here, or it would clog the queue."""
-    runs = []
-    for run in instance.get_runs(dg.RunsFilter(statuses=_ACTIVE)):
-        # A re-execution inherits the tag, but not the process.
-        if run.parent_run_id is None and has_died(run.tags.get(PROCESS_TAG, "")):
-            instance.report_run_failed(run, "The command that was executing this run was killed.")
-        else:
-            runs.append(run)
-    return runs
+    if (home / "history").is_dir() and _is_on_network(home):
+        note(
+            f"Warning: Dagster's history is in SQLite files in {home}, on a network file system, "
+            "where they can be corrupted. The tables are safe. Set DAGSTER_HOME to a folder on a "
+            "local disk, or keep the instance in PostgreSQL."
+        )
+    return instance

@@ -1,7 +1,6 @@
 """Running assets in the caller's own process, on the record in the shared instance."""
 
 import uuid
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -12,17 +11,20 @@ import dagster as dg
 import sqlalchemy
 
 from tile_assets._build.console import Console
-from tile_assets._build.pipeline import Options, Pipeline
-from tile_assets._dagster.event_log import kept_connections
-from tile_assets._dagster.instance import PROCESS_TAG, active_runs, open_instance
+from tile_assets._build.options import Options
+from tile_assets._build.pipeline import Pipeline
+from tile_assets._dagster.instance import open_instance
 from tile_assets._dagster.model_assets import model_assets, submission_asset
+from tile_assets._dagster.names import Names
 from tile_assets._dagster.resources import resources_for
-from tile_assets._dagster.steps import SNAPSHOT_TAG, range_tags, split_ranges
+from tile_assets._dagster.runs import OUT_TAG, PROCESS_TAG, active_runs
+from tile_assets._dagster.steps import SNAPSHOT_TAG
 from tile_assets._dagster.table_assets import table_assets
 from tile_assets._engines.local import POLL_SECONDS
 from tile_assets._errors import TileAssetsError
 from tile_assets._kinds import kind_of
 from tile_assets._machine import this_process
+from tile_assets._query.opening import stored_tables
 from tile_assets._schema.collections import SPLITS
 from tile_assets._store.snapshot import Snapshot
 from tile_assets._store.store import Store
@@ -40,23 +42,20 @@ def run_tables(
     force: bool,
     verbose: bool,
 ) -> bool:
-    """One run for all the collections that have the same splits."""
-    options = replace(pipeline.options, out=pipeline.store.root)
-    wanted, runs = options.splits or SPLITS, defaultdict(list)
+    options, assets = replace(pipeline.options, out=pipeline.store.root), []
     for name, splits in found.items():
-        tables = tables_of(kind_of(name), options.features)
-        for span in split_ranges(splits, wanted):
-            runs[tuple(span)].append(table_assets(options, name, tables, console))
-        for split in wanted if pipeline.source.splits(name) else ():
+        if splits:
+            tables = tables_of(kind_of(name), options.features)
+            assets.append(table_assets(Names(), name, tables, splits))
+        for split in (options.splits or SPLITS) if pipeline.source.splits(name) else ():
             if split not in splits:
                 console.note(f"Skipped {name} {split}: the source has no files for it.")
-    resources = resources_for(options, force=force)
-    with open_instance(pipeline.store) as instance:
-        results = [
-            _launch(instance, assets, resources, range_tags(span), {}, console, verbose)
-            for span, assets in runs.items()
-        ]
-    return all(results)
+    if not assets:
+        return True
+    resources = resources_for(Names(), options, console, force=force)
+    with open_instance(pipeline.store, console.note) as instance:
+        tags = {OUT_TAG: str(pipeline.store.root)}
+        return _launch(instance, assets, resources, tags, {}, console, verbose)
 
 
 def run_models(
@@ -69,14 +68,20 @@ def run_models(
 ) -> None:
     console, options = Console(), Options(out=snapshot.root)
     config = {f"{name}__ranker": {"config": vars(recipe)} for name in names if recipe}
-    assets = [asset for name in names for asset in model_assets(options, name, console)]
+    assets = [model_assets(Names(), name, stored_tables(snapshot, name)) for name in names]
     if submit_to:
-        assets.append(submission_asset(options, names, console))
+        assets.append(submission_asset(Names(), names))
         config["submission"] = {"config": {"to": submit_to}}
     tags = {SNAPSHOT_TAG: str(snapshot.number)}
-    with open_instance(Store(snapshot.disk)) as instance:
+    with open_instance(Store(snapshot.disk), console.note) as instance:
         succeeded = _launch(
-            instance, assets, resources_for(options), tags, config, console, verbose
+            instance,
+            assets,
+            resources_for(Names(), options, console),
+            tags,
+            config,
+            console,
+            verbose,
         )
     console.require_success(succeeded)
 
@@ -99,14 +104,13 @@ def _launch(
 
     def execute() -> None:
         try:
-            with kept_connections(instance):
-                result = job.execute_in_process(
-                    {"loggers": {"console": logger}, "ops": step_config},
-                    instance=instance,
-                    raise_on_error=False,
-                    tags={**tags, PROCESS_TAG: this_process()},
-                    run_id=run_id,
-                )
+            result = job.execute_in_process(
+                {"loggers": {"console": logger}, "ops": step_config},
+                instance=instance,
+                raise_on_error=False,
+                tags={**tags, PROCESS_TAG: this_process()},
+                run_id=run_id,
+            )
             succeeded.set_result(result.success)
         except BaseException as error:
             succeeded.set_exception(error)

@@ -1,26 +1,22 @@
 """The `model` group. Its code is imported only when a step runs, since LightGBM is optional."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import dagster as dg
 import polars as pl
 
-from tile_assets._build.console import Console
-from tile_assets._build.pipeline import Options
 from tile_assets._dagster.metadata import table_value
-from tile_assets._dagster.resources import EngineResource, ProjectResource
-from tile_assets._dagster.steps import RETRIES, SNAPSHOT_TAG, key_of, working
+from tile_assets._dagster.names import Names
+from tile_assets._dagster.steps import RETRIES, SNAPSHOT_TAG, working
 from tile_assets._files import absolute
-from tile_assets._kinds import kind_of
 from tile_assets._parquet import scan_parquet
 from tile_assets._report.charts import Chart, markdown_image
-from tile_assets._tables import tables_of
+from tile_assets._tables.table import Tables
 
 if TYPE_CHECKING:
     from tile_assets._baseline.kept import Baseline
 
-GROUP = "model"
 Metadata = dict[str, Any]
 
 
@@ -51,6 +47,7 @@ def _predictions(baseline: "Baseline") -> Metadata:
         metadata[f"{split}_path"] = dg.MetadataValue.path(path)
         metadata[f"{split}_rows"] = rows.select(pl.len()).collect().item()
         metadata["preview"] = table_value(rows.head(5).collect())
+    metadata["dagster/row_count"] = sum(metadata[f"{split}_rows"] for split in baseline.splits)
     return metadata
 
 
@@ -67,10 +64,22 @@ def _scores(baseline: "Baseline") -> Metadata:
     }
 
 
-def _only(collection: str, table: str, *splits: str) -> dg.AssetDep:
-    return dg.AssetDep(
-        key_of(collection, table), partition_mapping=dg.SpecificPartitionsPartitionMapping(splits)
-    )
+_METADATA = {"ranker": _ranker, "predictions": _predictions, "scores": _scores}
+
+
+def _metadata(baseline: "Baseline", asset: str) -> Metadata:
+    synthetic = {"data": "synthetic"} if baseline.snapshot.is_synthetic else {}
+    return _METADATA[asset](baseline) | synthetic | {"snapshot": baseline.snapshot.number}
+
+
+def _also_made(
+    names: Names, baseline: "Baseline", selected: Sequence[str] = ()
+) -> Iterator[dg.AssetMaterialization]:
+    """An asset makes the stale ones before it, and they get their events too."""
+    for asset in ("ranker", "predictions"):
+        if asset not in selected and any(name.startswith(asset) for name in baseline.made):
+            key = names.key(baseline.collection, asset)
+            yield dg.AssetMaterialization(key, metadata=_metadata(baseline, asset))
 
 
 class RankerConfig(dg.Config):
@@ -84,72 +93,69 @@ class RankerConfig(dg.Config):
     """Hold some programs out, and stop when they have ranked no better for this many rounds."""
 
 
-def model_assets(
-    options: Options, collection: str, console: Console | None
-) -> list[dg.AssetsDefinition]:
-    def asset(
-        name: str,
-        description: str,
-        deps: Sequence[dg.AssetDep | dg.AssetKey],
-        make: Callable[["Baseline"], Metadata],
-        config: type[dg.Config] | None = None,
-    ) -> dg.AssetsDefinition:
-        @dg.asset(
-            key=key_of(collection, name),
+def model_assets(names: Names, collection: str, tables: Tables) -> dg.AssetsDefinition:
+    def only(table: str, *splits: str) -> dg.AssetDep:
+        mapping = dg.SpecificPartitionsPartitionMapping(splits)
+        return dg.AssetDep(names.key(collection, table), partition_mapping=mapping)
+
+    def spec(name: str, description: str, *deps: dg.AssetDep | dg.AssetKey) -> dg.AssetSpec:
+        return dg.AssetSpec(
+            names.key(collection, name),
             description=description,
             deps=deps,
-            group_name=GROUP,
+            group_name=names.of("model"),
             kinds={"lightgbm"},
-            config_schema=config.to_fields_dict() if config else None,
-            retry_policy=RETRIES,
         )
-        def step(
-            context: dg.AssetExecutionContext, warehouse: ProjectResource
-        ) -> dg.MaterializeResult[None]:
-            from tile_assets._baseline.kept import Baseline, trainable
-            from tile_assets._baseline.recipe import Recipe
 
-            with working(context, options, warehouse, EngineResource(), console) as opened:
-                snapshot = opened.store.snapshot(context.run.tags.get(SNAPSHOT_TAG))
-                if collection not in trainable(snapshot):
-                    note = f"{collection} has no labelled train split."
-                    return dg.MaterializeResult(metadata={"note": note})
-                given = context.op_execution_context.op_config or {}
-                said = [given.get(name) for name in RankerConfig.model_fields]
-                recipe = Recipe.checked(*said) if said != [None] * len(said) else None
-                metadata = make(Baseline(snapshot, collection, opened.reporter.note, recipe))
-                synthetic = {"data": "synthetic"} if snapshot.is_synthetic else {}
-                return dg.MaterializeResult(
-                    metadata=metadata | synthetic | {"snapshot": snapshot.number}
-                )
-
-        return step
-
-    joined = [
-        n for n, table in tables_of(kind_of(collection), options.features).items() if table.joined
-    ]
-    unseen = [_only(collection, table, "valid", "test") for table in ("config", *joined)]
-    return [
-        asset(
+    joined = [name for name, table in tables.items() if table.joined]
+    specs = [
+        spec(
             "ranker",
             "A seeded LightGBM ranker, trained on train alone. It needs the `model` extra.",
-            [_only(collection, table, "train") for table in ("training", "column_stats")],
-            _ranker,
-            RankerConfig,
+            *(only(table, "train") for table in ("training", "column_stats")),
         ),
-        asset(
+        spec(
             "predictions",
             "A prediction for every config of valid and test, where lower is faster.",
-            [key_of(collection, "ranker"), *unseen],
-            _predictions,
+            names.key(collection, "ranker"),
+            *(only(table, "valid", "test") for table in ("config", *joined)),
         ),
-        asset(
+        spec(
             "scores",
             "The ranker's scores on valid, beside a random ranking and the compiler's default.",
-            [key_of(collection, "predictions")],
-            _scores,
+            names.key(collection, "predictions"),
         ),
     ]
+
+    @dg.multi_asset(
+        name=names.of(f"{collection}__ranker"),
+        specs=specs,
+        can_subset=True,
+        retry_policy=RETRIES,
+        required_resource_keys={names.warehouse},
+    )
+    def step(context: dg.AssetExecutionContext, config: RankerConfig) -> Iterator[Any]:
+        from tile_assets._baseline.kept import Baseline, trainable
+        from tile_assets._baseline.recipe import Recipe
+
+        selected = [each.key.path[-1] for each in specs if each.key in context.selected_asset_keys]
+        with working(context, names) as pipeline:
+            snapshot = pipeline.store.snapshot(context.run.tags.get(SNAPSHOT_TAG))
+            said = list(config.model_dump().values())
+            recipe = Recipe.checked(*said) if said != [None] * len(said) else None
+            baseline = Baseline(snapshot, collection, pipeline.reporter.note, recipe)
+            is_trainable = collection in snapshot.collections and collection in trainable(snapshot)
+            for asset in selected:
+                metadata = {"note": f"{collection} has no labelled train split."}
+                if is_trainable:
+                    metadata = _metadata(baseline, asset)
+                    yield from _also_made(names, baseline, selected)
+                    baseline.made.clear()
+                yield dg.MaterializeResult(
+                    asset_key=names.key(collection, asset), metadata=metadata
+                )
+
+    return step
 
 
 class SubmissionConfig(dg.Config):
@@ -157,30 +163,32 @@ class SubmissionConfig(dg.Config):
     """The CSV file to write. Null means one beside the models."""
 
 
-def submission_asset(
-    options: Options, collections: Sequence[str], console: Console | None
-) -> dg.AssetsDefinition:
+def submission_asset(names: Names, collections: Sequence[str]) -> dg.AssetsDefinition:
     @dg.asset(
-        deps=[key_of(collection, "predictions") for collection in collections],
-        group_name=GROUP,
+        key=names.key("submission"),
+        deps=[names.key(collection, "predictions") for collection in collections],
+        group_name=names.of("model"),
         kinds={"csv"},
         retry_policy=RETRIES,
+        required_resource_keys={names.warehouse},
     )
-    def submission(
-        context: dg.AssetExecutionContext, config: SubmissionConfig, warehouse: ProjectResource
-    ) -> dg.MaterializeResult[None]:
+    def submission(context: dg.AssetExecutionContext, config: SubmissionConfig) -> Iterator[Any]:
         """The best configs of each test graph, in the form that Kaggle asks for."""
         from tile_assets._baseline.kept import Baseline, submittable
         from tile_assets._scoring.submission import write_submission
 
-        with working(context, options, warehouse, EngineResource(), console) as opened:
+        with working(context, names) as opened:
             snapshot = opened.store.snapshot(context.run.tags.get(SNAPSHOT_TAG))
             path = absolute(config.to or snapshot.disk.path("models/submission.csv"))
-            files = [Baseline(snapshot, name).predictions("test") for name in submittable(snapshot)]
+            baselines = [Baseline(snapshot, name) for name in submittable(snapshot)]
+            files = [baseline.predictions("test") for baseline in baselines]
+            for baseline in baselines:
+                yield from _also_made(names, baseline)
             written = write_submission(files, path, out=snapshot.root, snapshot=snapshot.number)
             opened.reporter.note(repr(written))
-        return dg.MaterializeResult(
+        yield dg.MaterializeResult(
             metadata={
+                "dagster/row_count": written.graphs,
                 "path": dg.MetadataValue.path(path),
                 "snapshot": snapshot.number,
                 "graphs": written.graphs,

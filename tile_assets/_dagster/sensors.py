@@ -1,149 +1,110 @@
-"""The sensors that follow the source."""
+"""The three sensors: one builds what is stale, and two keep the UI's view true."""
 
 import json
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import dagster as dg
 
-from tile_assets._build.inspecting import SplitStatus, split_statuses
-from tile_assets._build.listing import Scope
-from tile_assets._build.pipeline import Options, Pipeline
-from tile_assets._build.single_files import file_states, source_files
-from tile_assets._dagster.automation import Automation, Job, job_name, usable
-from tile_assets._dagster.instance import active_runs
-from tile_assets._dagster.partitions import (
-    FAILED,
-    forget_collection,
-    report_states,
-    splits_shown_as,
-    sync_partitions,
-)
+from tile_assets._build.inspecting import SplitStatus
+from tile_assets._build.single_files import source_files
+from tile_assets._dagster.automation import Automation, Job, Tick
+from tile_assets._dagster.launchpad import for_the_ui
+from tile_assets._dagster.names import Names
+from tile_assets._dagster.partitions import partition_changes
+from tile_assets._dagster.states import file_partition_states, table_states
 from tile_assets._errors import TileAssetsError
 from tile_assets._files import digest
-from tile_assets._schema.collections import SPLITS
-from tile_assets._store.cache import cache_name
 
-_FILES_A_TICK = 300
+_PARTITIONS_A_TICK = 2000
+"""The daemon makes a query or two for each."""
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 60, 3600
 
-
-def _changes(
-    context: dg.SensorEvaluationContext,
-    pipeline: Pipeline,
-    collections: Sequence[str],
-    scope: Scope,
-    cursor: Mapping[str, str],
-    suffix: str = "",
-) -> Iterator[tuple[str, str]]:
-    """The collections that no run is working on, and that look different from the last tick."""
-    runs = active_runs(context.instance)
-    busy = {key.path[0] for run in runs for key in run.asset_selection or ()}
-    jobs = {run.job_name for run in runs}
-    for name in collections:
-        is_idle = name not in busy and not jobs & {job_name(name), f"{name}_files"}
-        if name in pipeline.source.folders and is_idle:
-            seen = _glance(pipeline, name, scope) + suffix
-            if seen != cursor.get(name):
-                yield name, seen
+Cursor = dict[str, Any]
 
 
-def _glance(pipeline: Pipeline, collection: str, scope: Scope) -> str:
-    """A digest that costs one listing, and changes whenever a plan could."""
-    files = [
-        (key, file.signature if scope.is_settled(file) else None)
-        for key, file in source_files(pipeline, collection).items()
-    ]
-    latest, times = pipeline.store.latest(), []
-    versions = {name: table.version for name, table in pipeline.tables(latest, collection).items()}
-    for split in SPLITS:
-        folders = [latest.plain_folder(collection, table, split) for table in versions]
-        for path in (latest.disk.path(cache_name(collection, split)), *folders):
-            with suppress(FileNotFoundError):
-                times.append(os.stat(path).st_mtime_ns)
-    return digest(files, times, latest.manifests.get(collection), versions, str(pipeline.settings))
-
-
-def _is_due(found: SplitStatus, failed: set[str], cursor: dict[str, str]) -> bool:
-    """Notes the split's state in the cursor, so that a run that changes nothing is not repeated."""
-    state, plan = found.state, found.plan
-    signatures = [f.signature for f in state.listing.files.values() if state.scope.is_settled(f)]
-    versions = [table.version for table in found.tables.values()]
-    name, now = f"{state.collection}/{state.split}", digest(signatures, versions, plan.reasons)
-    is_new, cursor[name] = cursor.get(name) != now, now
-    # Removing a bad file leaves nothing stale, but a failure to clear from the view.
-    return (
-        is_new and found.in_source and (plan.is_stale or (state.split in failed and not plan.bad))
-    )
-
-
-def source_sensor(
-    options: Options, automation: Automation, jobs: Mapping[str, Job]
-) -> dg.SensorDefinition:
-    @dg.sensor(
-        jobs=list(jobs.values()),
-        minimum_interval_seconds=10,
-        default_status=dg.DefaultSensorStatus.RUNNING,
-    )
-    def source_changes(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        """Keeps the file partitions in step with the source, and rebuilds stale splits."""
-        try:
-            opened = usable(options)
-        except TileAssetsError as error:
-            return dg.SensorResult(skip_reason=str(error))
-        cursor, scope = json.loads(context.cursor or "{}"), automation.scope()
-        requests: list[dg.RunRequest] = []
-        instance, latest = context.instance, opened.store.latest()
-        for collection, seen in _changes(context, opened, list(jobs), scope, cursor):
-            files = source_files(opened, collection)
-            settled = {key: file for key, file in files.items() if scope.is_settled(file)}
-            gone = opened.gone(opened.starting_point(latest), [collection], SPLITS)
-            spared = {*(f"{split}/" for _, split in gone), *files.keys() - settled.keys()}
-            if sync_partitions(instance, collection, settled, spared, _FILES_A_TICK).finished:
-                cursor[collection] = seen
-            found = list(split_statuses(opened, latest, [collection], scope=scope))
-            failed = splits_shown_as(instance, options, collection, FAILED)
-            due = [each.state.split for each in found if _is_due(each, failed, cursor)]
-            requests += automation.requests(collection, due, found)
-        for name in jobs.keys() - set(opened.collections(latest)):
-            forget_collection(instance, options, name, _FILES_A_TICK)
-        reason = None if requests else "Nothing new, or a run is already at work on it."
-        return dg.SensorResult(requests, skip_reason=reason, cursor=json.dumps(cursor))
-
-    return source_changes
-
-
-def file_state_sensor(
-    options: Options, automation: Automation, collections: Sequence[str]
-) -> dg.SensorDefinition:
-    @dg.sensor(minimum_interval_seconds=10, default_status=dg.DefaultSensorStatus.RUNNING)
-    def file_partition_states(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        """Marks each file's partition as current or bad, a batch a tick, between builds."""
-        try:
-            opened = usable(options)
-        except TileAssetsError as error:
-            return dg.SensorResult(skip_reason=str(error))
-        cursor, scope = json.loads(context.cursor or "{}"), automation.scope()
-        # A run of the file assets, or a new partition, changes what the instance shows.
-        latest = [run.run_id for run in context.instance.get_runs(limit=1)]
-        counts = [
-            len(context.instance.get_dynamic_partitions(f"{name}_files")) for name in collections
-        ]
-        events: list[dg.AssetMaterialization] = []
-        for collection, seen in _changes(
-            context, opened, collections, scope, cursor, digest(latest, counts)
-        ):
-            states = file_states(opened, collection, scope)
-            room = _FILES_A_TICK - len(events) // 2
-            found, finished = report_states(context.instance, collection, *states, room)
-            events += found
-            if not finished:
-                break
-            if not found:  # Only once the instance is seen to hold the events.
-                cursor[collection] = seen
-        reason = None if events else "No file's state has changed."
-        return dg.SensorResult(
-            asset_events=[*events], skip_reason=reason, cursor=json.dumps(cursor)
+def sensors_for(
+    names: Names, automation: Automation, table_jobs: Mapping[str, Job], file_jobs: Sequence[Job]
+) -> list[dg.SensorDefinition]:
+    def sensor(
+        look: Callable[[Tick, Cursor], dg.SensorResult], jobs: Sequence[Job]
+    ) -> dg.SensorDefinition:
+        @dg.sensor(
+            name=names.of(look.__name__),
+            description=look.__doc__,
+            jobs=jobs,
+            minimum_interval_seconds=10,
+            default_status=dg.DefaultSensorStatus.RUNNING,
+            required_resource_keys={names.warehouse},
         )
+        def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
+            cursor = json.loads(context.cursor or "{}")
+            try:
+                result = look(Tick(context, names, automation, list(table_jobs)), cursor)
+            except TileAssetsError as error:
+                return dg.SensorResult(skip_reason=for_the_ui(str(error)))
+            is_idle = not (
+                result.run_requests or result.asset_events or result.dynamic_partitions_requests
+            )
+            return dg.SensorResult(
+                result.run_requests,
+                "Nothing new, or a run is already at work on it." if is_idle else None,
+                json.dumps(cursor),
+                result.dynamic_partitions_requests,
+                result.asset_events,
+            )
 
-    return file_partition_states
+        return evaluate
+
+    return [
+        sensor(source_changes, list(table_jobs.values())),
+        sensor(file_partition_states, file_jobs),
+        sensor(table_states, list(table_jobs.values())),
+    ]
+
+
+def source_changes(tick: Tick, cursor: Cursor) -> dg.SensorResult:
+    """Keeps the file partitions in step with the source, and builds stale and failed splits."""
+    runs, changes, room = list[dg.RunRequest](), list[Any](), _PARTITIONS_A_TICK
+    asked = cursor.setdefault("/asked", {})
+    overdue = [place for place, (*_, retry_at) in asked.items() if retry_at <= time.time()]
+    for collection, seen in tick.changes(
+        cursor, tick.last_run(dg.DagsterRunStatus.FAILURE), overdue
+    ):
+        files, name = source_files(tick.pipeline, collection), tick.names.files(collection)
+        known = tick.instance.get_dynamic_partitions(name)
+        added, gone = partition_changes(tick.pipeline, collection, name, files, known)
+        added = [key for key in added if tick.scope.is_settled(files[key])]
+        if not (added or gone):  # Only once the instance is seen to have them.
+            cursor[collection] = seen
+        for request, keys in (
+            (dg.AddDynamicPartitionsRequest, added),
+            (dg.DeleteDynamicPartitionsRequest, gone),
+        ):
+            if keys := keys[:room]:
+                changes.append(request(name, keys))
+                room -= len(keys)
+        found = tick.statuses(collection)
+        failed = tick.splits_shown_as(collection, "FAILED") if found else set()
+        due = [each.state.split for each in found if _is_due(each, failed, asked)]
+        runs += tick.requests(collection, due, found)
+    return dg.SensorResult(runs, dynamic_partitions_requests=changes)
+
+
+def _is_due(found: SplitStatus, failed: set[str], asked: Cursor) -> bool:
+    """A run that has left its split as it was is tried again, each time after twice as long."""
+    state, plan = found.state, found.plan
+    place = f"{state.collection}/{state.split}"
+    # A failure may leave nothing stale, and must still be cleared from the view.
+    if not (found.in_source and (plan.is_stale or (state.split in failed and not plan.bad))):
+        asked.pop(place, None)
+        return False
+    signatures = [f.signature for f in state.listing.files.values() if state.scope.is_settled(f)]
+    now = digest(signatures, [table.version for table in found.tables.values()], plan.reasons)
+    then, wait, retry_at = asked.get(place, (None, 0, 0))
+    if then == now and time.time() < retry_at:
+        return False
+    wait = min(2 * wait, _LAST_RETRY_SECONDS) if then == now else _FIRST_RETRY_SECONDS
+    asked[place] = now, wait, time.time() + wait
+    return True

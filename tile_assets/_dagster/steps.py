@@ -2,20 +2,22 @@
 
 import errno
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
 import dagster as dg
 
 from tile_assets._build.console import Console
 from tile_assets._build.listing import Scope
-from tile_assets._build.pipeline import Options, Pipeline
-from tile_assets._dagster.resources import EngineResource, ProjectResource
+from tile_assets._build.pipeline import Pipeline
+from tile_assets._dagster.launchpad import for_the_ui
+from tile_assets._dagster.names import Names
+from tile_assets._dagster.resources import ProjectResource
+from tile_assets._dagster.runs import heartbeat
 from tile_assets._errors import TileAssetsError
-from tile_assets._schema.collections import SPLITS
 
-SPLIT_PARTITIONS = dg.StaticPartitionsDefinition(list(SPLITS))
 RETRIES = dg.RetryPolicy(max_retries=3, delay=1, backoff=dg.Backoff.EXPONENTIAL)
 SINGLE_RUN = dg.BackfillPolicy.single_run()
 SNAPSHOT_TAG = "tile_assets/snapshot"
@@ -29,26 +31,20 @@ _LASTING = (
 )
 
 
-def key_of(collection: str, name: str) -> dg.AssetKey:
-    return dg.AssetKey([collection, name])
-
-
-def range_tags(splits: Sequence[str]) -> dict[str, str]:
-    """The tags of one run over consecutive splits."""
-    if len(splits) == 1:
-        return {"dagster/partition": splits[0]}
+def range_tags(keys: Sequence[str]) -> dict[str, str]:
+    """The tags of one run over consecutive partitions."""
+    if len(keys) == 1:
+        return {"dagster/partition": keys[0]}
     return {
-        "dagster/asset_partition_range_start": splits[0],
-        "dagster/asset_partition_range_end": splits[-1],
+        "dagster/asset_partition_range_start": keys[0],
+        "dagster/asset_partition_range_end": keys[-1],
     }
 
 
-def split_ranges(wanted: Sequence[str], harmless: Sequence[str] = ()) -> list[Sequence[str]]:
-    """The fewest ranges that cover the wanted splits, passing through harmless ones only."""
-    if {"train", "test"} <= set(wanted) and "valid" not in (*wanted, *harmless):
-        return [["train"], ["test"]]
-    places = [SPLITS.index(split) for split in wanted]
-    return [SPLITS[min(places) : max(places) + 1]] if places else []
+def project_of(context: object, names: Names) -> ProjectResource:
+    """For the context of a step, a sensor or a schedule."""
+    project: ProjectResource = getattr(getattr(context, "resources"), names.warehouse)  # noqa: B009
+    return project
 
 
 @dataclass
@@ -60,7 +56,7 @@ class _RunLog:
     _told_at: float = field(default_factory=time.monotonic)
 
     def note(self, message: str) -> None:
-        self.context.log.info(message)
+        self.context.log.info(for_the_ui(message))
         if self.console:
             self.console.note(message)
 
@@ -74,18 +70,24 @@ class _RunLog:
 
 @contextmanager
 def working(
-    context: dg.AssetExecutionContext,
-    options: Options,
-    project: ProjectResource,
-    engine: EngineResource,
-    console: Console | None,
+    context: dg.AssetExecutionContext, names: Names, engine_for: str | None = None
 ) -> Iterator[Pipeline]:
-    """Only I/O errors that may pass are left for the retry policy."""
-    log = _RunLog(context, console)
+    """Only I/O errors that may pass are left for the retry policy.
+
+    The engine, which may be a cluster, is opened if there is such a collection as `engine_for`.
+    """
+    project = project_of(context, names)
+    log = _RunLog(context, console := project.console)
     try:
-        with nullcontext(console.engine) if console and console.engine else engine.open() as opened:
-            prunes = bool(console and console.prunes)
-            yield replace(project.open(options), engine=opened, reporter=log, prunes=prunes)
+        with heartbeat(context.instance, context.run.run_id), ExitStack() as stack:
+            pipeline = project.open(is_automated=SETTLE_TAG in context.run.tags)
+            if console and console.engine:
+                pipeline = replace(pipeline, engine=console.engine)
+            elif engine_for and engine_for in pipeline.collections(pipeline.store.latest()):
+                engine = stack.enter_context(getattr(context.resources, names.engine).open())
+                pipeline = replace(pipeline, engine=engine)
+            stack.enter_context(_telling_of_new_settings(context, pipeline))
+            yield replace(pipeline, reporter=log)
     except Exception as error:
         if isinstance(error, TileAssetsError):
             message = str(error)
@@ -105,10 +107,45 @@ def working(
             console.close()
             console.problems.append(message)
         cause = None if isinstance(error, TileAssetsError) else error
-        raise dg.Failure(message, allow_retries=False) from cause
+        raise dg.Failure(for_the_ui(message), allow_retries=False) from cause
 
 
-def scope_of(context: dg.AssetExecutionContext, project: ProjectResource) -> Scope:
+@contextmanager
+def _telling_of_new_settings(
+    context: dg.AssetExecutionContext, pipeline: Pipeline
+) -> Iterator[None]:
+    store = pipeline.store
+    old, number = store.defaults().settings, max(store.numbers(), default=0)
+    try:
+        yield
+    finally:
+        new = store.defaults().settings
+        changes = [
+            f"{name} is now {value}, and was {getattr(old, name)}."
+            for name, value in pipeline.options.chosen_settings().items()
+            if getattr(old, name) != value == getattr(new, name)
+        ]
+        if changes and number:
+            latest, stale = store.latest(), defaultdict(list)
+            latest = latest.readable(*latest.collections)
+            for collection in latest.collections:
+                for split in latest.splits(collection):
+                    for name, table in latest.manifest(collection, split).tables.items():
+                        if not table.settings.items() <= vars(new).items():
+                            stale[f"{collection}/{name}"].append(split)
+            listed = "; ".join(f"{name} of {', '.join(each)}" for name, each in stale.items())
+            context.log.warning(
+                f"{' '.join(changes)} The output remembers that, for every collection and split. "
+                + (
+                    f"Now stale, and rebuilt by automation if it is on: {listed}. "
+                    if stale
+                    else "No other table became stale. "
+                )
+                + f"Snapshot {number} has the old tables: `tile-assets tag NAME {number}` keeps it."
+            )
+
+
+def scope_of(context: dg.AssetExecutionContext, names: Names) -> Scope:
     settle = context.run.tags.get(SETTLE_TAG)
     settled_by = None if settle is None else time.time() - float(settle)
-    return Scope(settled_by=settled_by, force=project.force)
+    return Scope(settled_by=settled_by, force=project_of(context, names).force)

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from tile_assets._errors import TileAssetsError
 from tile_assets._files import absolute, drafting, locked, signature
 from tile_assets._kinds.kind import Arrays
-from tile_assets._machine import spill_folder
+from tile_assets._machine import own_folder
 from tile_assets._schema.graph import Ints
 
 Records = Iterable[tuple[str, Arrays]]
@@ -256,11 +256,7 @@ def _folder() -> Path:
     if chosen := os.environ.get("TILE_ASSETS_CACHE"):
         absolute(chosen).mkdir(parents=True, exist_ok=True)
         return absolute(chosen)
-    folder = Path(spill_folder(), f"tile-assets-{os.getuid()}")
-    folder.mkdir(0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(f"{folder} belongs to another user")
-    return folder
+    return own_folder()
 
 
 @cache

@@ -1,6 +1,7 @@
 """Opening an output, and seeing a snapshot's tables as they were declared."""
 
 import os
+from collections.abc import Mapping
 
 from tile_assets._errors import TileAssetsError
 from tile_assets._files import Location, absolute
@@ -12,6 +13,7 @@ from tile_assets._store.snapshot import Snapshot
 from tile_assets._store.store import STATE, Store
 from tile_assets._tables import tables_of
 from tile_assets._tables.checks import Findings, WarningCheck
+from tile_assets._tables.file import NO_SKIPPED_FILES
 from tile_assets._tables.table import Table
 from tile_assets._tables.user_features import from_record
 
@@ -48,11 +50,20 @@ def file_facts(snapshot: Snapshot, collection: str, split: str) -> dict[str, Fil
     return {name: FileFacts(*facts) for summary in summaries for name, facts in summary.items()}
 
 
-def warnings_of(snapshot: Snapshot, collection: str) -> dict[WarningCheck, Findings]:
+def warnings_of(
+    snapshot: Snapshot, collection: str, bad: Mapping[str, FileFacts] | None = None
+) -> dict[WarningCheck, Findings]:
+    """`bad` has the source's bad files, which the snapshot may be too old to know of."""
     files = {
         (split, file_id): facts
         for split in snapshot.splits(collection)
         for file_id, facts in file_facts(snapshot, collection, split).items()
     }
     tables = tables_of(kind_of(collection)).values()
-    return {check: check.find(files) for table in tables for check in table.warnings}
+    found = {check: check.find(files) for table in tables for check in table.warnings}
+    found[NO_SKIPPED_FILES] |= {
+        f"{split}/{file_id}": error
+        for split in snapshot.splits(collection)
+        for file_id, error in snapshot.manifest(collection, split).left_out.items()
+    } | {key: str(file.error) for key, file in (bad or {}).items()}
+    return found

@@ -1,10 +1,15 @@
 """The profile of every built table, as one self-contained page."""
 
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 import jinja2
 
+from tile_assets._build.inspecting import SplitStatus, bad_files, split_statuses
+from tile_assets._build.options import Options
+from tile_assets._build.pipeline import Pipeline
+from tile_assets._build.wording import stale_lines
 from tile_assets._query.opening import file_facts, stored_tables, warnings_of
 from tile_assets._report.profile import profile
 from tile_assets._schema.collections import TILE_XLA
@@ -12,7 +17,8 @@ from tile_assets._sizes import format_size
 from tile_assets._store.snapshot import Snapshot
 
 
-def report_page(snapshot: Snapshot) -> str:
+def report_page(snapshot: Snapshot, options: Options) -> str:
+    """`options` are those that the next build would have, by which it is stale or not."""
     if not snapshot.collections:
         raise snapshot.not_built(TILE_XLA, "file", None)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
@@ -20,8 +26,20 @@ def report_page(snapshot: Snapshot) -> str:
     template = environment.from_string(
         (resources.files(__package__) / "page.html").read_text("utf-8")
     )
+    pipeline, found = Pipeline.open(options), []
+    if (latest := pipeline.store.latest().number) != snapshot.number:
+        stale = [f"The output has moved on to snapshot {latest}."]
+    else:
+        found = list(split_statuses(pipeline, snapshot))
+        stale = [*stale_lines(found, is_all_else_well=False)] + [
+            f"{each.state.collection} {each.state.split}: the source has no files for it now."
+            for each in found
+            if not each.in_source
+        ]
     return template.render(
-        snapshot=snapshot, collections=[_section(snapshot, name) for name in snapshot.collections]
+        snapshot=snapshot,
+        stale=stale,
+        collections=[_section(snapshot, name, found) for name in snapshot.collections],
     )
 
 
@@ -31,13 +49,16 @@ def cell_text(value: object) -> str:
     return "null" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def _section(snapshot: Snapshot, name: str) -> dict[str, Any]:
+def _section(snapshot: Snapshot, name: str, found: Sequence[SplitStatus]) -> dict[str, Any]:
+    bad = bad_files(each for each in found if each.state.collection == name)
+    manifests = {split: snapshot.manifest(name, split) for split in snapshot.splits(name)}
     tables, splits = stored_tables(snapshot, name), snapshot.splits(name)
     files = [file for split in splits for file in file_facts(snapshot, name, split).values()]
     return {
         "name": name,
         "splits": splits,
         "tables": tables,
+        "manifests": manifests,
         "profiles": {
             table: {
                 split: profile(snapshot, name, table, split)
@@ -47,5 +68,7 @@ def _section(snapshot: Snapshot, name: str) -> dict[str, Any]:
         },
         "configs": sum(file.configs for file in files),
         "distinct": sum(file.distinct_configs for file in files),
-        "warnings": [(check, list(f.items())) for check, f in warnings_of(snapshot, name).items()],
+        "warnings": [
+            (check, list(f.items())) for check, f in warnings_of(snapshot, name, bad).items()
+        ],
     }

@@ -120,6 +120,14 @@ def _call_tree(structure: Structure) -> graphviz.Digraph:
     return picture
 
 
+_STYLE = """
+body { font-family: sans-serif; margin: 1rem }
+h1 { font-size: 1.4rem; overflow-wrap: anywhere }
+pre { font-size: 14px; overflow: auto }
+.picture { border: 1px solid #ddd; max-height: 85vh; overflow: auto }
+"""
+
+
 def to_svg(picture: graphviz.Digraph) -> str:
     try:
         svg: str = picture.pipe(format="svg", encoding="utf-8", quiet=True)
@@ -148,6 +156,7 @@ def render(structure: Structure, computation: int | None, to: Path) -> str:
     name = escape(printable(structure.name))
     return (
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{name}</title>\n'
-        f'<body style="font-family: sans-serif; margin: 2rem"><h1>{name}</h1>\n'
-        f"<pre>{escape(structure.text())}</pre>\n{to_svg(picture)}</body></html>\n"
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<style>{_STYLE}</style>\n<body><h1>{name}</h1>\n<pre>{escape(structure.text())}</pre>\n"
+        f'<div class="picture" tabindex="0">{to_svg(picture)}</div></body></html>\n'
     )

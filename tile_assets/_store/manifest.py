@@ -73,6 +73,8 @@ class Manifest:
     bounds: tuple[str, ...] | None = None
     complete: bool = False
     """Whether the whole split was ever converted, rather than single files."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """What was wrong with each bad file that was not skipped, and so is in no table."""
 
     @classmethod
     def from_json(cls, content: bytes) -> Self:
@@ -82,7 +84,8 @@ class Manifest:
             for name, t in fields["tables"].items()
         }
         bounds = fields["bounds"]
-        return cls(tables, None if bounds is None else tuple(bounds), fields["complete"])
+        bounds = None if bounds is None else tuple(bounds)
+        return cls(tables, bounds, fields["complete"], fields.get("left_out", {}))
 
     def to_json(self) -> bytes:
         tables = {

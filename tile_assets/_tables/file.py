@@ -37,7 +37,7 @@ def _leaks(files: Files) -> Findings:
 
 
 NO_SKIPPED_FILES = WarningCheck(
-    "no_skipped_files", "No bad file was left out.", "skipped as bad", each_file(lambda f: f.error)
+    "no_skipped_files", "No bad file was left out.", "left out as bad", each_file(lambda f: f.error)
 )
 _NO_LEAKAGE = WarningCheck(
     "no_leakage", "No graph occurs in two splits.", "whose graph is also in another split", _leaks

@@ -1,0 +1,102 @@
+"""A project inside a Dagster project of your own, from Python or from `defs.yaml`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import dagster as dg
+from pydantic import Field
+
+from tile_assets._dagster.automation import Automation as _Automation
+from tile_assets._dagster.code_location import automation_from as _automation_from
+from tile_assets._dagster.code_location import definitions_for as _definitions_for
+from tile_assets._dagster.names import Names as _Names
+from tile_assets._errors import TileAssetsError as _TileAssetsError
+from tile_assets._project import Project as _Project
+from tile_assets._project import load_project as _load_project
+
+__all__ = ["TileAssetsComponent", "build_definitions"]
+
+
+def build_definitions(
+    project: _Project,
+    key_prefix: str | Sequence[str] | None = None,
+    *,
+    sensors: bool = True,
+    schedules: bool = True,
+    cron: str = _Automation.cron,
+    timezone: str = _Automation.timezone,
+    settle_seconds: float = _Automation.settle_seconds,
+) -> dg.Definitions:
+    """The project's assets, checks, jobs and automation, to merge with your own definitions.
+
+    They bring no executor, and their resources are `<key_prefix>_warehouse` and
+    `<key_prefix>_engine`, where `tile_assets` stands in for a prefix that is None.
+
+    Args:
+        project: If it names collections, only those get assets.
+        key_prefix: Goes before every asset key, and before the name of every group, job, sensor
+            and schedule. Each project in a code location needs its own.
+        sensors: Whether to follow the source, and keep the UI's view of the output true.
+        schedules: Whether to backfill on a schedule.
+        cron: When the schedules run.
+        timezone: Their time zone.
+        settle_seconds: How long a file must have been still before automation reads it.
+    """
+    if not isinstance(project, _Project):
+        raise _TileAssetsError(f"project is {project!r}. Pass a tile_assets.Project.")
+    automation = _automation_from(
+        sensors=sensors,
+        schedules=schedules,
+        cron=cron,
+        timezone=timezone,
+        settle_seconds=settle_seconds,
+    )
+    return _definitions_for(_Names.embedded(key_prefix), project._said, automation)
+
+
+class TileAssetsComponent(dg.Component, dg.Model, dg.Resolvable):
+    """TpuGraphs npz files as Parquet tables, with their checks, models and automation.
+
+    The attributes are the arguments of `tile_assets.Project` and of `build_definitions`.
+    A relative `source` or `out` starts at the root of the Dagster project.
+    """
+
+    project: str | None = Field(
+        None, description="A Project, as module:name. The rest override it."
+    )
+    source: str | None = Field(None, description="The npz files.")
+    out: str | None = Field(None, description="The tables.")
+    features: list[str] = Field([], description="Built-in features, by name.")
+    collections: list[str] = Field([], description="Only these get assets.")
+    splits: list[str] = Field([], description="Automation builds only these.")
+    max_configs: int | None = Field(None, description="Configs a file in `training`, 0 for all.")
+    seed: int | None = Field(None, description="Seeds their draw.")
+    dedupe: bool | None = Field(None, description="Merge identical configs before the draw.")
+    on_bad_file: Literal["fail", "skip"] | None = Field(None, description="What a bad file does.")
+    engine: Literal["local", "spark"] | None = Field(None, description="Where shards are made.")
+    workers: int | None = Field(None, description="Shards to work on at once.")
+    memory: str | None = Field(None, description="A budget such as 1GB.")
+    master: str | None = Field(None, description="The Spark master's URL.")
+    spark_conf: list[str] = Field([], description="Spark settings, each as KEY=VALUE.")
+    key_prefix: str | None = Field(None, description="Goes before every key and name.")
+    sensors: bool = Field(True, description="Whether to follow the source.")
+    schedules: bool = Field(True, description="Whether to backfill on a schedule.")
+    cron: str = Field(_Automation.cron, description="When the schedules run.")
+    timezone: str = Field(_Automation.timezone, description="Their time zone.")
+    settle_seconds: float = Field(
+        _Automation.settle_seconds, description="How long a file must be still before it is read."
+    )
+
+    def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        given: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in self
+        }
+        for name in ("source", "out"):
+            if given[name] and "://" not in given[name]:
+                given[name] = context.project_root / Path(given[name]).expanduser()
+        switches = {name: given.pop(name) for name in ("key_prefix", *vars(_Automation()))}
+        project = _load_project(
+            given.pop("project"), given.pop("features"), by_variable=False, **given
+        )
+        return build_definitions(project, **switches)
