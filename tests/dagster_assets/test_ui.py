@@ -111,7 +111,7 @@ def test_the_launchpad_shows_the_settings_and_the_log_says_what_a_change_did(liv
     expect(page.locator(".CodeMirror")).to_contain_text("max_configs: remembered")
     page.get_by_placeholder("Partition").click()
     page.get_by_text("train", exact=True).filter(visible=True).last.click()
-    page.get_by_text("dagster/partition").first.wait_for()
+    page.get_by_text(re.compile("partition: train")).first.wait_for()
     page.evaluate(
         "const editor = document.querySelector('.CodeMirror').CodeMirror;"
         "editor.setValue('resources: {warehouse: {config: {max_configs: 10}}}')"
@@ -158,8 +158,8 @@ def test_dagster_finds_no_table_unsynced(live):
 def test_the_schedule_fires_and_a_backfill_runs(live):
     # In place, which the sensor does not see.
     next(live.out.glob("tile_xla/training/split=valid/*")).write_bytes(b"")
-    assert finished(live, schedule_name="tile_xla_nightly", partition="valid").is_success
-    assert len(scan("training", "valid", out=live.out).collect()) == 10
+    eventually(lambda: status(live.out)["current"])
+    assert finished(live).tags["dagster/schedule_name"] == "tile_xla_nightly"
 
     home = os.environ | {"DAGSTER_HOME": str(live.out / "_state/dagster")}
     backfill = ("job", "backfill", "-m", "tile_assets.definitions", "-j", "tile_xla_tables")

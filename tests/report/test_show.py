@@ -7,7 +7,7 @@ from tests.browser import open_page
 from tests.building import build
 from tests.invoking import invoke
 from tests.needs import program
-from tests.npz_files import save, tile_arrays, tile_path, worked_example
+from tests.npz_files import save, tile_arrays, tile_path, tile_source, worked_example
 
 pytestmark = pytest.mark.slow
 
@@ -128,9 +128,8 @@ def test_a_file_name_stays_text_in_the_picture_page_and_the_report(source, out, 
     assert requests == pages
 
 
-@pytest.mark.slow
 def test_on_a_phone_the_page_is_legible_and_the_picture_scrolls(source, tmp_path):
-    needs.program("dot")
+    program("dot")
     save(source / "wide.npz", tile_arrays(nodes=60))
     invoke("show", source / "wide.npz", "--to", tmp_path / "page.html")
     with open_page(viewport={"width": 390, "height": 800}, is_mobile=True) as page:
