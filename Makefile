@@ -31,7 +31,7 @@ docs: .venv/.runtime  ## Write the table reference from the schema
 	$(BIN)/python -m tile_assets._tables.reference > docs/tables.md
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tile-assets needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "tile-assets needs Python 3.11 to 3.14. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
 TARGET_runtime := .

@@ -4,8 +4,11 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import metadata
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from tests.needs import ROOT, program
 
@@ -57,3 +60,12 @@ def test_an_install_makes_and_builds_a_sample_in_an_empty_folder(tmp_path, way):
     assert "tile_xla/training" in call(installed, "build", "--collection", "tile_xla", cwd=empty)
     call(installed, "report", cwd=empty)
     assert "synthetic" in (empty / "data/tables/report.html").read_text()
+
+
+def test_every_python_that_is_admitted_is_one_that_dagster_supports():
+    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"]
+    versions = [f"3.{minor}" for minor in range(30)]
+    admitted = set(SpecifierSet(ours).filter(versions))
+    assert admitted <= set(SpecifierSet(metadata("dagster")["Requires-Python"]).filter(versions))
+    workflow = (ROOT / ".github/workflows/ci.yml").read_text()
+    assert f'["{min(admitted)}", "{max(admitted)}"]' in workflow

@@ -40,6 +40,25 @@ def assign(values: Array, target: Array, what: str) -> None:
     target[...] = values
 
 
+def require_exact(values: Array, dtype: DType, what: str) -> None:
+    """Refuse whole numbers that a float type, which nobody asked for, would round."""
+    if values.dtype.kind not in "iu" or dtype.kind != "f" or not values.size:
+        return
+    limit = 2 ** (np.finfo(dtype).nmant + 1)
+    if values.min().item() < -limit or values.max().item() > limit:
+        with np.errstate(all="ignore"):
+            rounded = values.astype(dtype)
+            # Casting back saturates on some processors, which would hide a rounded-up maximum.
+            is_over = rounded.astype(np.float64) >= float(limits(values.dtype)[1] + 1)
+            changed = is_over | (rounded.astype(values.dtype) != values)
+        if changed.any():
+            raise TileAssetsError(
+                f"{what} holds {values[changed][0]}, which would be rounded as {dtype}, the type "
+                "that it shares with other columns or files. Give it an output of its own and an "
+                "integer dtype, or ask for a float dtype to accept the rounding."
+            )
+
+
 def limits(dtype: DType) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 

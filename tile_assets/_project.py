@@ -21,7 +21,7 @@ from tile_assets._build.committing import prune as prune_splits
 from tile_assets._build.console import Console
 from tile_assets._build.inspecting import damaged_files, split_statuses, status_of
 from tile_assets._build.listing import Scope
-from tile_assets._build.options import Options
+from tile_assets._build.options import Options, variable_of
 from tile_assets._build.pipeline import Pipeline
 from tile_assets._build.task import make_shard
 from tile_assets._engines.choice import open_engine
@@ -126,7 +126,7 @@ class Project:
     def __repr__(self) -> str:
         shown = vars(self._said) | {"features": tuple(each.name for each in self._said.features)}
         given = {name: value for name, value in shown.items() if value != getattr(Options, name)}
-        return f"Project({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+        return f"Project({', '.join(f'{name}={_shown(value)}' for name, value in given.items())})"
 
     @property
     def _options(self) -> Options:
@@ -239,6 +239,10 @@ class Project:
         """
         store, age = open_store(self._out), _seconds(older_than)
         return collect(store, age, dry_run=dry_run or isinstance(store.disk, Format1Disk))
+
+
+def _shown(value: object) -> str:
+    return f"EnvVar({variable!r})" if (variable := variable_of(value)) else repr(value)
 
 
 def load_project(

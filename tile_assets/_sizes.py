@@ -23,3 +23,10 @@ def format_size(count: float) -> str:
         if count >= 1000**power:
             return f"{count / 1000**power:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def format_sizes(first: float, second: float) -> tuple[str, str]:
+    """Two that are compared, in full if they would otherwise look the same."""
+    if format_size(first) == format_size(second):
+        return f"{first:,.0f} bytes", f"{second:,.0f} bytes"
+    return format_size(first), format_size(second)

@@ -93,6 +93,11 @@ class TileAssetsComponent(dg.Component, dg.Model, dg.Resolvable):
             name: tuple(value) if isinstance(value, list) else value for name, value in self
         }
         for name in ("source", "out"):
+            if name in self.model_fields_set and not given[name]:
+                raise _TileAssetsError(
+                    f"{name} is empty in {context.path}, as a variable that is not set leaves it. "
+                    "Give it a folder, or leave the attribute out."
+                )
             if given[name] and "://" not in given[name]:
                 given[name] = context.project_root / Path(given[name]).expanduser()
         switches = {name: given.pop(name) for name in ("key_prefix", *vars(_Automation()))}

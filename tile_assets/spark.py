@@ -65,7 +65,7 @@ def to_batches(df: "DataFrame", cache_dir: str | os.PathLike[str], **options: An
 
     The driver, the executors and the ranks must all have `cache_dir` at the same path. Options are
     those of `Batches`. Only the columns that they name are written, and with `group_by` each
-    group's rows are brought together. MLlib vectors become lists.
+    group's rows are brought together.
     """
     sql = import_extra("pyspark.sql", "spark")
     if not hasattr(df, "sparkSession"):
@@ -123,10 +123,7 @@ def _arranged(df: "DataFrame", options: Mapping[str, Any]) -> "DataFrame":
                 f"The frame has no column {name!r}.{suggest(name, types)} "
                 f"Its columns are {name_some(types)}."
             )
-        column = df[_quoted(name)]
-        if types[name].simpleString() == "vector":
-            column = import_extra("pyspark.ml.functions", "spark").vector_to_array(column)
-        selected.append(column.alias(name))
+        selected.append(_quoted(name))
     df = df.select(selected)
     if group_by is None:
         return df

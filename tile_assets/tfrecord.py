@@ -62,7 +62,8 @@ def read(
     Args:
         source: A folder that `write` or `tile-assets export` made. A list of folders, or a dict
             from names to folders, mixes them. A file or a pattern gives any TFRecord file's
-            features as they are stored, which is flat.
+            features as they are stored, which is flat. A `SequenceExample`'s feature lists have
+            a flat array for each step.
         split: By default the only one, or else "train".
         collection: One of an export's collections, or a list of them to mix.
         weights: Each collection's part of a mix: "size" (the default), "equal", or numbers. A

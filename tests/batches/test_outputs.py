@@ -170,7 +170,7 @@ def test_bytes_times_and_decimals_come_as_numpy_has_them(load):
         ({"columns": {"x": []}}, "for the output 'x'"),
         ({"columns": [["label", "v"]]}, "Pass a list of column names"),
         ({"columns": {"x": ["label", "text"]}}, "'text' holds string"),
-        ({"columns": ["record"]}, "'record' .* is struct<"),
+        ({"columns": ["record"]}, "'record' .* is a struct"),
         ({"dtype": "double-ish"}, "not a NumPy number type"),
         ({"dtype": {"w": "uint8"}}, "dtype names 'w'"),
         ({"shape": {"v": (3,)}}, r"shape \(2,\), which cannot become"),

@@ -79,6 +79,7 @@ def postgres():
             "127.0.0.1",
             "-p",
             str(port),
+            *("-c", "timezone=America/New_York"),
             "-k",
             "",
         ]

@@ -2,6 +2,7 @@ import ast
 import errno
 import re
 import sys
+import tarfile
 from pathlib import Path
 
 import dagster as dg
@@ -336,11 +337,25 @@ def test_checks_alone_find_rows_that_a_build_let_through(site, source, monkeypat
     assert failed_checks(result) == {"training/labels_valid": ["train/train_001"]}
 
 
+def test_checks_alone_run_on_what_the_first_release_wrote(site, tmp_path):
+    with tarfile.open(needs.ROOT / "tests/store/format_1.tar.xz") as archive:
+        archive.extractall(tmp_path / "old", filter="data")
+    site.out = next((tmp_path / "old").rglob("_state")).parent
+    site.define()
+    check = dg.AssetCheckKey(key("tile_xla/training"), "every_file_present")
+    assert site.run("tile_xla_tables", {}, checks=[check]).success
+    assert site.verdicts("tile_xla/training", "every_file_present")["train"] == "SUCCEEDED"
+
+
 def test_a_new_setting_says_what_it_made_stale_and_where_the_old_tables_are(site, source, out):
     build(tile_source(source, 3, 1, 1), out)
     told = log(site, site.materialize("train", max_configs=10))
     assert "max_configs is now 10, and was 500. The output remembers" in told
     assert "tile_xla/training of valid, test. Snapshot 1 has the old tables" in told
+    site.define(max_configs=10)
+    assert "project has its own max_configs" in log(site, site.materialize("test", max_configs=3))
+    site.materialize("test")
+    site.define()
     assert "remembers" not in log(site, site.materialize("valid", max_configs="remembered"))
     assert scan("training", "valid", out=out).collect().height == 10
 

@@ -11,7 +11,7 @@ from tests.building import build, materialize
 from tests.dagster_assets.sites import Site, key
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
-from tile_assets import TileAssetsError, feature, scan
+from tile_assets import TileAssetsError, feature, features, scan
 from tile_assets._build.options import Options
 from tile_assets._dagster import automation, runs, sensors, states, steps
 from tile_assets._dagster.code_location import own_location
@@ -350,28 +350,61 @@ def test_the_sensor_waits_for_a_live_build_and_clears_away_a_killed_one(site, so
 
 
 def test_a_silent_run_of_ours_is_failed_but_not_a_beating_one_or_a_hosts(site, source, monkeypatch):
-    def started(job, *assets):
-        selection = frozenset(map(key, assets)) or None
-        run = dg.DagsterRun(job, asset_selection=selection, status=dg.DagsterRunStatus.STARTED)
-        return site.instance.add_run(run).run_id
+    @dg.asset(key=["tile_xla", "my_model"])
+    def theirs(): ...
+
+    def started(*assets):
+        job = site.defs.resolve_job_def("__ASSET_JOB").get_subset(
+            asset_selection=set(map(key, assets))
+        )
+        run = site.instance.create_run_for_job(
+            job, status=dg.DagsterRunStatus.STARTED, asset_selection=job.asset_selection
+        )
+        site.instance.report_engine_event("Started.", run)
+        return run.run_id
 
     tile_source(source)
+    site.defs = dg.Definitions.merge(site.defs, dg.Definitions([theirs]))
     ids = [
-        started("tile_xla_tables"),
-        started("__ASSET_JOB", "tile_xla/node", "submission"),
-        started("__ASSET_JOB", "layout_xla_random/node", "theirs"),
-        started("their_job"),
-        started("layout_nlp_random_tables"),
+        started("tile_xla/node"),
+        started("tile_xla/scores", "submission"),
+        started("tile_xla/node", "tile_xla/my_model"),
+        started("layout_nlp_random/node"),
     ]
     assert site.tick().run_requests == []
-    monkeypatch.setitem(runs._SILENCE_SECONDS, dg.DagsterRunStatus.STARTED, 0)
-    later(monkeypatch, 0, runs)
+    later(monkeypatch, 100, runs)
     with runs.heartbeat(site.instance, ids[-1]):
-        pass
+        assert site.instance.get_run_by_id(ids[-1]).status == dg.DagsterRunStatus.STARTED
     assert len(site.tick().run_requests) == 1
-    assert [site.instance.get_run_by_id(each).is_failure for each in ids] == [True] * 2 + [
-        False
-    ] * 3
+    assert [site.instance.get_run_by_id(each).is_failure for each in ids] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_failure_clears_beside_a_skipped_file_and_where_the_source_has_no_files(
+    site, source, out
+):
+    tile_path(tile_source(source, 1), "bad").touch()
+    build(source, out, on_bad_file="skip")
+    for collection in ("tile_xla", "layout_nlp_random"):
+        site.materialize("train", "valid", job=f"{collection}_tables", max_configs="ten")
+        assert site.shown(f"{collection}/training") == {"train": "FAILED", "valid": "FAILED"}
+    site.settle("source_changes")
+    site.settle("table_states")
+    for collection in ("tile_xla", "layout_nlp_random"):
+        assert set(site.shown(f"{collection}/training").values()) == {"MATERIALIZED"}
+
+
+def test_a_feature_that_was_added_since_loading_is_kept_up_but_not_shown(site, source, out):
+    build(tile_source(source), out, features=[features.tile_costs])
+    save(tile_path(source, "new"), tile_arrays())
+    assert site.settle("table_states")
+    assert not site.instance.has_asset_key(key("tile_xla/tile_costs"))
+    assert site.obey(site.tick()) == [True]
+    assert "new" in scan("tile_costs", out=out).collect()["file_id"]
 
 
 def test_automation_follows_a_named_collection_and_a_projects_features(site, source, out, on_disk):

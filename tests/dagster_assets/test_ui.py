@@ -10,13 +10,14 @@ from playwright.sync_api import expect
 
 from tests.browser import open_page
 from tests.building import build, run, status
-from tests.dagster_assets.serving import eventually, ui
+from tests.dagster_assets.serving import PATIENCE, eventually, ui
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets import scan
 
 pytestmark = pytest.mark.slow
 
 LOCATION = "/locations/tile_assets.definitions"
+PLACE = 'repositoryName: "__repository__", repositoryLocationName: "tile_assets.definitions"'
 
 
 @pytest.fixture(scope="module")
@@ -24,14 +25,14 @@ def live(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ui")
     source, out = tile_source(folder / "source", 3, 1), folder / "out"
     build(source, out)
-    expect.set_options(timeout=25000)
+    expect.set_options(timeout=PATIENCE * 1000)
     with (
         open_page() as page,
         ui("--out", out, cwd=source, TILE_ASSETS_CRON="* * * * *") as url,
         dg.DagsterInstance.from_config(str(out / "_state/dagster")) as instance,
     ):
         assert not instance.telemetry_enabled
-        page.set_default_timeout(25000)
+        page.set_default_timeout(PATIENCE * 1000)
         yield SimpleNamespace(source=source, out=out, page=page, url=url, instance=instance)
 
 
@@ -41,6 +42,10 @@ def finished(live, **tags):
     return eventually(
         lambda: [r for r in live.instance.get_runs(wanted, limit=1) if r.is_finished]
     )[0]
+
+
+def graphql(live, query):
+    return live.page.request.post(f"{live.url}/graphql", data={"query": query}).json()["data"]
 
 
 def launched(live):
@@ -147,19 +152,18 @@ def test_dagster_finds_no_table_unsynced(live):
     eventually(
         lambda: status(live.out)["current"] and all(r.is_finished for r in live.instance.get_runs())
     )
-    query = '{assetNodes(group: {groupName: "tile_xla", repositoryName: "__repository__", '
-    query += (
-        'repositoryLocationName: "tile_assets.definitions"}) {staleStatus(partition: "train")}}'
-    )
-    answer = live.page.request.post(f"{live.url}/graphql", data={"query": query}).json()
-    assert [node["staleStatus"] for node in answer["data"]["assetNodes"]] == ["FRESH"] * 10
+    group = f'{{groupName: "tile_xla", {PLACE}}}'
+    answer = graphql(live, f'{{assetNodes(group: {group}) {{staleStatus(partition: "train")}}}}')
+    assert [node["staleStatus"] for node in answer["assetNodes"]] == ["FRESH"] * 10
 
 
 def test_the_schedule_fires_and_a_backfill_runs(live):
-    # In place, which the sensor does not see.
+    selector = f'sensorSelector: {{sensorName: "source_changes", {PLACE}}}'
+    sensor = graphql(live, f"{{sensorOrError({selector}) {{... on Sensor {{id}}}}}}")
+    graphql(live, f'mutation {{stopSensor(id: "{sensor["sensorOrError"]["id"]}") {{__typename}}}}')
     next(live.out.glob("tile_xla/training/split=valid/*")).write_bytes(b"")
     eventually(lambda: status(live.out)["current"])
-    assert finished(live).tags["dagster/schedule_name"] == "tile_xla_nightly"
+    assert finished(live, schedule_name="tile_xla_nightly", partition="valid").is_success
 
     home = os.environ | {"DAGSTER_HOME": str(live.out / "_state/dagster")}
     backfill = ("job", "backfill", "-m", "tile_assets.definitions", "-j", "tile_xla_tables")

@@ -253,3 +253,18 @@ def agrees_with_numpy(content):
         for key in tile_arrays():
             assert np.array_equal(getattr(graph, key), expected[key]), key
     return True
+
+
+def test_a_tile_file_with_far_more_configs_than_any_real_one_is_refused_unread(source, out):
+    save(tile_path(source, "huge"), tile_arrays() | {"config_feat": np.zeros((250_001, 24), "i1")})
+    with pytest.raises(TileAssetsError, match="250,001 rows, over the limit of 250,000"):
+        build(source, out)
+
+
+def test_a_size_just_over_its_limit_is_told_from_it(source, out, monkeypatch):
+    save(tile_path(source, "a"), tile_arrays(nodes=6))
+    monkeypatch.setattr("tile_assets._sources.npz.ARRAY_LIMIT", 6 * 140 * 4 - 1)
+    with pytest.raises(
+        TileAssetsError, match="declares 3,360 bytes, over the limit of 3,359 bytes"
+    ):
+        build(source, out)

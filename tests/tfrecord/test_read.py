@@ -60,7 +60,7 @@ def test_extra_records_and_a_lost_shard_are_reported(shard):
 @pytest.mark.parametrize("data", [b"plain text", b"\x0a\x7f", b"\x0a" + b"\xff" * 20])
 def test_a_record_that_is_no_example_is_reported(tmp_path, data):
     (tmp_path / "other").write_bytes(b"".join(frame(data)))
-    with pytest.raises(TileAssetsError, match=r"other: not a usable tf.train.Example"):
+    with pytest.raises(TileAssetsError, match=r"other: .* not a usable tf.train.Example"):
         list(tfrecord.read(tmp_path / "other"))
 
 

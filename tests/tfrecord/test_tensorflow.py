@@ -141,3 +141,33 @@ def test_without_tensorflow_the_error_says_what_to_install(pair):
     )
     result = subprocess.run([sys.executable, "-c", script, pair], capture_output=True, text=True)
     assert "pip install '.[tensorflow]'" in result.stderr
+
+
+def test_sequence_examples_are_read_and_no_sound_file_is_called_damaged(tf, tmp_path):
+    def ints(*values):
+        return tf.train.Feature(int64_list=tf.train.Int64List(value=values))
+
+    steps = {
+        "even": [ints(1, 2), ints(3, 4)],
+        "ragged": [ints(1), ints()],
+        "id": [ints(5)],
+        "no": [],
+    }
+    record = tf.train.SequenceExample(
+        context=tf.train.Features(feature={"id": ints(7)}),
+        feature_lists={"feature_list": {name: {"feature": each} for name, each in steps.items()}},
+    )
+    with tf.io.TFRecordWriter(str(path := tmp_path / "a.tfrecord")) as writer:
+        writer.write(record.SerializeToString())
+        writer.write(tf.compat.v1.Event(wall_time=1.5).SerializeToString())
+    records = tfrecord.read(path)
+    assert {name: [step.tolist() for step in each] for name, each in next(records).items()} == {
+        "id": [7],
+        "even": [[1, 2], [3, 4]],
+        "ragged": [[1], []],
+        "feature_lists/id": [[5]],
+        "no": [],
+    }
+    with pytest.raises(TileAssetsError, match="is intact, but is not a usable") as raised:
+        next(records)
+    assert "delete" not in str(raised.value)

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tile_assets._arguments import one_of, whole
+from tile_assets._arguments import one_of, several, whole
 from tile_assets._batches.buffers import WindowBuffer
 from tile_assets._batches.catalog import Catalog
 from tile_assets._batches.decoding import Decoder
@@ -23,7 +23,7 @@ from tile_assets._batches.outputs import Columns, describe_outputs, name_outputs
 from tile_assets._batches.units import Packs, Rows
 from tile_assets._errors import TileAssetsError
 from tile_assets._files import Location
-from tile_assets._sizes import format_size, parse_size
+from tile_assets._sizes import format_sizes, parse_size
 
 # Shares of the memory budget. The rest is for what allocators keep.
 _WINDOW_SHARE = 0.7
@@ -51,7 +51,7 @@ class Batches(Loader):
         axes: For an output, the order to put each row's axes in, after `shape`.
         pad: The list outputs to pad to the batch's longest, or True for all. Each comes with
             `<output>_lengths`.
-        pad_value: What to pad with.
+        pad_value: What to pad with. Beside a number, text and bytes get an empty value.
         transforms: For an output, a function of its array or a list of them.
         memory: The budget for held and decoded rows, in bytes or as in "500MB".
     """
@@ -74,7 +74,7 @@ class Batches(Loader):
         shape: Axes | None = None,
         axes: Axes | None = None,
         pad: bool | Collection[str] = False,
-        pad_value: float = 0,
+        pad_value: float | str | bytes = 0,
         transforms: Transforms | None = None,
         memory: int | str = "256MB",
     ) -> None:
@@ -88,8 +88,10 @@ class Batches(Loader):
                 "ranks take equal steps without it."
             )
         self._memory = parse_size(memory)
-        self._catalog = catalog = Catalog(path, self._memory)
-        self._columns = name_outputs(catalog.names if columns is None else columns)
+        catalog = Catalog(path, self._memory)
+        self._columns = name_outputs(catalog.usual_names if columns is None else columns)
+        chosen = [name for each in (*self._columns.values(), group_by) for name in several(each)]
+        self._catalog = catalog = catalog.for_times_in(chosen)
         self._finisher = Finisher(
             describe_outputs(catalog, self._columns, dtype, pad),
             dtype=dtype,
@@ -193,9 +195,10 @@ class Batches(Loader):
     def _window_rows(self, batch_rows: int) -> int:
         row_bytes = sum(output.row_bytes for output in self._finisher.outputs)
         if batch_rows * row_bytes > self._memory:
+            needed, budget = format_sizes(batch_rows * row_bytes, self._memory)
             raise TileAssetsError(
-                f"One batch of {batch_rows:,} rows takes {format_size(batch_rows * row_bytes)}, "
-                f"and memory is {format_size(self._memory)}. Raise memory, or lower batch_size."
+                f"One batch of {batch_rows:,} rows takes {needed}, and memory is {budget}. "
+                "Raise memory, or lower batch_size."
             )
         # The caller still holds one batch while the next is made.
         room = self._memory * _WINDOW_SHARE - 2 * batch_rows * row_bytes

@@ -1,6 +1,7 @@
 """Arrow values to NumPy."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tile_assets._errors import TileAssetsError
-from tile_assets._numbers import FLOAT32, Array, DType, assign
+from tile_assets._numbers import FLOAT32, Array, DType, assign, require_exact
 
 _NUMBERS = (
     *("bool", "float16", "float32", "float64"),
@@ -70,9 +71,30 @@ def store(array: pa.Array, target: Array, column: str) -> None:
     elif len(array):
         if pa.types.is_decimal(array.type):
             # Through text, because Arrow's direct cast can miss the nearest float.
-            whole = array.type.scale == 0 and array.type.precision <= 18
-            array = array.cast(pa.int64()) if whole else array.cast(pa.string()).cast(pa.float64())
+            whole = _as_integers(array)
+            if whole is None and target.dtype.kind != "f":
+                require_whole_numbers_kept(array, target.dtype, column)
+            array = array.cast(pa.string()).cast(pa.float64()) if whole is None else whole
         assign(view(array), target, f"Column {column!r}")
+
+
+def _as_integers(decimals: pa.Array) -> pa.Array | None:
+    for integers in (pa.int64(), pa.uint64()) if decimals.type.scale == 0 else ():
+        with suppress(pa.ArrowInvalid):
+            return decimals.cast(integers)
+    return None
+
+
+def require_whole_numbers_kept(array: pa.Array, dtype: DType, column: str) -> None:
+    if pa.types.is_decimal(array.type) and array.type.scale == 0:
+        if (whole := _as_integers(array)) is None:
+            raise TileAssetsError(
+                f"Column {column!r} has numbers beyond 64 bits. Ask for a float dtype."
+            )
+        array = whole
+    if pa.types.is_integer(array.type):
+        present = array.drop_null() if array.null_count else array
+        require_exact(view(present), dtype, f"Column {column!r}")
 
 
 def fill_nulls(target: Array, column: str) -> None:

@@ -4,23 +4,25 @@ import hashlib
 import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tile_assets._batches.footers import Section, sections
-from tile_assets._batches.lists import leaf_type
-from tile_assets._batches.paths import FolderKeys, find_files
+from tile_assets._batches.fields import Field, fields_of
+from tile_assets._batches.footers import Section, footer_size, sections
+from tile_assets._batches.lists import is_list, leaf_type, leaf_values
 from tile_assets._batches.ranges import Ranges
 from tile_assets._batches.subset import PartOfFile, Subset
 from tile_assets._errors import TileAssetsError, name_some, suggest
 from tile_assets._files import Location
+from tile_assets._parquet_paths import FolderKeys, find_files
 from tile_assets._store.stored_file import StoredFile
 
 _READ_BUFFER = 32 * 1024
@@ -28,13 +30,11 @@ _READ_BUFFER = 32 * 1024
 _FOOTER_BYTES_A_CHUNK = 1000
 _DIGEST_BYTES = 256_000_000
 _DIGEST_BLOCK = 64 * 1024
-
-
-@dataclass(frozen=True)
-class Field:
-    type: pa.DataType
-    leaf: int | None
-    """Its number among the file's Parquet columns. None if it has several, or shares its name."""
+_SIGNATURE_BYTES = 28
+"""What follows the plain footer of a file that has encrypted columns."""
+_WRITERS_OWN = re.compile(
+    r"__index_level_\d+__|__null_dask_index__|__natural_order__|_hoodie_\w+|_change_type"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +52,12 @@ class File:
     footer_bytes: int
     stored: StoredFile | None
     """Set for a file of a snapshot, which goes by its hash and not by its stamp."""
+    int96_unit: str
 
     @contextmanager
     def open(self, footer: pq.FileMetaData | None = None) -> Iterator["OpenFile"]:
-        with _opened(self.check_unchanged(), footer or self.section) as (parquet, descriptor):
-            yield OpenFile(self, parquet, descriptor)
+        with _opened(self.check_unchanged(), footer or self.section, self.int96_unit) as opened:
+            yield OpenFile(self, *opened)
 
     def check_unchanged(self) -> Path:
         if self.stored:
@@ -88,13 +89,15 @@ class OpenFile:
                 yield count, [pa.repeat(self.file.keys[name], count) for name in names]
             return
         # By number, since PyArrow takes a dot in a name for a path into a struct.
-        leaves = [fields[name].leaf for name in stored]
+        leaves = [leaf for name in stored for leaf in fields[name].leaves]
         for batch in self.parquet.reader.iter_batches(
             rows, [row_group], column_indices=leaves, use_threads=False
         ):
             count = batch.num_rows
             columns = [
-                batch.column(name) if name in fields else pa.repeat(self.file.keys[name], count)
+                fields[name].take(batch)
+                if name in fields
+                else pa.repeat(self.file.keys[name], count)
                 for name in names
             ]
             yield count, columns
@@ -104,8 +107,12 @@ class Catalog:
     """The files' rows are numbered through, in file order."""
 
     def __init__(
-        self, path: Location | Sequence[Location] | Sequence[StoredFile], memory: int = 256_000_000
+        self,
+        path: Location | Sequence[Location] | Sequence[StoredFile],
+        memory: int = 256_000_000,
+        int96_unit: str = "ns",
     ) -> None:
+        self._given, self._int96_unit, self._int96 = (path, memory), int96_unit, set[str]()
         given = path if isinstance(path, list) else []
         stored = [file for file in given if isinstance(file, StoredFile)]
         try:
@@ -159,33 +166,64 @@ class Catalog:
         keys: dict[str, str | int | None],
         stored: StoredFile | None,
     ) -> File:
-        with _opened(path, section) as (parquet, _):
-            footer, fields = parquet.metadata, _fields(parquet)
+        with _opened(path, section, self._int96_unit) as (parquet, descriptor):
+            footer, fields = parquet.metadata, fields_of(parquet.schema_arrow)
+            groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+            if footer_size(descriptor, section) - footer.serialized_size == _SIGNATURE_BYTES:
+                fields = {name: _unless_encrypted(parquet, each) for name, each in fields.items()}
             if self.all_files and fields == self.all_files[-1].fields:
                 fields = self.all_files[-1].fields
-            groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
             for name, field in fields.items():
-                if field.leaf is not None and not pa.types.is_primitive(field.type):
-                    sizes = (_row_bytes(group, field) for group in groups if group.num_rows)
+                if not (field.fault or pa.types.is_primitive(field.type)):
+                    sizes = (
+                        _row_bytes(parquet, i, g, field) for i, g in enumerate(groups) if g.num_rows
+                    )
                     self._stored_bytes[name] = max([self._stored_bytes.get(name, 0), *sizes])
+                if (
+                    pa.types.is_timestamp(leaf_type(field.type))
+                    and parquet.schema.column(field.leaves[0]).physical_type == "INT96"
+                ):
+                    self._int96.add(name)
             weight = footer.num_columns * (len(groups) + 2) * _FOOTER_BYTES_A_CHUNK
             rows = tuple(group.num_rows for group in groups)
-            return File(path, section, _stamp(path), rows, fields, keys, weight, stored)
+            return File(
+                path, section, _stamp(path), rows, fields, keys, weight, stored, self._int96_unit
+            )
 
     @cached_property
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for f in self.files for name in (*f.fields, *f.keys)))
+
+    @property
+    def usual_names(self) -> list[str]:
+        """Without a column that a writer has added for itself, if the files do not agree on it."""
+
+        def is_agreed(name: str) -> bool:
+            types = {name in f.fields and f.fields[name].type for f in self._layouts}
+            return len(types) == 1
+
+        return [name for name in self.names if not _WRITERS_OWN.fullmatch(name) or is_agreed(name)]
+
+    def for_times_in(self, names: Iterable[str]) -> "Catalog":
+        """INT96 spans more than nanoseconds can, and has no statistics, so it is read through."""
+        if legacy := self._int96.intersection(names):
+            wide = Catalog(*self._given, int96_unit="us")
+            for name in legacy:
+                wide.types(name)
+                with closing(wide.chunks(name, 65_536)) as chunks:
+                    if any(map(_is_beyond_nanoseconds, chunks)):
+                        return wide
+        return self
 
     def types(self, name: str) -> dict[pa.DataType, Path]:
         """The types that a column has, each with a file that has it so."""
         types = {}
         for file in self._layouts:
             if field := file.fields.get(name):
-                if field.leaf is None:
+                if field.fault:
                     raise TileAssetsError(
-                        f"Column {name!r} of {file.path} is {field.type}. A struct, a map, a list "
-                        "view or a repeated name cannot be read. Leave it out of columns, or "
-                        "write it as plain columns."
+                        f"Column {name!r} of {file.path} {field.fault}, and cannot be read. Name "
+                        "the others in columns, or write it as plain columns."
                     )
                 types[field.type] = file.path
             elif name in file.keys:
@@ -195,6 +233,11 @@ class Catalog:
                 raise TileAssetsError(
                     f"{file.path} has no column {name!r}, which other files have. "
                     "Leave out that column or that file."
+                )
+            elif inner := [each for each in self.names if each.startswith(f"{name}.")]:
+                raise TileAssetsError(
+                    f"Column {name!r} of {file.path} is a struct. Name its fields: "
+                    f"{name_some(inner)}."
                 )
             else:
                 raise TileAssetsError(
@@ -248,14 +291,19 @@ def _footer_limit(memory: int) -> int:
 
 @contextmanager
 def _opened(
-    path: Path, footer: pq.FileMetaData | Section | None
+    path: Path, footer: pq.FileMetaData | Section | None, int96_unit: str
 ) -> Iterator[tuple[pq.ParquetFile, int]]:
     with _explained(path), pa.OSFile(os.fspath(path)) as source:
         if isinstance(footer, Section):
             footer = footer.parse(source.fileno())
         # With any other settings, PyArrow holds whole column chunks.
         parquet = pq.ParquetFile(
-            source, metadata=footer, pre_buffer=False, buffer_size=_READ_BUFFER
+            source,
+            metadata=footer,
+            pre_buffer=False,
+            buffer_size=_READ_BUFFER,
+            coerce_int96_timestamp_unit=int96_unit,
+            page_checksum_verification=True,
         )
         yield parquet, source.fileno()
 
@@ -265,6 +313,10 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        if "decryption" in str(error).lower():
+            raise TileAssetsError(
+                f"{path} is encrypted. Decrypt it with its keys, or leave it out."
+            ) from error
         raise TileAssetsError(
             f"{path} cannot be read as Parquet: {str(error).strip().rstrip('.')}. "
             "Replace the file, or leave it out."
@@ -276,20 +328,34 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _fields(parquet: pq.ParquetFile) -> dict[str, Field]:
-    leaves: dict[str, int | None] = {}
-    for index, (name, *_) in enumerate(parquet.reader.column_paths):
-        leaves[name] = None if name in leaves else index
-    return {
-        field.name: Field(
-            field.type, None if leaf_type(field.type).num_fields else leaves.get(field.name)
+def _unless_encrypted(parquet: pq.ParquetFile, field: Field) -> Field:
+    """By trying it, since asking for such a column's metadata aborts the interpreter."""
+    groups = range(parquet.num_row_groups)
+    try:
+        next(parquet.reader.iter_batches(1, groups, field.leaves, use_threads=False), None)
+    except OSError:
+        return replace(field, fault="is encrypted")
+    return field
+
+
+def _is_beyond_nanoseconds(times: pa.Array) -> bool:
+    times = leaf_values(times)
+    if not (pa.types.is_timestamp(times.type) and times.type.unit == "us"):
+        return False
+    return bool((pc.max(pc.abs(times.cast(pa.int64()))).as_py() or 0) >= 2**63 // 1000)
+
+
+def _row_bytes(
+    parquet: pq.ParquetFile, index: int, group: pq.RowGroupMetaData, field: Field
+) -> float:
+    chunk, leaf = group.column(field.leaves[-1]), leaf_type(field.type)
+    if len(field.leaves) > 1:  # A sparse vector takes its whole size.
+        sizes = parquet.reader.read_row_group(index, field.leaves[1:2], use_threads=False)[0]
+        while sizes.type.num_fields:
+            sizes = pc.list_flatten(sizes) if is_list(sizes.type) else sizes.flatten()[0]
+        return float(
+            8 * max(chunk.num_values, (pc.max(sizes).as_py() or 0) * len(sizes)) / group.num_rows
         )
-        for field in parquet.schema_arrow
-    }
-
-
-def _row_bytes(group: pq.RowGroupMetaData, field: Field) -> float:
-    chunk, leaf = group.column(field.leaf), leaf_type(field.type)
     if pa.types.is_primitive(leaf):
         return float(chunk.num_values * max(leaf.bit_width // 8, 1) / group.num_rows)
     size = chunk.total_uncompressed_size
@@ -301,13 +367,13 @@ def _row_bytes(group: pq.RowGroupMetaData, field: Field) -> float:
 
 
 def _typed_keys(folders: Iterable[FolderKeys]) -> list[dict[str, str | int | None]]:
-    """A key is a number if it is written as one everywhere."""
+    """A key is a number if each of its values is written just as that number would be."""
     folders = list(folders)
     textual = {
         key
         for keys in folders
         for key, text in keys.items()
-        if text is not None and not re.fullmatch(r"-?[0-9]{1,18}", text)
+        if text is not None and not re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text)
     }
     return [
         {key: text if text is None or key in textual else int(text) for key, text in keys.items()}

@@ -28,9 +28,9 @@ class Constants:
         group, found = opened.parquet.metadata.row_group(row_group), {}
         for name in names:
             field = opened.file.fields.get(name)
-            if field is None or dtype_of(field.type) is None:
+            if field is None or not field.is_stored_so or dtype_of(field.type) is None:
                 continue
-            chunk = group.column(field.leaf)
+            chunk = group.column(field.leaves[0])
             if (size := chunk.total_compressed_size) > _LARGEST_CHUNK:
                 continue
             stats = chunk.statistics
@@ -39,7 +39,7 @@ class Constants:
             start = min(
                 chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset
             )
-            nullable = opened.parquet.schema.column(field.leaf).max_definition_level
+            nullable = opened.parquet.schema.column(field.leaves[0]).max_definition_level
             stored = os.pread(opened.descriptor, size, start)
             key = (stored, field.type.id, nullable, chunk.compression)
             value = self._known.get(key, False)

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from tile_assets._batches import lists
 from tile_assets._batches.buffers import Block, SpilledWindow, WindowBuffer, spilling
+from tile_assets._batches.casting import require_whole_numbers_kept, store
 from tile_assets._batches.catalog import Catalog, File, OpenFile
 from tile_assets._batches.constants import Constants
 from tile_assets._batches.order import Window
@@ -191,8 +192,14 @@ def _block(
 ) -> Block:
     """A constant column is a single value, which NumPy spreads over the rows."""
     arrays = [found[source.name] for source in band]
+    for source, array in zip(band, arrays, strict=True):
+        if source.may_round and output.dtype is not None:
+            require_whole_numbers_kept(lists.leaf_values(array), output.dtype, source.name)
     if not isinstance(output, DenseOutput):
-        return lists.plain(arrays[0]).cast(output.type)
+        values = lists.leaf_values(arrays[0])
+        if output.dtype is not None and values.type != lists.leaf_type(output.type):
+            store(values, np.empty(len(values), output.dtype), band[0].name)  # For its refusals.
+        return lists.plain(arrays[0]).cast(output.type, safe=output.dtype is None)
     if any(source.shape for source in band):
         matrices = [np.empty((rows, source.width), output.dtype) for source in band]
         for source, array, matrix in zip(band, arrays, matrices, strict=True):

@@ -48,7 +48,7 @@ class Finisher:
         dtype: Any,
         shape: Axes,
         axes: Axes,
-        pad_value: float,
+        pad_value: float | str | bytes,
         transforms: Transforms,
         grouped: bool,
     ) -> None:
@@ -71,11 +71,17 @@ class Finisher:
                 self._arranged(output.name, np.empty((0, *output.shape)))
             elif output.name in shape or output.name in axes:
                 raise TileAssetsError(
-                    f"BatchOutput {output.name!r} has no fixed shape to change. "
+                    f"The output {output.name!r} has no fixed shape to change. "
                     "Take it out of shape and axes, or out of pad."
                 )
-            elif output.dtype is not None:
-                assign(np.array([pad_value]), np.empty(1, output.dtype), "pad_value")
+            else:
+                if output.dtype is not None:
+                    if np.array(pad_value).dtype.kind not in "biuf":
+                        raise TileAssetsError(
+                            f"pad_value is {pad_value!r}, and {output.name!r} holds numbers. "
+                            "Pass a number."
+                        )
+                    assign(np.array([pad_value]), np.empty(1, output.dtype), "pad_value")
                 added += _length_names(output)
         for name in added:
             if name in names:
@@ -100,8 +106,8 @@ class Finisher:
             name, rows = output.name, held.take(output.name, step.positions)
             if isinstance(output, DenseOutput):
                 batch[name] = self._arranged(name, rows.reshape(len(rows), *output.shape))
-            elif output.dtype is None:
-                batch[name] = _objects(rows)
+            elif not lists.is_list(output.type):
+                batch[name] = lists.objects(rows)
             else:
                 column = output.sources[0].name
                 batch[name], lengths = lists.padded(rows, output.dtype, self._pad_value, column)
@@ -172,9 +178,3 @@ def _cast(output: BatchOutput, values: Array, dtype: DType) -> Array:
 def _length_names(output: ArrowOutput) -> list[str]:
     depth = len(lists.levels(output.type)) - 1
     return [f"{output.name}_lengths{f'_{level}' if level else ''}" for level in range(depth)]
-
-
-def _objects(rows: Any) -> Array:
-    if str(rows.type).startswith(("timestamp", "date", "duration")):
-        return np.array(rows.to_numpy(zero_copy_only=False))
-    return np.fromiter(rows.to_pylist(), object, len(rows))

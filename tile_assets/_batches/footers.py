@@ -27,14 +27,22 @@ class Section:
     tail: range
     count: int
 
-    def parse(self, descriptor: int) -> pq.FileMetaData:
+    def footer(self, descriptor: int) -> bytes:
         head, row_groups, tail = (
             os.pread(descriptor, len(part), part.start)
             for part in (self.head, self.row_groups, self.tail)
         )
-        footer = b"".join([head, bytes([0xF0 | _STRUCT]), _encoded(self.count), row_groups, tail])
-        size = len(footer).to_bytes(4, "little")
+        return b"".join([head, bytes([0xF0 | _STRUCT]), _encoded(self.count), row_groups, tail])
+
+    def parse(self, descriptor: int) -> pq.FileMetaData:
+        size = len(footer := self.footer(descriptor)).to_bytes(4, "little")
         return pq.read_metadata(pa.BufferReader(b"".join([_MAGIC, footer, size, _MAGIC])))
+
+
+def footer_size(descriptor: int, section: Section | None) -> int:
+    if section:
+        return len(section.footer(descriptor))
+    return int.from_bytes(os.pread(descriptor, 4, os.fstat(descriptor).st_size - 8), "little")
 
 
 def sections(descriptor: int, limit: int) -> list[Section]:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tile_assets._batches.casting import view
+from tile_assets._batches.casting import dtype_of, require_whole_numbers_kept, view
 from tile_assets._batches.catalog import Catalog
 from tile_assets._batches.lists import is_list, plain
 from tile_assets._batches.outputs import common_type
@@ -22,7 +22,11 @@ def group_edges(catalog: Catalog, name: str) -> Ints:
     starts, keys, row = [], [], 0
     last_key = None
     for chunk in catalog.chunks(name, _CHUNK_ROWS):
-        runs = pc.run_end_encode(plain(chunk).cast(key_type), run_end_type=pa.int64())
+        if (dtype := dtype_of(key_type)) is not None:
+            require_whole_numbers_kept(plain(chunk), dtype, name)
+        runs = pc.run_end_encode(
+            plain(chunk).cast(key_type, safe=dtype is None), run_end_type=pa.int64()
+        )
         _refuse_repeats(name, runs.values)
         continued = int(last_key is not None and runs.values[:1].equals(last_key))
         starts.append(row + np.r_[0, view(runs.run_ends)[:-1]][continued:])

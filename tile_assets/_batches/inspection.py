@@ -134,9 +134,7 @@ def _measure(catalog: Catalog, file: File, columns: dict[str, _ColumnSizes]) -> 
     types |= {name: each.type for name, each in file.fields.items()}
     for name, arrow_type in types.items():
         columns[name].types[_type_name(arrow_type)] = None
-    names = [
-        name for name in types if name not in file.fields or file.fields[name].leaf is not None
-    ]
+    names = [name for name in types if name not in file.fields or not file.fields[name].fault]
     with file.open() as opened:
         for group in np.flatnonzero(file.row_groups).tolist():
             for first in range(0, len(names), _BAND_COLUMNS):

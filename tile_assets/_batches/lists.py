@@ -1,12 +1,18 @@
 """List columns as N-d arrays: regular ones as they are, and ragged ones padded."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tile_assets._batches.casting import fill_nulls, store, valid, view
+from tile_assets._batches.casting import (
+    fill_nulls,
+    store,
+    valid,
+    view,
+)
 from tile_assets._errors import TileAssetsError
 from tile_assets._numbers import Array, DType
 
@@ -72,12 +78,23 @@ def store_regular(array: pa.Array, shape: tuple[int, ...], target: Array, column
         store_regular(array.flatten(), shape[1:], target, column)
 
 
+def leaf_values(array: pa.Array) -> pa.Array:
+    while is_list((array := plain(array)).type):
+        array = array.flatten()
+    return array
+
+
 def ragged_type(depth: int, leaf: pa.DataType) -> pa.DataType:
     return pa.large_list(ragged_type(depth - 1, leaf)) if depth else leaf
 
 
-def padded(array: pa.Array, dtype: DType, fill: float, column: str) -> tuple[Array, list[Array]]:
-    """Lists padded to the longest at each level, and each level's lengths. A null list is empty."""
+def padded(
+    array: pa.Array, dtype: DType | None, fill: Any, column: str
+) -> tuple[Array, list[Array]]:
+    """Lists padded to the longest at each level, and each level's lengths. A null list is empty.
+
+    With no `dtype`, the values are text, bytes or times.
+    """
     used = np.ones(len(array), np.bool_)
     all_lengths = []
     while is_list(array.type):
@@ -86,8 +103,18 @@ def padded(array: pa.Array, dtype: DType, fill: float, column: str) -> tuple[Arr
         all_lengths.append(lengths)
         used = np.arange(lengths.max(initial=0)) < lengths[..., None]
         array = array.flatten()
-    values = np.empty(len(array), dtype)
-    store(array, values, column)
-    result = np.full(used.shape, fill, dtype)
+    if dtype is None:
+        values = objects(array)
+        if not (isinstance(fill, str | bytes) and values.dtype == object):
+            fill = {pa.large_string(): "", pa.large_binary(): b""}.get(array.type)
+    else:
+        store(array, values := np.empty(len(array), dtype), column)
+    result = np.full(used.shape, fill, values.dtype)
     result[used] = values
     return result, all_lengths
+
+
+def objects(rows: pa.Array) -> Array:
+    if str(rows.type).startswith(("timestamp", "date", "duration")):
+        return np.array(rows.to_numpy(zero_copy_only=False))
+    return np.fromiter(rows.to_pylist(), object, len(rows))

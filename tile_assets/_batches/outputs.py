@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +28,8 @@ class InputColumn:
     shape: tuple[int, ...]
     stored_bytes: float
     """About what one row takes in Arrow."""
+    may_round: bool = False
+    """Whether its whole numbers go into a float type that nobody asked for."""
 
     @property
     def width(self) -> int:
@@ -54,7 +56,7 @@ class DenseOutput:
 
 @dataclass(frozen=True)
 class ArrowOutput:
-    """Text, times or ragged lists, which stay in Arrow until a batch is made."""
+    """Text, times or padded lists, which stay in Arrow until a batch is made."""
 
     name: str
     sources: tuple[InputColumn]
@@ -118,11 +120,22 @@ def describe_outputs(
         chosen = chosen_dtype(dtype, output)
         if isinstance(names, str):
             *nesting, leaf = lists.levels(arrow_type := common_type(catalog, names))
-            if nesting and (pad is True or output in padded):
-                numbers = _dtype({names: leaf}, chosen)
-                outputs.append(ArrowOutput(output, (_loose(catalog, names),), arrow_type, numbers))
-                continue
             asked = isinstance(dtype, Mapping) and chosen is not None
+            if nesting and (pad is True or output in padded):
+                numbers = _dtype({names: leaf}, chosen) if asked or _is_number(leaf) else None
+                if (
+                    chosen is not None
+                    and dtype_of(leaf) is not None
+                    and len(catalog.types(names)) > 1
+                ):
+                    # The files' types then meet in one that loses nothing of what was asked for.
+                    meeting = pa.float64() if chosen.kind == "f" else pa.from_numpy_dtype(chosen)
+                    arrow_type = lists.ragged_type(len(nesting), meeting)
+                source = replace(
+                    _loose(catalog, names), may_round=chosen is None and numbers is not None
+                )
+                outputs.append(ArrowOutput(output, (source,), arrow_type, numbers))
+                continue
             if not (nesting or asked or _is_number(leaf)):
                 outputs.append(ArrowOutput(output, (_loose(catalog, names),), arrow_type, None))
                 continue
@@ -169,8 +182,8 @@ def _dtype(leaves: Mapping[str, pa.DataType], chosen: DType | None) -> DType:
         if not _is_number(leaf):
             raise TileAssetsError(
                 f"Column {name!r} holds {str(leaf).removeprefix('large_')}, where numbers are "
-                "needed. Leave it out. A column that is no list can also be an output of its "
-                "own, with no dtype."
+                "needed. Leave it out, or make it an output of its own with no dtype, and with "
+                "pad=True if it is a list."
             )
     if chosen is not None:
         return chosen
@@ -187,14 +200,16 @@ def _dense(
     sources = []
     for name in listed:
         shape = _probe_shape(catalog, name, types[name]) if lists.is_list(types[name]) else ()
-        sources.append(InputColumn(name, shape, 8 * math.prod(shape)))
+        stored = map(lists.leaf_type, catalog.types(name))
+        may_round = (
+            chosen is None and dtype.kind == "f" and not all(map(pa.types.is_floating, stored))
+        )
+        sources.append(InputColumn(name, shape, 8 * math.prod(shape), may_round))
     if not isinstance(names, str):
         return DenseOutput(
             output, tuple(sources), (sum(source.width for source in sources),), dtype
         )
-    stored = next(iter(catalog.types(names)))
-    shape = tuple(stored.shape) if isinstance(stored, pa.FixedShapeTensorType) else sources[0].shape
-    return DenseOutput(output, tuple(sources), shape, dtype)
+    return DenseOutput(output, tuple(sources), sources[0].shape, dtype)
 
 
 def _probe_rows(catalog: Catalog, name: str) -> int:

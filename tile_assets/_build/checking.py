@@ -26,7 +26,7 @@ class _ShardCheck:
     split: str
     stored: dict[str, StoredFile]
     """The shard's file of each table that is not behind."""
-    files: StoredFile
+    files: dict[str, FileFacts]
     wanted: Collection[str]
 
 
@@ -51,7 +51,8 @@ def check_stored(
         for shard, part in snapshot.table(collection, "file", split).parts.items():
             assert part.summary
             stored = whole | {n: each[shard] for n, each in files.items() if shard in each}
-            facts, whole = snapshot.file(part.summary, "A table's summary"), {}
+            whole = {}
+            facts = {n: FileFacts(*each) for n, each in snapshot.summary(part.summary).items()}
             settings = replace(snapshot.settings, **chosen)
             tasks.append(
                 _ShardCheck(kind_of(collection), tables, settings, split, stored, facts, wanted)
@@ -65,7 +66,7 @@ def check_stored(
 
 
 def _check_shard(task: _ShardCheck) -> dict[str, Findings]:
-    files = {name: FileFacts(*facts) for name, facts in task.files.json().items()}
+    files = task.files
     stored = {name: file.verified for name, file in task.stored.items()}
     shard, found = Shard(task.kind, task.tables, task.settings, task.split, dict(stored), files), {}
     for table in (task.tables[name] for name in task.stored if name in task.wanted):

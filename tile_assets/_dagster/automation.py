@@ -19,6 +19,7 @@ from tile_assets._dagster.steps import SETTLE_TAG, project_of, range_tags
 from tile_assets._files import digest
 from tile_assets._schema.collections import SPLITS
 from tile_assets._store.cache import cache_name
+from tile_assets._tables.table import Table, Tables
 
 _HASH_LIMIT = 300 * 10**6
 
@@ -43,13 +44,13 @@ class Tick:
     context: dg.SensorEvaluationContext | dg.ScheduleEvaluationContext
     names: Names
     automation: Automation
-    defined: Sequence[str]
-    """The collections that have assets."""
+    defined: Mapping[str, Tables]
+    """What has assets. The output may have gained more since the definitions were loaded."""
     pipeline: Pipeline = field(init=False)
 
     def __post_init__(self) -> None:
         self.instance = self.context.instance
-        self.runs = active_runs(self.instance, self._is_ours)
+        self.runs = active_runs(self.instance, self.names.steps(self.defined))
         self.pipeline = project_of(self.context, self.names).open()
         self.latest, options = self.pipeline.store.latest(), self.pipeline.options
         self.pipeline.require_fit(self.latest.collections)
@@ -57,29 +58,32 @@ class Tick:
         settled_by = time.time() - self.automation.settle_seconds
         self.scope = Scope(settled_by=settled_by, hash_limit=_HASH_LIMIT)
 
-    def _touched(self, run: dg.DagsterRun) -> set[str | None]:
-        """The collections of a run's assets, with None for what is not ours."""
-        names = self.names
-        by_job = {job(c): c for c in self.defined for job in (names.tables_job, names.files)}
-        by_folder = {names.key(c): c for c in self.defined} | {names.key("submission"): ""}
-        keys = {
-            *(run.asset_selection or ()),
-            *(k.asset_key for k in run.asset_check_selection or ()),
-        }
-        depth = len(names.prefix) + 1
-        return {by_folder.get(dg.AssetKey(key.path[:depth])) for key in keys} or {
-            by_job.get(run.job_name)
-        }
+    def tables(self, collection: str) -> dict[str, Table]:
+        found = self.pipeline.tables(self.latest, collection)
+        return {name: table for name, table in found.items() if name in self.defined[collection]}
 
-    def _is_ours(self, run: dg.DagsterRun) -> bool:
-        return None not in self._touched(run)
+    def failing(self, found: Sequence[SplitStatus]) -> set[str]:
+        """The splits that a bad file would fail again."""
+        fails = self.pipeline.settings.on_bad_file == "fail"
+        return {each.state.split for each in found if each.plan.bad and fails}
+
+    def _touches(self, run: dg.DagsterRun, collection: str) -> bool:
+        names, checks = self.names, run.asset_check_selection or ()
+        keys = {*(run.asset_selection or ()), *(check.asset_key for check in checks)}
+        ours = {
+            names.key(collection, name) for name in ("converted_npz", *self.defined[collection])
+        }
+        return bool(keys & ours) or run.job_name in (
+            names.tables_job(collection),
+            names.files(collection),
+        )
 
     def is_busy(self, collection: str) -> bool:
         """The run that marks a bad file writes nothing, so it is no reason to wait."""
         return any(
             run.tags.get(OUT_TAG) == str(self.pipeline.store.root)
             or (
-                collection in self._touched(run)
+                self._touches(run, collection)
                 and not (run.job_name == self.names.files(collection) and SETTLE_TAG in run.tags)
             )
             for run in self.runs
@@ -128,7 +132,7 @@ class Tick:
         """Those in which some table has one of these statuses."""
         return {
             split
-            for table in self.pipeline.tables(self.latest, collection)
+            for table in self.tables(collection)
             for split, status in self.shown(
                 self.names.key(collection, table), SPLITS, SPLIT_PARTITIONS
             ).items()

@@ -90,11 +90,14 @@ def definitions_for(
     return dg.Definitions(
         assets=[*assets, *exports, submission_asset(names, list(declared))],
         jobs=[*table_jobs.values(), *file_jobs],
-        sensors=[*sensors_for(names, automation, table_jobs, file_jobs), follower(names, exports)]
+        sensors=[
+            *sensors_for(names, automation, declared, [*table_jobs.values()], file_jobs),
+            follower(names, exports),
+        ]
         if automation.sensors
         else [],
         schedules=[
-            nightly_schedule(names, automation, name, job)
+            nightly_schedule(names, automation, name, declared[name], job)
             for name, job in table_jobs.items()
             if automation.schedules
         ],

@@ -1,13 +1,14 @@
 """What one project's definitions are called, so that they can stand beside others."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import dagster as dg
 
 from tile_assets._arguments import several
+from tile_assets._build.options import read_variable
 from tile_assets._errors import TileAssetsError
 from tile_assets._schema.collections import SPLITS
 
@@ -24,7 +25,7 @@ class Names:
 
     @classmethod
     def embedded(cls, key_prefix: str | Sequence[str] | None) -> Self:
-        parts = several(key_prefix or None)
+        parts = [read_variable("key_prefix", part) for part in several(key_prefix or None)]
         if not all(
             isinstance(p, str) and re.fullmatch(r"[\w-]+(/[\w-]+)*", p, re.A) for p in parts
         ):
@@ -42,6 +43,11 @@ class Names:
     def of(self, name: str) -> str:
         """For a group, an op, a job, a sensor or a schedule."""
         return "_".join((*self.prefix, name)).replace("-", "_")
+
+    def steps(self, collections: Iterable[str]) -> set[str]:
+        kinds = ("files", "tables", "ranker", "tfrecords")
+        ops = {self.of(f"{collection}__{kind}") for collection in collections for kind in kinds}
+        return {*ops, self.key("submission").to_python_identifier()}
 
     def tables_job(self, collection: str) -> str:
         return self.of(f"{collection}_tables")

@@ -17,8 +17,8 @@ from tile_assets._engines.local import Engine
 # The form hides a null. A number would be out of date as soon as another build changed it.
 _REMEMBERED = "remembered"
 _FOR_GOOD = (
-    f"The output remembers a new value, for every collection and split. `{_REMEMBERED}` keeps the "
-    "present one, at first"
+    "The output remembers a new value, for every collection and split, unless the project has "
+    f"its own. `{_REMEMBERED}` keeps the present one, at first"
 )
 _SETTINGS = {
     "source": f"The folder of npz files. {_FOR_GOOD} TILE_ASSETS_SOURCE or data/sample.",

@@ -5,7 +5,7 @@ Dagster's default launcher cannot: after a kill its runs stay started, and hold 
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 
 import dagster as dg
@@ -16,6 +16,8 @@ from tile_assets._machine import has_died
 PROCESS_TAG = "tile_assets/process"
 """Marks a run in a command's or a program's own process."""
 OUT_TAG = "tile_assets/out"
+_BEAT_TAG = ".dagster/tile_assets_heartbeat"
+"""The UI hides tags that start so. A run's own update time is in its database's time zone."""
 
 _BEAT_SECONDS = 10
 _SILENCE_SECONDS = {
@@ -28,13 +30,12 @@ _SILENCE_SECONDS = {
 
 @contextmanager
 def heartbeat(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
-    """Keeps the time of the run's last update fresh, which setting no tags does."""
     done = threading.Event()
 
     def beat() -> None:
         while True:
             with suppress(sqlalchemy.exc.DBAPIError):  # The next one may get through.
-                instance.add_run_tags(run_id, {})
+                instance.add_run_tags(run_id, {_BEAT_TAG: str(time.time())})
             if done.wait(_BEAT_SECONDS):
                 return
 
@@ -46,24 +47,28 @@ def heartbeat(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
         thread.join()
 
 
-def active_runs(
-    instance: dg.DagsterInstance, is_ours: Callable[[dg.DagsterRun], bool] = lambda run: False
-) -> list[dg.DagsterRun]:
-    """Fails the dead ones. Only a run that has no steps but ours is judged by its silence."""
+def active_runs(instance: dg.DagsterInstance, steps: Set[str] = frozenset()) -> list[dg.DagsterRun]:
+    """Those that show signs of life. A silent one is failed, if it has only `steps`, which beat."""
     runs = []
     for record in instance.get_run_records(dg.RunsFilter(statuses=list(_SILENCE_SECONDS))):
         run = record.dagster_run
         # A re-execution inherits the tag, but not the process.
         process = "" if run.parent_run_id else run.tags.get(PROCESS_TAG, "")
-        is_silent = time.time() - record.update_timestamp.timestamp() > _SILENCE_SECONDS[run.status]
-        if has_died(process) or (
-            is_silent
-            and (
-                process
-                or (is_ours(run) and not instance.run_launcher.supports_check_run_worker_health)
-            )
-        ):
-            instance.report_run_failed(run, "The process of this run is gone. No table was lost.")
-        else:
+        if not (has_died(process) or _is_silent(instance, run)):
             runs.append(run)
+        elif process or _has_only(instance, run, steps):
+            instance.report_run_failed(run, "The process of this run is gone. No table was lost.")
     return runs
+
+
+def _is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+    events = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
+    signs = [*(event.timestamp for event in events), float(run.tags.get(_BEAT_TAG, 0))]
+    return any(signs) and time.time() - max(signs) > _SILENCE_SECONDS[run.status]
+
+
+def _has_only(instance: dg.DagsterInstance, run: dg.DagsterRun, steps: Set[str]) -> bool:
+    if not run.execution_plan_snapshot_id or instance.run_launcher.supports_check_run_worker_health:
+        return False
+    plan = instance.get_execution_plan_snapshot(run.execution_plan_snapshot_id)
+    return set(plan.step_keys_to_execute) <= steps

@@ -6,14 +6,15 @@ from tile_assets._dagster.automation import Automation, Job, Tick
 from tile_assets._dagster.launchpad import for_the_ui
 from tile_assets._dagster.names import Names
 from tile_assets._errors import TileAssetsError, plural
+from tile_assets._tables.table import Tables
 
 
 def nightly_schedule(
-    names: Names, automation: Automation, collection: str, job: Job
+    names: Names, automation: Automation, collection: str, tables: Tables, job: Job
 ) -> dg.ScheduleDefinition:
     def backfill(context: dg.ScheduleEvaluationContext) -> list[dg.RunRequest] | dg.SkipReason:
         try:
-            tick = Tick(context, names, automation, [collection])
+            tick = Tick(context, names, automation, {collection: tables})
             found = tick.statuses(collection) if tick.collections else []
         except TileAssetsError as error:
             return dg.SkipReason(for_the_ui(str(error)))

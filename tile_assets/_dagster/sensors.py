@@ -16,6 +16,7 @@ from tile_assets._dagster.partitions import partition_changes
 from tile_assets._dagster.states import file_partition_states, table_states
 from tile_assets._errors import TileAssetsError
 from tile_assets._files import digest
+from tile_assets._tables.table import Tables
 
 _PARTITIONS_A_TICK = 2000
 """The daemon makes a query or two for each."""
@@ -25,7 +26,11 @@ Cursor = dict[str, Any]
 
 
 def sensors_for(
-    names: Names, automation: Automation, table_jobs: Mapping[str, Job], file_jobs: Sequence[Job]
+    names: Names,
+    automation: Automation,
+    defined: Mapping[str, Tables],
+    table_jobs: Sequence[Job],
+    file_jobs: Sequence[Job],
 ) -> list[dg.SensorDefinition]:
     def sensor(
         look: Callable[[Tick, Cursor], dg.SensorResult], jobs: Sequence[Job]
@@ -41,7 +46,7 @@ def sensors_for(
         def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
             cursor = json.loads(context.cursor or "{}")
             try:
-                result = look(Tick(context, names, automation, list(table_jobs)), cursor)
+                result = look(Tick(context, names, automation, defined), cursor)
             except TileAssetsError as error:
                 return dg.SensorResult(skip_reason=for_the_ui(str(error)))
             is_idle = not (
@@ -58,9 +63,9 @@ def sensors_for(
         return evaluate
 
     return [
-        sensor(source_changes, list(table_jobs.values())),
+        sensor(source_changes, table_jobs),
         sensor(file_partition_states, file_jobs),
-        sensor(table_states, list(table_jobs.values())),
+        sensor(table_states, table_jobs),
     ]
 
 
@@ -86,7 +91,9 @@ def source_changes(tick: Tick, cursor: Cursor) -> dg.SensorResult:
                 changes.append(request(name, keys))
                 room -= len(keys)
         found = tick.statuses(collection)
-        failed = tick.splits_shown_as(collection, "FAILED") if found else set()
+        failed = (
+            tick.splits_shown_as(collection, "FAILED") - tick.failing(found) if found else set()
+        )
         due = [each.state.split for each in found if _is_due(each, failed, asked)]
         runs += tick.requests(collection, due, found)
     return dg.SensorResult(runs, dynamic_partitions_requests=changes)
@@ -97,7 +104,7 @@ def _is_due(found: SplitStatus, failed: set[str], asked: Cursor) -> bool:
     state, plan = found.state, found.plan
     place = f"{state.collection}/{state.split}"
     # A failure may leave nothing stale, and must still be cleared from the view.
-    if not (found.in_source and (plan.is_stale or (state.split in failed and not plan.bad))):
+    if not (found.in_source and (plan.is_stale or state.split in failed)):
         asked.pop(place, None)
         return False
     signatures = [f.signature for f in state.listing.files.values() if state.scope.is_settled(f)]

@@ -1,6 +1,6 @@
 """Telling an instance what the output holds, where no run on that instance has."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import dagster as dg
@@ -84,18 +84,20 @@ def _materializations(
     tick: Tick, events: TableEvents, found: Sequence[SplitStatus]
 ) -> Iterator[dg.AssetMaterialization]:
     snapshot, collection = events.snapshot, events.collection
-    failing = {each.state.split for each in found if each.plan.bad}
-    failing &= tick.splits_shown_as(collection, "FAILED") if failing else set()
-    for name, table in tick.pipeline.tables(snapshot, collection).items():
+    failed = tick.splits_shown_as(collection, "FAILED")
+    # No run is ever due for a split that the source lacks, so its failure is cleared here.
+    absent, failing = failed - {each.state.split for each in found}, failed & tick.failing(found)
+    for name, table in tick.tables(collection).items():
         key = events.key(name)
-        for split in SPLITS if found or events.history.latest(key) else ():
+        for split in SPLITS if found or absent or events.history.latest(key) else ():
             tags, version = events.history.tags(key, split), events.data_version(name, split)
-            is_built = version != NO_DATA or (
-                table.whole_split and split in snapshot.splits(collection, "training") and not tags
+            has_no_rows = split in absent or (
+                table.whole_split and split in snapshot.splits(collection, "training")
             )
             # What another output has shown there is not ours to clear.
-            is_ours = is_built or tags.get(OUT_TAG) == out_id(snapshot)
-            if tags.get(DATA_VERSION_TAG) != version and is_ours and split not in failing:
+            is_ours = tags.get(OUT_TAG) == out_id(snapshot) or (has_no_rows and OUT_TAG not in tags)
+            is_news = tags.get(DATA_VERSION_TAG) != version or split in absent
+            if is_news and (version != NO_DATA or is_ours) and split not in failing:
                 yield events.materialization(table, split)
 
 
@@ -107,7 +109,7 @@ def _check_run(tick: Tick, events: TableEvents, sent: dict[str, str]) -> list[dg
     if is_retry := any(run.is_failure and run.tags[_ATTEMPT_TAG] == "1" for run in last):
         sent.clear()
     keys, places = set(), []
-    for name, table in tick.pipeline.tables(events.snapshot, collection).items():
+    for name, table in tick.tables(collection).items():
         for split in events.snapshot.splits(collection):
             if record := events.history.latest(events.key(name), split):
                 # What came for this materialization: with it, or from a run that we asked for.
@@ -124,7 +126,7 @@ def _check_run(tick: Tick, events: TableEvents, sent: dict[str, str]) -> list[dg
 
 
 def idle_upstreams(
-    instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, collections: Sequence[str]
+    instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, collections: Iterable[str]
 ) -> Iterator[dg.AssetMaterialization]:
     """Dagster warns that a run may fail if an asset before it has no event at all.
 

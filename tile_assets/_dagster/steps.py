@@ -11,6 +11,7 @@ import dagster as dg
 
 from tile_assets._build.console import Console
 from tile_assets._build.listing import Scope
+from tile_assets._build.options import Options
 from tile_assets._build.pipeline import Pipeline
 from tile_assets._dagster.launchpad import for_the_ui
 from tile_assets._dagster.names import Names
@@ -86,7 +87,7 @@ def working(
             elif engine_for and engine_for in pipeline.collections(pipeline.store.latest()):
                 engine = stack.enter_context(getattr(context.resources, names.engine).open())
                 pipeline = replace(pipeline, engine=engine)
-            stack.enter_context(_telling_of_new_settings(context, pipeline))
+            stack.enter_context(_telling_of_new_settings(context, pipeline, project.project))
             yield replace(pipeline, reporter=log)
     except Exception as error:
         if isinstance(error, TileAssetsError):
@@ -112,7 +113,7 @@ def working(
 
 @contextmanager
 def _telling_of_new_settings(
-    context: dg.AssetExecutionContext, pipeline: Pipeline
+    context: dg.AssetExecutionContext, pipeline: Pipeline, project: Options
 ) -> Iterator[None]:
     store = pipeline.store
     old, number = store.defaults().settings, max(store.numbers(), default=0)
@@ -120,11 +121,11 @@ def _telling_of_new_settings(
         yield
     finally:
         new = store.defaults().settings
-        changes = [
-            f"{name} is now {value}, and was {getattr(old, name)}."
+        changes = {
+            name: f"{name} is now {value}, and was {getattr(old, name)}."
             for name, value in pipeline.options.chosen_settings().items()
             if getattr(old, name) != value == getattr(new, name)
-        ]
+        }
         if changes and number:
             latest, stale = store.latest(), defaultdict(list)
             latest = latest.readable(*latest.collections)
@@ -134,15 +135,20 @@ def _telling_of_new_settings(
                         if not table.settings.items() <= vars(new).items():
                             stale[f"{collection}/{name}"].append(split)
             listed = "; ".join(f"{name} of {', '.join(each)}" for name, each in stale.items())
-            context.log.warning(
-                f"{' '.join(changes)} The output remembers that, for every collection and split. "
-                + (
-                    f"Now stale, and rebuilt by automation if it is on: {listed}. "
-                    if stale
-                    else "No other table became stale. "
-                )
-                + f"Snapshot {number} has the old tables: `tile-assets tag NAME {number}` keeps it."
-            )
+            own = project.checked(changes).chosen_settings()
+            restored = [
+                name for name in changes if own.get(name, vars(new)[name]) != vars(new)[name]
+            ]
+            lines = [
+                *changes.values(),
+                "The output remembers that, for every collection and split.",
+                f"Now stale: {listed}." if stale else "No other table became stale.",
+                f"Snapshot {number} has the old tables: `tile-assets tag NAME {number}` keeps it.",
+                f"The project has its own {' and '.join(restored)}, which its next run restores."
+                if restored
+                else "Automation, if it is on, rebuilds what is stale.",
+            ]
+            context.log.warning(" ".join(lines))
 
 
 def scope_of(context: dg.AssetExecutionContext, names: Names) -> Scope:

@@ -28,7 +28,7 @@ from tile_assets._query.opening import open_snapshot
 from tile_assets._query.selection import FileIds, Splits, file_ids, select
 from tile_assets._query.shard_arrays import checked_hops
 from tile_assets._schema.graph import Ints
-from tile_assets._sizes import format_size, parse_size
+from tile_assets._sizes import format_size, format_sizes, parse_size
 
 _USUAL_GRAPHS = 8
 _STEPS_A_DRAW = 16
@@ -228,9 +228,10 @@ class GraphBatches(Loader):
         size += self._size * sizes.graphs * per_config
         size += self._size * sizes.config_nodes * width.get("node_config_feat", 0)
         if _COPIES * size > budget:
+            needed, allowed = format_sizes(_COPIES * size, budget)
             raise TileAssetsError(
                 f"The largest batch would take {format_size(size)}, so loading needs "
-                f"{format_size(_COPIES * size)}, and memory is {format_size(budget)}. Raise "
+                f"{needed}, and memory is {allowed}. Raise "
                 "memory, or make batches smaller with graphs, configs, max_nodes or hops."
             )
         return budget - _COPIES * size

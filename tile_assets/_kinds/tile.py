@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 _NORMALIZERS = "config_runtime_normalizers"
 _SIZES = matrix_columns(CONFIG_FEATURES, "config_feat")
+_MOST_CONFIGS = 250_000
+"""A file's are held whole, and these fit the least budget. Real files have up to 20,000."""
 _MULTIPLIERS = np.random.PCG64(0).random_raw(len(CONFIG_FEATURES)) | np.uint64(1)
 
 
@@ -77,7 +79,7 @@ class Tile(Kind):
         return file_id.rpartition("_")[0] or file_id
 
     def read(self, archive: NpzFile, structure: Graph) -> Graph:
-        sizes = read_matrix(archive, "config_feat", len(CONFIG_FEATURES))
+        sizes = read_matrix(archive, "config_feat", len(CONFIG_FEATURES), _MOST_CONFIGS)
         configs = ("config_feat", len(sizes))
         runtime, normalizers = np.zeros(len(sizes), np.int64), np.ones(len(sizes), np.int64)
         if "config_runtime" in archive:

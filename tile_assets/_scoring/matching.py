@@ -48,7 +48,7 @@ def measured_files(shards: Sequence[StoredShard]) -> dict[str, Measured]:
 
 
 def _spelling(file_id: str) -> str:
-    return unicodedata.normalize("NFC", file_id).casefold().removesuffix(".npz")
+    return unicodedata.normalize("NFC", file_id).strip().casefold().removesuffix(".npz")
 
 
 def proper_ids(given: Iterable[str], known: Iterable[str]) -> dict[str, str]:
@@ -103,11 +103,14 @@ def matched(
     names everything that is wrong.
     """
     proper, unknown, repeated, short = proper_ids(rows["file_id"].unique(), files), [], [], []
-    rows = rows.select(pl.col("file_id").replace(proper), "config_id", "prediction")
+    rows = rows.select(pl.col("file_id").replace(proper), "config_id", "prediction", "padding")
     graphs = {str(n): group for (n,), group in rows.partition_by("file_id", as_dict=True).items()}
     needs_all, found = kind_of(collection).configs_submitted is None, {}
     for name in graphs.keys() & (needed if others_allowed else files).keys():
-        ids, count = graphs[name]["config_id"].to_numpy(), len(files[name].runtimes)
+        count = len(files[name].runtimes)
+        if (~graphs[name]["padding"]).sum() == count:  # Only a whole ranking is ever padded.
+            graphs[name] = graphs[name].filter(padding=False)
+        ids = graphs[name]["config_id"].to_numpy()
         is_known = (ids >= 0) & (ids < count)
         unknown += [f"{name} config {config}" for config in np.unique(ids[~is_known])]
         repeated += [f"{name} config {c}" for c in np.flatnonzero(np.bincount(ids[is_known]) > 1)]

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tile_assets._errors import TileAssetsError, name_some
 from tile_assets._files import Location, absolute
+from tile_assets._parquet_paths import find_files
 from tile_assets._schema.collections import OFFICIAL, Collection
 from tile_assets._scoring.spreadsheet import Sheet, numbers, plain_name, read_sheet
 
@@ -34,7 +37,10 @@ _SCHEMA = {
 
 
 def read_predictions(given: object, collections: Sequence[str]) -> pl.DataFrame:
-    """`collection` (null where they do not say), `file_id`, `config_id` and `prediction`."""
+    """`collection` (null where they do not say), `file_id`, `config_id` and `prediction`.
+
+    `padding` marks the zeros with which the official trainer may have filled up a short ranking.
+    """
     if not isinstance(given, str | os.PathLike):
         return _validated("The frame", _from_frame(given))
     path = absolute(given)
@@ -106,17 +112,21 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _from_parquet(path: Path) -> pl.DataFrame | None:
-    paths = sorted(path.rglob("[!_.]*.parquet")) if path.is_dir() else [path]
-    if not paths:
-        raise TileAssetsError(
-            f"The folder {path} holds no Parquet file. Name a CSV or Parquet file."
-        )
-    try:
-        return _columns_of(pl.scan_parquet(paths, glob=False))
-    except pl.exceptions.PolarsError as error:
-        raise TileAssetsError(
-            f"{path} cannot be read as Parquet: {error}. Write it again."
-        ) from None
+    """Through PyArrow, since Polars passes over the checksums of pages."""
+    parts, known = [], set(map(plain_name, _SCHEMA))
+    for file in find_files(path):
+        try:
+            with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
+                names = [name for name in parquet.schema_arrow.names if plain_name(name) in known]
+                rows = _columns_of(pl.DataFrame(parquet.read(names)).lazy())
+        except (OSError, pa.ArrowException, pl.exceptions.PolarsError) as error:
+            raise TileAssetsError(
+                f"{file} cannot be read as Parquet: {error}. Write it again."
+            ) from None
+        if rows is None:
+            return None
+        parts.append(rows)
+    return pl.concat(parts)
 
 
 def _from_csv(path: Path, collections: Sequence[str]) -> pl.DataFrame | None:
@@ -135,7 +145,7 @@ def _from_csv(path: Path, collections: Sequence[str]) -> pl.DataFrame | None:
 
 def _table(path: Path, sheet: Sheet) -> pl.DataFrame:
     for line, row in zip(sheet.lines, sheet.rows, strict=True):
-        if any(row[len(sheet.header) :]):
+        if "".join(row[len(sheet.header) :]).strip():
             raise TileAssetsError(
                 f"{path}, line {line} has more cells than the header. "
                 "Quote any number that has a comma, or write it with a decimal point."
@@ -145,6 +155,8 @@ def _table(path: Path, sheet: Sheet) -> pl.DataFrame:
         if plain_name(name) in sheet.header:
             index = sheet.header.index(plain_name(name))
             columns[name] = pl.Series([row[index] for row in sheet.rows], dtype=pl.String)
+            if name != "file_id":  # An id may really start or end with a space.
+                columns[name] = columns[name].str.strip_chars()
     # Beside plain ids, 1.000 is a thousand and not a one with decimals.
     if columns["config_id"].str.contains(r"^\d+$").any():
         columns["config_id"] = columns["config_id"].str.replace(
@@ -170,9 +182,9 @@ def _table(path: Path, sheet: Sheet) -> pl.DataFrame:
 def _submission(path: Path, sheet: Sheet, collections: Sequence[str]) -> pl.DataFrame:
     known = [Collection(name) for name in dict.fromkeys((*OFFICIAL, *collections))]
     at_id, at_configs = (sheet.header.index(plain_name(name)) for name in _SUBMISSION)
-    rows: list[tuple[str, str, int, int]] = []
+    rows: list[tuple[str, str, int, int, bool]] = []
     for line, row in zip(sheet.lines, sheet.rows, strict=True):
-        name, where = row[at_id], f"{path}, line {line}"
+        name, where = row[at_id].lstrip(), f"{path}, line {line}"
         found = [c for c in known if name.lower().startswith(c.submission_prefix)]
         if not found:
             raise TileAssetsError(
@@ -190,12 +202,12 @@ def _submission(path: Path, sheet: Sheet, collections: Sequence[str]) -> pl.Data
                 "Give config ids joined by semicolons, best first."
             )
         file_id = name[len(found[0].submission_prefix) :]
-        rows += [
-            (found[0].name, file_id, int(float(config)), rank)
-            for rank, config in enumerate(configs)
-        ]
-        rows.append((found[0].name, file_id, -1, -1))  # Marks the line, to find repeated graphs.
-    frame = pl.DataFrame(rows, _SCHEMA, orient="row")
+        ids = [int(float(config)) for config in configs]
+        last = max((rank for rank, config in enumerate(ids) if config), default=0)
+        last = max(last, ids.index(0) if 0 in ids else 0)
+        rows += [(found[0].name, file_id, n, rank, rank > last) for rank, n in enumerate(ids)]
+        rows.append((found[0].name, file_id, -1, -1, False))  # Marks the line, to find repeats.
+    frame = pl.DataFrame(rows, _SCHEMA | {"padding": pl.Boolean}, orient="row")
     lines = frame.filter(pl.col("config_id") < 0)
     if len(repeated := lines.filter(lines.is_duplicated())["file_id"].unique(maintain_order=True)):
         raise TileAssetsError(f"{path} has several lines for {name_some(repeated)}. Keep one each.")
@@ -224,4 +236,6 @@ def _validated(path: Path | str, rows: pl.DataFrame) -> pl.DataFrame:
             raise TileAssetsError(
                 f"{path} has {fault} for {name_some(cases.to_series())}. Fix those rows."
             )
+    if "padding" not in rows:
+        rows = rows.with_columns(padding=False)
     return rows.with_columns(config.cast(pl.Int64), pl.col("collection").str.to_lowercase())

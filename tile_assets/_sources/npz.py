@@ -19,7 +19,7 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from tile_assets._errors import TileAssetsError
-from tile_assets._sizes import format_size
+from tile_assets._sizes import format_sizes
 
 ARRAY_LIMIT = 10**9
 """Bytes in an array that is read whole. The largest in TpuGraphs has 25 million."""
@@ -73,9 +73,8 @@ class Member:
         # An empty array can still declare an axis that nothing could iterate over.
         size = math.prod(filter(None, self.shape)) * self.dtype.itemsize
         if size > limit:
-            raise BadFileError(
-                f"{self.key} declares {format_size(size)}, over the limit of {format_size(limit)}"
-            )
+            declared, most = format_sizes(size, limit)
+            raise BadFileError(f"{self.key} declares {declared}, over the limit of {most}")
 
 
 class NpzFile:

@@ -1,5 +1,6 @@
 """Arrays out of an npz file, or the reason why they cannot be used."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,16 @@ def read_structure(archive: NpzFile) -> Graph:
     return Graph(node_feat, opcode, _edges(archive, nodes))
 
 
-def read_matrix(archive: NpzFile, key: str, width: int) -> NDArray[np.float32]:
+def read_matrix(
+    archive: NpzFile, key: str, width: int, most_rows: float = math.inf
+) -> NDArray[np.float32]:
     member = archive.open(key)
     if member.shape[1:] != (width,) and member.shape != (0,):
         raise BadFileError(f"{key} has shape {member.shape}, but needs {width} columns")
+    if member.shape[0] > most_rows:
+        raise BadFileError(
+            f"{key} has {member.shape[0]:,} rows, over the limit of {most_rows:,} for one file"
+        )
     stored = member.read().reshape(-1, width)
     with np.errstate(over="ignore", invalid="ignore"):
         values = np.ascontiguousarray(stored, np.float32)

@@ -74,7 +74,7 @@ class Manifest:
     complete: bool = False
     """Whether the whole split was ever converted, rather than single files."""
     left_out: dict[str, str] = field(default_factory=dict)
-    """What was wrong with each bad file that was not skipped, and so is in no table."""
+    """What was wrong with each bad file that was not skipped. It keeps any rows it had."""
 
     @classmethod
     def from_json(cls, content: bytes) -> Self:

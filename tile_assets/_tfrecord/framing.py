@@ -52,7 +52,8 @@ def frame_rows(count: int, parts: list[bytes | NDArray[np.uint8]]) -> NDArray[np
 
 def damaged(path: Path, offset: int, cause: str) -> TileAssetsError:
     return TileAssetsError(
-        f"{path}: {cause} at offset {offset}. Copy the file anew, or delete it and write it again."
+        f"{path}: {cause} at offset {offset}. If it is a TFRecord file, copy it anew or write it "
+        "again."
     )
 
 

@@ -14,7 +14,6 @@ from tile_assets._parquet import read_parquet, read_rows, scan_parquet
 from tile_assets._query.arrays import npz_arrays
 from tile_assets._query.shard_arrays import graph_records
 from tile_assets._schema.runs import offsets, runs
-from tile_assets._sizes import format_size
 from tile_assets._tables import tables_of
 from tile_assets._tfrecord.description import KEPT, NULLS, ROUNDED, Feature
 from tile_assets._tfrecord.example import MAX_BYTES
@@ -61,7 +60,7 @@ def measure(kind: Kind, files: dict[str, Path]) -> tuple[int, int]:
         if (size := per_config * configs) > MAX_BYTES:
             raise TileAssetsError(
                 f"The {configs:,} sampled configs of {graphs['file_id'][0]} take "
-                f"{format_size(size)}, and an Example holds at most 2 GiB. Build with "
+                f"{size:,} bytes, and an Example holds at most {MAX_BYTES:,} (2 GiB). Build with "
                 f"--max-configs below {MAX_BYTES // per_config:,}, or export with --records rows."
             )
     return len(graphs), _BASE_MEMORY + _COPIES * size

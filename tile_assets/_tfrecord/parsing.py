@@ -1,4 +1,6 @@
-"""From a serialized `tf.train.Example` to flat arrays, by way of the protobuf library."""
+"""From a serialized `tf.train.Example` or `SequenceExample` to arrays."""
+
+from typing import Any
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
@@ -9,7 +11,16 @@ from tile_assets._tfrecord.example import Flat
 
 _MESSAGES = """
 name: "example.proto" syntax: "proto3"
-message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+message_type { name: "Example"
+  field { name: "features" number: 1 type_name: "Features" }
+  field { name: "feature_lists" number: 2 type_name: "FeatureLists" } }
+message_type { name: "FeatureLists"
+  field { name: "entries" number: 1 type_name: "ListEntry" label: LABEL_REPEATED } }
+message_type { name: "ListEntry"
+  field { name: "key" number: 1 type: TYPE_STRING }
+  field { name: "steps" number: 2 type_name: "Steps" } }
+message_type { name: "Steps"
+  field { name: "v" number: 1 type_name: "Feature" label: LABEL_REPEATED } }
 message_type { name: "Features"
   field { name: "entries" number: 1 type_name: "Entry" label: LABEL_REPEATED } }
 message_type { name: "Entry"
@@ -29,16 +40,25 @@ _EXAMPLE = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"
 
 
 def decode(data: bytes) -> dict[str, Flat]:
-    """Raises ValueError if the data is not an Example. A list of no type comes as floats."""
+    """Raises ValueError if the data is neither. A list of no type comes as floats."""
     try:
         example = _EXAMPLE.FromString(data)
     except DecodeError:
         raise ValueError("it is not in protobuf's wire format") from None
-    for field in UnknownFieldSet(example):
-        raise ValueError(f"it has a field {field.field_number}")
-    lists = {}
-    for entry in example.features.entries:
-        dtype = entry.feature.WhichOneof("kind") or "float32"
-        values = getattr(entry.feature, dtype).v
-        lists[entry.key] = np.array(list(values) if dtype == "object" else values, dtype)
-    return lists
+    for message in (example, example.features, example.feature_lists):
+        for field in UnknownFieldSet(message):
+            raise ValueError(f"it has a field {field.field_number} of another kind")
+    found = {entry.key: _values(entry.feature) for entry in example.features.entries}
+    context = set(found) if example.HasField("feature_lists") else ()
+    for entry in example.feature_lists.entries:
+        steps = [_values(feature) for feature in entry.steps.v]
+        key = f"feature_lists/{entry.key}" if entry.key in context else entry.key
+        is_regular = len({(step.shape, step.dtype) for step in steps}) == 1
+        found[key] = np.stack(steps) if is_regular else np.fromiter(steps, object, len(steps))
+    return found
+
+
+def _values(feature: Any) -> Flat:
+    dtype = feature.WhichOneof("kind") or "float32"
+    values = getattr(feature, dtype).v
+    return np.array(list(values) if dtype == "object" else values, dtype)

@@ -64,7 +64,15 @@ def _decode(path: Path, offset: int, data: bytes, features: dict[str, Feature] |
         lists = parsing.decode(data)
         return lists if features is None else restore(lists, features)
     except ValueError as error:
-        raise damaged(path, offset, f"not a usable tf.train.Example ({error})") from None
+        way_out = (
+            "Read it with the program that wrote it, or with tf.data.TFRecordDataset"
+            if features is None
+            else "Restore the description that was written with it, or read it by its file name"
+        )
+        raise TileAssetsError(
+            f"{path}: the record at offset {offset} is intact, but is not a usable "
+            f"tf.train.Example or SequenceExample ({error}). {way_out}."
+        ) from None
 
 
 def _mixed(plan: Mix, schedule: Schedule) -> Iterator[Record]:

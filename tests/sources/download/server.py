@@ -1,5 +1,6 @@
 """A real HTTP server on loopback that serves archives, and misbehaves on request."""
 
+import base64
 import gzip
 import hashlib
 import io
@@ -10,7 +11,10 @@ from collections import deque
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import google_crc32c
 import numpy as np
+
+DATE = "Tue, 22 Aug 2023 10:00:00 GMT"
 
 
 def npz(seed, size=20_000):
@@ -50,7 +54,10 @@ class _Handler(BaseHTTPRequestHandler):
         tag = f'"{hashlib.sha256(body).hexdigest()}"'
         headers = {} if quirks.get("no_validator") else {"ETag": tag}
         asked = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
-        unchanged = quirks.get("ignores_if_range") or self.headers.get("If-Range", tag) == tag
+        unchanged = quirks.get("ignores_if_range") or self.headers.get("If-Range", tag) in (
+            tag,
+            DATE,
+        )
         if asked and unchanged and not quirks.get("ignores_range"):
             first = int(asked[1]) + quirks.get("shift", 0)
             if first >= len(body):
@@ -58,6 +65,15 @@ class _Handler(BaseHTTPRequestHandler):
             last = min(first + quirks.get("most", len(body)), len(body)) - 1
             headers["Content-Range"] = f"bytes {first}-{last}/{len(body)}"
             body, status = body[first : last + 1], 206
+        if quirks.get("dated"):
+            headers.pop("ETag")
+            if status == 200:  # A 206 need not repeat it.
+                headers["Last-Modified"] = DATE
+        if quirks.get("checksum"):
+            crc = base64.b64encode(google_crc32c.value(server.files[name]).to_bytes(4)).decode()
+            headers["x-goog-hash"] = f"crc32c={crc}, md5=AAAA"
+        if quirks.get("flip"):
+            body = body[:9000] + bytes([body[9000] ^ 1]) + body[9001:]
         if quirks.get("gzip"):
             body, headers["Content-Encoding"] = gzip.compress(body), "gzip"
         if not quirks.get("no_length"):

@@ -1,5 +1,6 @@
 """`tile-assets download`, always against a server of our own on loopback."""
 
+import json
 import shutil
 import socket
 import ssl
@@ -7,12 +8,15 @@ import subprocess
 import sys
 import tarfile
 import time
+from email.utils import formatdate
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from tests import needs
+from tests.building import flip_a_bit
 from tests.sources.download.server import npz, serving, tar
 from tile_assets._cli.main import main
 from tile_assets._sources.download import transfer
@@ -35,7 +39,9 @@ def waits(monkeypatch):
     """The back-off, recorded and not waited for."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     waits = []
-    monkeypatch.setattr(transfer, "time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr(
+        "urllib3.util.retry.time", SimpleNamespace(sleep=waits.append, time=time.time)
+    )
     return waits
 
 
@@ -95,9 +101,20 @@ def test_a_second_run_fetches_nothing(server, download):
     assert len(server.requests) == 1
 
 
-@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: path.write_text("x")])
-def test_a_lost_or_cut_file_is_restored_and_the_others_are_untouched(download, raw, harm):
+@pytest.mark.parametrize("old_receipt", [False, True])
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_text("x"), flip_a_bit])
+def test_a_lost_or_damaged_file_is_restored_and_the_others_are_untouched(
+    download, raw, harm, old_receipt
+):
+    def as_first_released():
+        sizes = {name.rpartition("/")[2]: len(content) for name, content in members().items()}
+        (raw / f".download/{TRAIN}.json").write_text(json.dumps({"version": 1, "sizes": sizes}))
+
     download()
+    if old_receipt:
+        as_first_released()
+        assert "already in" in download()
+        as_first_released()
     first, second, _ = sorted(raw.rglob("*.npz"))
     stamp = second.stat().st_mtime_ns
     harm(first)
@@ -106,7 +123,18 @@ def test_a_lost_or_cut_file_is_restored_and_the_others_are_untouched(download, r
     assert second.stat().st_mtime_ns == stamp
 
 
-def test_a_dropped_connection_resumes_with_a_range(server, download, raw):
+def test_bytes_that_fail_the_servers_checksum_are_never_unpacked(server, download, raw):
+    server.quirks = {"checksum": True}
+    server.faults.extend([{"flip": True, "cut": CUT}, {}, {"flip": True}, {"flip": True}])
+    assert "fails the server's CRC32C" in download("--retries", "2", fails=True)
+    assert found(raw) == {}
+    assert "CRC32C" in download()
+    assert found(raw) == members()
+
+
+@pytest.mark.parametrize("quirks", [{}, {"dated": True}, {"checksum": True}], ids=str)
+def test_a_dropped_connection_resumes_with_a_range(server, download, raw, quirks):
+    server.quirks = quirks
     server.faults.append({"cut": CUT})
     download()
     assert server.requests == [(TRAIN, None), (TRAIN, f"bytes={CUT}-")]
@@ -147,8 +175,10 @@ def test_a_file_that_changed_is_never_spliced(server, download, raw, quirk, size
 def test_waits_double_and_heed_retry_after(server, download, waits):
     busy = {"status": 429, "headers": {"Retry-After": 20}}
     server.faults.extend([{"status": 503}, {"status": 500}, {"status": 502}, busy])
-    download()
-    assert waits == [1, 2, 4, 20]
+    for asked in (formatdate(time.time() + 45, usegmt=True), 9999, "soon"):
+        server.faults.append({"status": 503, "headers": {"Retry-After": asked}})
+    download("--retries", "7")
+    assert waits == [2, 4, 20, pytest.approx(45, abs=10), 60, 60]
 
 
 def test_failures_that_make_headway_do_not_use_up_the_retries(server, download, raw):

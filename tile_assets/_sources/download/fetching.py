@@ -1,14 +1,19 @@
 """Bring one archive's files into the target folder, unless they are there."""
 
+import time
+import zipfile
+import zlib
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from tile_assets._errors import TileAssetsError, name_some
 from tile_assets._files import locked
+from tile_assets._sources.download.addresses import check_base_url
 from tile_assets._sources.download.archives import Archive
-from tile_assets._sources.download.notes import load_note, save_note
-from tile_assets._sources.download.transfer import Progress, Transfer, check_base_url
+from tile_assets._sources.download.notes import crc32c, load_note, save_note
+from tile_assets._sources.download.progress import Display
+from tile_assets._sources.download.transfer import Transfer
 from tile_assets._sources.download.unpacking import BadArchive, ends_like_a_tar, unpack
 
 _STATE = ".download"
@@ -22,12 +27,13 @@ class Fetched:
 
 
 def fetch(
-    archive: Archive, target: Path, *, base_url: str, retries: int, progress: Progress
+    archive: Archive, target: Path, *, base_url: str, retries: int, progress: Display
 ) -> Fetched:
     check_base_url(base_url)
     folder, state = archive.folder_in(target), target / _STATE
     receipt = state / f"{archive.name}.json"
-    if present := _present(receipt, folder):
+    seen = load_note(receipt)
+    if present := _present(receipt, folder, progress):
         return present
     if not folder.resolve().is_relative_to(target.resolve()):
         raise TileAssetsError(
@@ -37,12 +43,12 @@ def fetch(
 
     waiting = partial(progress.say, "waiting for another download of it to finish.")
     with locked(state / f"{archive.name}.lock", waiting):
-        if present := _present(receipt, folder):
+        if load_note(receipt) != seen and (present := _present(receipt, folder, progress)):
             return present
 
         url = f"{base_url.rstrip('/')}/{archive.name}"
-        transfer = Transfer(url, state / f"{archive.name}.part", progress, retries, ends_like_a_tar)
-        transfer.run()
+        transfer = Transfer(url, state / f"{archive.name}.part", progress, ends_like_a_tar)
+        transfer.run(retries)
         try:
             unpacked = unpack(transfer.path, archive, folder)
         except BadArchive as error:
@@ -51,7 +57,7 @@ def fetch(
                 f"{archive.name} arrived, but {error}, so it was discarded. "
                 "Run the command again, or check --base-url."
             ) from None
-        save_note(receipt, sizes=unpacked.sizes)
+        _save_receipt(receipt, folder, unpacked.sizes)
         transfer.discard()
     if unpacked.skipped:
         names = name_some(map(repr, unpacked.skipped), 5)
@@ -59,11 +65,34 @@ def fetch(
     return Fetched(len(unpacked.sizes), sum(unpacked.sizes.values()), was_present=False)
 
 
-def _present(receipt: Path, folder: Path) -> Fetched | None:
-    sizes: dict[str, int] = load_note(receipt).get("sizes", {})
+def _save_receipt(receipt: Path, folder: Path, sizes: dict[str, int]) -> None:
+    checksums = {name: crc32c(folder / name) for name in sizes}
+    save_note(receipt, sizes=sizes, crc32c=checksums, time=time.time())
+
+
+def _present(receipt: Path, folder: Path, progress: Display) -> Fetched | None:
+    note = load_note(receipt)
+    if not (sizes := note.get("sizes")):
+        return None
+
+    def is_sound(name: str) -> bool:
+        path = folder / name
+        if not path.is_file() or path.stat().st_size != sizes[name]:
+            return False
+        return crc32c(path) == note["crc32c"][name] if "crc32c" in note else _is_sound_zip(path)
+
+    if faulty := [name for name in sizes if not is_sound(name)]:
+        progress.say(f"fetching it again, as these are missing or damaged: {name_some(faulty, 3)}.")
+        return None
+    if "crc32c" not in note:
+        _save_receipt(receipt, folder, sizes)
+    return Fetched(len(sizes), sum(sizes.values()), was_present=True)
+
+
+def _is_sound_zip(path: Path) -> bool:
+    """For a receipt that has no checksums, as those of the first release."""
     try:
-        if sizes and all((folder / name).stat().st_size == size for name, size in sizes.items()):
-            return Fetched(len(sizes), sum(sizes.values()), was_present=True)
-    except FileNotFoundError:
-        pass
-    return None
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError):
+        return False

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
+
 from tile_assets._files import replacing
 
 _VERSION = 1
@@ -21,3 +23,11 @@ def load_note(path: Path) -> dict[str, Any]:
     except (FileNotFoundError, ValueError):
         return {}
     return note if isinstance(note, dict) and note.pop("version", None) == _VERSION else {}
+
+
+def crc32c(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = google_crc32c.extend(checksum, block)
+    return checksum

@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from tile_assets._errors import TileAssetsError
 from tile_assets._files import Location
+from tile_assets._table_formats import live_files
 
 FolderKeys = dict[str, str | None]
 
@@ -27,10 +28,14 @@ def find_files(path: Location | Sequence[Location]) -> dict[Path, FolderKeys]:
                 "Write the data as Parquet, and pass a file, folder or glob."
             )
         text = os.path.expanduser(location)
+        if text.startswith("file:/") and not urlsplit(text).netloc:
+            text = unquote(urlsplit(text).path)  # As table formats list their files.
         if re.match(r"\w+://", text):
             raise TileAssetsError(f"{text} is a URL. Mount or copy the files, and pass their path.")
         root, matches = _expand(Path(text).absolute())
         files = sorted((file for match in matches for file in _within(match, root)), key=_natural)
+        if files != [root]:  # Whoever names a file knows it to be live.
+            files = list(live_files(files))
         if not files:
             raise TileAssetsError(f"There is no Parquet file at {text}. Check the path.")
         for file in files:
@@ -74,7 +79,7 @@ def _starts_as_parquet(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(4) == b"PAR1"
+        return file.read(4) in (b"PAR1", b"PARE")  # The second is encrypted.
 
 
 def _natural(path: Path) -> tuple[list[str | int], str]:
