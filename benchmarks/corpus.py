@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tile_assets._sources.synthetic import file_name, npz_bytes, tile_file
+from tile_assets._sources.npz import npz_bytes
+from tile_assets._sources.synthetic import file_name, tile_file
 from tile_assets._sources.synthetic_graphs import GraphBuilder
 
 FILES = {"train": 5709, "valid": 676, "test": 844}

@@ -24,6 +24,7 @@ EXTRAS = {
     "tfrecord.md": ("tensorflow",),
     "experiments.md": ("lightgbm",),
     "graph-batches.md": ("torch", "torch_geometric"),
+    "hlo.md": ("jax", "lightgbm"),
     "scaling.md": ("pyspark",),
 }
 PROGRAMS = {"loading.md": "java", "scaling.md": "java", "graphs.md": "dot"}

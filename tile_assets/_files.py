@@ -77,6 +77,24 @@ def replacing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
         draft.replace(path)
 
 
+def create(path: Path, content: bytes, drafts: Path) -> bool:
+    """Write a file whole, unless there is one already."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with drafting(drafts) as draft:
+        draft.write_bytes(content)
+        flush(draft)
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            return False
+        except OSError:  # This file system has no hard links.
+            with locked(drafts / ".creating"):
+                if path.exists():
+                    return False
+                draft.replace(path)
+    return True
+
+
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
     """A lock that ends with its process. Unlike `filelock`'s, it leaves no file behind."""

@@ -54,8 +54,8 @@ def require_exact(values: Array, dtype: DType, what: str) -> None:
         if changed.any():
             raise TileAssetsError(
                 f"{what} holds {values[changed][0]}, which would be rounded as {dtype}, the type "
-                "that it shares with other columns or files. Give it an output of its own and an "
-                "integer dtype, or ask for a float dtype to accept the rounding."
+                "that it gets when none is asked for. Give it an output of its own and an integer "
+                "dtype, or ask for a float dtype to accept the rounding."
             )
 
 

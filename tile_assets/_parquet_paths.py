@@ -35,7 +35,7 @@ def find_files(path: Location | Sequence[Location]) -> dict[Path, FolderKeys]:
         root, matches = _expand(Path(text).absolute())
         files = sorted((file for match in matches for file in _within(match, root)), key=_natural)
         if files != [root]:  # Whoever names a file knows it to be live.
-            files = list(live_files(files))
+            files = live_files(files)
         if not files:
             raise TileAssetsError(f"There is no Parquet file at {text}. Check the path.")
         for file in files:

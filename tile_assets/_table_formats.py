@@ -2,70 +2,90 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from tile_assets._errors import TileAssetsError
 
-_THEIR_READER = "Write its rows out as plain Parquet with its own reader, or name the live files"
+_REWRITE = "write its rows out as plain Parquet with its own reader"
 _LOGS = {
-    "_delta_log/*.json": (
-        "a Delta Lake table with checkpoints, deletion vectors or other such features",
-        "If it has no deletion vectors, pass deltalake.DeltaTable(path).file_uris(). Otherwise "
-        "write its rows out as plain Parquet",
+    ("_delta_log", r"\d{20}\..*"): (
+        "a Delta Lake table whose log is cut short or uses features such as deletion vectors",
+        "With no deletion vectors or column mapping, pass deltalake.DeltaTable(path).file_uris(), "
+        f"which leaves out partition columns. Otherwise {_REWRITE}",
     ),
-    "metadata/*.metadata.json*": (
+    ("metadata", r"(v\d+|\d{5}-[-\w]+)(\.gz)?\.metadata\.json(\.gz)?"): (
         "an Iceberg table",
-        "If it has no delete files, pass [task.file.file_path for task in "
-        "table.scan().plan_files()] from PyIceberg. Otherwise write its rows out as plain Parquet",
+        "With no delete files, pass [task.file.file_path for task in table.scan().plan_files()] "
+        f"from PyIceberg. Otherwise {_REWRITE}",
     ),
-    ".hoodie/hoodie.properties": ("a Hudi table", _THEIR_READER),
-    "snapshot/snapshot-[0-9]*": ("a Paimon table", _THEIR_READER),
-    "_spark_metadata/[0-9]*": (
+    (".hoodie", r"hoodie\.properties"): ("a Hudi table", f"Name the live files, or {_REWRITE}"),
+    ("snapshot", r"snapshot-\d+"): ("a Paimon table", f"Name the live files, or {_REWRITE}"),
+    ("_spark_metadata", r"\d+(\.compact)?"): (
         "the output of a Spark stream",
         "Pass spark.read.parquet(path).inputFiles()",
     ),
-    "ducklake-*.parquet": ("a DuckLake table", _THEIR_READER),
 }
+_HARMLESS = {"timestampNtz", "vacuumProtocolCheck", "deletionVectors"}
+"""Of Delta's reader features. The last is, as long as no live file has one."""
 
 
-def live_files(files: Sequence[Path]) -> Iterator[Path]:
+def live_files(files: Sequence[Path]) -> list[Path]:
     """Of files that a search has found. The log may lie in any folder above them."""
-    logs = {folder: _live_in(folder) for folder in {each for f in files for each in f.parents}}
+    folders = {file.parent: file.parent.resolve() for file in files}
+    above = {each for folder in folders.values() for each in (folder, *folder.parents)}
+    logs = {folder: live for folder in above if (live := _live_in(folder)) is not None}
+    found = []
     for file in files:
-        if all((live := logs[folder]) is None or file in live for folder in file.parents):
-            yield file
+        if file.name.startswith("ducklake-"):
+            raise _refusal(file.parent, "a DuckLake table", f"Name the live files, or {_REWRITE}")
+        real = folders[file.parent] / file.name
+        if all(real in live for folder, live in logs.items() if real.is_relative_to(folder)):
+            found.append(file)
+    if files and not found:
+        raise TileAssetsError(
+            f"{files[0].parent} is within the Delta Lake table {min(logs)}, whose log lists none "
+            "of its files as live. To read them anyway, pass a list of the files."
+        )
+    return found
 
 
 def _live_in(folder: Path) -> set[Path] | None:
-    for pattern, (what, way_out) in _LOGS.items():
-        if any(folder.glob(pattern)):
-            if pattern.startswith("_delta_log") and (live := _replayed(folder)) is not None:
+    for (log, pattern), (what, way_out) in _LOGS.items():
+        if any(re.fullmatch(pattern, path.name) for path in (folder / log).glob("*")):
+            if log == "_delta_log" and (live := _replayed(folder)) is not None:
                 return live
-            raise TileAssetsError(
-                f"{folder} is {what}, so some of its files or rows may have been deleted. "
-                f"{way_out}."
-            )
+            raise _refusal(folder, what, way_out)
     return None
+
+
+def _refusal(folder: Path, what: str, way_out: str) -> TileAssetsError:
+    return TileAssetsError(
+        f"{folder} is {what}, so some of its files or rows may have been deleted. {way_out}."
+    )
 
 
 def _replayed(folder: Path) -> set[Path] | None:
     """A Delta table's files, if its whole log is there and asks nothing else of a reader."""
-    log, live = folder / "_delta_log", set[str]()
-    commits = sorted(path for path in log.iterdir() if re.fullmatch(r"\d{20}\.json", path.name))
-    if [int(path.stem) for path in commits] != list(range(len(commits))):
+    commits, live = sorted((folder / "_delta_log").glob("[0-9]" * 20 + ".json")), dict[str, Any]()
+    if [int(path.stem) for path in commits] != list(range(len(commits) or 1)):
         return None
     try:
         for commit in commits:
             actions = [json.loads(line) for line in commit.read_bytes().splitlines() if line]
-            if any(
-                each["protocol"]["minReaderVersion"] > 1 for each in actions if "protocol" in each
-            ):
-                return None
-            live -= {each["remove"]["path"] for each in actions if "remove" in each}
-            live |= {each["add"]["path"] for each in actions if "add" in each}
+            for protocol in (each["protocol"] for each in actions if "protocol" in each):
+                features = set(protocol.get("readerFeatures") or ())
+                if protocol["minReaderVersion"] not in (1, 3) or features - _HARMLESS:
+                    return None
+            for removed in (each["remove"] for each in actions if "remove" in each):
+                live.pop(removed["path"], None)
+            live |= {each["add"]["path"]: each["add"] for each in actions if "add" in each}
     except (ValueError, KeyError, TypeError):
         return None
     paths = {folder / unquote(name) for name in live}
-    return paths if all(path.is_relative_to(folder) and path.exists() for path in paths) else None
+    is_plain = not any(each.get("deletionVector") for each in live.values())
+    return (
+        paths if is_plain and all(p.is_relative_to(folder) and p.exists() for p in paths) else None
+    )

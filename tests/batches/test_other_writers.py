@@ -49,7 +49,13 @@ def test_a_delta_table_gives_its_live_files(tmp_path):
         3,
     ]
 
-    delta(tmp_path, [{"protocol": {"minReaderVersion": 3}}, {"add": old}])
+    (tmp_path.parent / "link").symlink_to(tmp_path / "day=1")
+    assert read(tmp_path.parent / "link") == [7, 8]
+    write(tmp_path / "export/a.parquet", {"id": [0]})
+    with pytest.raises(TileAssetsError, match="lists none of its files"):
+        Batches(tmp_path / "export")
+
+    delta(tmp_path, first, [{"remove": old}, {"add": new | {"deletionVector": {"cardinality": 1}}}])
     with pytest.raises(TileAssetsError, match=r"Delta Lake.*file_uris"):
         Batches(tmp_path)
     (tmp_path / f"_delta_log/{0:020}.json").unlink()  # As after a checkpoint.
@@ -81,6 +87,16 @@ def test_folder_values_stay_text_unless_a_number_writes_them_back(tmp_path, pair
     for value in pair:
         write(tmp_path / f"store={value}/year=-20/a.parquet", {"id": [1]})
     assert (set(read(tmp_path, "store")), read(tmp_path, "year")) == (set(pair), [-20, -20])
+
+
+def test_padded_folder_values_are_numbers_where_numbers_are_asked_for(tmp_path):
+    for month in ("01", "10"):
+        write(tmp_path / f"month={month}/a.parquet", {"id": [1]})
+    (tmp_path / "metadata").mkdir()
+    (tmp_path / "metadata/train.metadata.json").touch()
+    assert read(tmp_path, "month") == ["01", "10"]
+    assert read(tmp_path, "month", dtype={"month": "int64"}) == [1, 10]
+    assert read(tmp_path, "x", columns={"x": ["id", "month"]}) == [[1, 1], [1, 10]]
 
 
 ROUNDED = [
@@ -122,6 +138,10 @@ def test_large_numbers_that_a_float_holds_are_joined_and_whole_decimals_are_exac
     assert read(path, dtype="int64") == [2**62 + 1]
     with pytest.raises(TileAssetsError, match="would be rounded"):
         read(path)
+    scaled = pa.array([Decimal(2**53 + 1), Decimal(f"{2**53}.5")], pa.decimal128(38, 10))
+    assert read(write(tmp_path / "d", {"id": scaled[:1]}), dtype="int64") == [2**53 + 1]
+    with pytest.raises(TileAssetsError, match="has a fraction"):
+        read(write(tmp_path / "d", {"id": scaled}), dtype="int64")
 
 
 def test_a_page_that_fails_its_checksum_is_an_error(tmp_path):
@@ -144,6 +164,9 @@ def test_int96_times_keep_far_dates_and_else_their_nanoseconds(tmp_path):
     near = {"at": pa.array([1_700_000_000_123_456_789], pa.timestamp("ns"))}
     path = write(tmp_path / "near.parquet", near, use_deprecated_int96_timestamps=True)
     assert read(path, "at") == [1_700_000_000_123_456_789]
+    path = write(tmp_path / "both", near | {"far": far[:1]}, use_deprecated_int96_timestamps=True)
+    with pytest.raises(TileAssetsError, match="'at' has nanoseconds, and 'far' has dates"):
+        Batches(path)
 
 
 @pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
@@ -175,6 +198,10 @@ def test_an_index_that_pandas_wrote_in_some_files_is_left_out(tmp_path):
     frame.to_parquet(tmp_path / "b.parquet")
     assert only(tmp_path) == {"x": [5, 1, 2, 1, 2, 3, 4, 5]}
     assert read(tmp_path / "a.parquet", "__index_level_0__") == [4, 0, 1]
+    frame.assign(span=pd.interval_range(0, 5), y=1).to_parquet(tmp_path / "c")
+    assert read(tmp_path / "c", "y", columns=["y"]) == [1] * 5
+    with pytest.raises(TileAssetsError, match=r"'span' of .* is extension"):
+        Batches(tmp_path / "c")
 
 
 VECTOR = pa.struct(

@@ -118,7 +118,10 @@ def test_ids_that_differ_by_their_spaces_are_told_apart(source, out, tmp_path):
 
 
 def test_a_parquet_files_checksums_are_heeded(score, tmp_path):
-    rows, path = pl.read_csv(TABLE.encode()).to_arrow(), tmp_path / "p.parquet"
+    rows, path = pl.read_csv(TABLE.encode()), tmp_path / "p.parquet"
+    rows.with_columns(hash=pl.lit(1, pl.Int128)).write_parquet(path)
+    assert score(path.read_bytes()) == score(TABLE)
+    rows = rows.to_arrow()
     pq.write_table(rows, path, compression="none", write_page_checksum=True, write_statistics=False)
     assert "checksum" in score(
         path.read_bytes().replace(np.float64(2.5).tobytes(), bytes(8)), code=1

@@ -88,8 +88,15 @@ class Batches(Loader):
                 "ranks take equal steps without it."
             )
         self._memory = parse_size(memory)
-        catalog = Catalog(path, self._memory)
-        self._columns = name_outputs(catalog.usual_names if columns is None else columns)
+        named = {} if columns is None else name_outputs(columns)
+        typed = (
+            [named.get(output, output) for output in dtype] if isinstance(dtype, Mapping) else []
+        )
+        sides = [each for each in named.values() if isinstance(each, list)]
+        catalog = Catalog(
+            path, self._memory, numbers={n for e in (*typed, *sides) for n in several(e)}
+        )
+        self._columns = named or name_outputs(catalog.usual_names)
         chosen = [name for each in (*self._columns.values(), group_by) for name in several(each)]
         self._catalog = catalog = catalog.for_times_in(chosen)
         self._finisher = Finisher(

@@ -71,26 +71,31 @@ def store(array: pa.Array, target: Array, column: str) -> None:
     elif len(array):
         if pa.types.is_decimal(array.type):
             # Through text, because Arrow's direct cast can miss the nearest float.
-            whole = _as_integers(array)
+            is_exact = target.dtype.kind != "f" or array.type.scale == 0
+            whole = _as_integers(array) if is_exact else None
             if whole is None and target.dtype.kind != "f":
-                require_whole_numbers_kept(array, target.dtype, column)
+                raise _not_integers(column)
             array = array.cast(pa.string()).cast(pa.float64()) if whole is None else whole
         assign(view(array), target, f"Column {column!r}")
 
 
 def _as_integers(decimals: pa.Array) -> pa.Array | None:
-    for integers in (pa.int64(), pa.uint64()) if decimals.type.scale == 0 else ():
+    for integers in (pa.int64(), pa.uint64()):
         with suppress(pa.ArrowInvalid):
             return decimals.cast(integers)
     return None
 
 
+def _not_integers(column: str) -> TileAssetsError:
+    return TileAssetsError(
+        f"Column {column!r} has a fraction, or a number beyond 64 bits. Ask for a float dtype."
+    )
+
+
 def require_whole_numbers_kept(array: pa.Array, dtype: DType, column: str) -> None:
     if pa.types.is_decimal(array.type) and array.type.scale == 0:
         if (whole := _as_integers(array)) is None:
-            raise TileAssetsError(
-                f"Column {column!r} has numbers beyond 64 bits. Ask for a float dtype."
-            )
+            raise _not_integers(column)
         array = whole
     if pa.types.is_integer(array.type):
         present = array.drop_null() if array.null_count else array

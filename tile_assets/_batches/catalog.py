@@ -3,10 +3,11 @@
 import hashlib
 import os
 import re
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from tile_assets._batches.casting import view
 from tile_assets._batches.fields import Field, fields_of
 from tile_assets._batches.footers import Section, footer_size, sections
 from tile_assets._batches.lists import is_list, leaf_type, leaf_values
@@ -111,8 +113,11 @@ class Catalog:
         path: Location | Sequence[Location] | Sequence[StoredFile],
         memory: int = 256_000_000,
         int96_unit: str = "ns",
+        numbers: Collection[str] = (),
     ) -> None:
-        self._given, self._int96_unit, self._int96 = (path, memory), int96_unit, set[str]()
+        """`numbers` are the columns that are wanted as such."""
+        self._with_unit = partial(Catalog, path, memory, numbers=numbers)
+        self._int96_unit, self._int96 = int96_unit, set[str]()
         given = path if isinstance(path, list) else []
         stored = [file for file in given if isinstance(file, StoredFile)]
         try:
@@ -120,9 +125,10 @@ class Catalog:
         except OSError as error:
             raise TileAssetsError(f"{error}. Fix that, or name the files to read.") from error
         self.all_files: list[File] = []
+        self._folders = found
         self._stored_bytes: dict[str, float] = {}
         chosen: list[tuple[int, int]] = []
-        for file, keys in zip(found, _typed_keys(found.values()), strict=True):
+        for file, keys in zip(found, _typed_keys(found.values(), numbers), strict=True):
             self._add(file, keys, None, memory)
         first = 0
         for each in stored:
@@ -207,13 +213,20 @@ class Catalog:
     def for_times_in(self, names: Iterable[str]) -> "Catalog":
         """INT96 spans more than nanoseconds can, and has no statistics, so it is read through."""
         if legacy := self._int96.intersection(names):
-            wide = Catalog(*self._given, int96_unit="us")
-            for name in legacy:
-                wide.types(name)
-                with closing(wide.chunks(name, 65_536)) as chunks:
-                    if any(map(_is_beyond_nanoseconds, chunks)):
-                        return wide
+            wide = self._with_unit(int96_unit="us")
+            if far := {name for name in legacy if wide._has(name, _is_beyond_nanoseconds)}:
+                for name in (name for name in legacy - far if self._has(name, _has_nanoseconds)):
+                    raise TileAssetsError(
+                        f"Column {name!r} has nanoseconds, and {min(far)!r} has dates that only "
+                        "microseconds can hold. Read them with a Batches each."
+                    )
+                return wide
         return self
+
+    def _has(self, name: str, test: Callable[[pa.Array], bool]) -> bool:
+        self.types(name)
+        with closing(self.chunks(name, 65_536)) as chunks:
+            return any(test(leaf_values(chunk)) for chunk in chunks)
 
     def types(self, name: str) -> dict[pa.DataType, Path]:
         """The types that a column has, each with a file that has it so."""
@@ -273,9 +286,11 @@ class Catalog:
         digest = hashlib.sha256(self._chosen)
         files = {file.path: file for file in self.files}.values()
         stride = _DIGEST_BLOCK * -(-sum(file.stamp[0] for file in files) // _DIGEST_BYTES)
+        # Saved states have every key that looks like a number as one.
+        keys = dict(zip(self._folders, _typed_keys(self._folders.values(), None), strict=True))
         for file in files:
             size = file.stamp[0]
-            digest.update(repr((size, file.keys)).encode())
+            digest.update(repr((size, keys.get(file.path, {}))).encode())
             with file.check_unchanged().open("rb") as stream:
                 stream.seek(-8, os.SEEK_END)
                 footer = size - 8 - int.from_bytes(stream.read(4), "little")
@@ -339,10 +354,13 @@ def _unless_encrypted(parquet: pq.ParquetFile, field: Field) -> Field:
 
 
 def _is_beyond_nanoseconds(times: pa.Array) -> bool:
-    times = leaf_values(times)
     if not (pa.types.is_timestamp(times.type) and times.type.unit == "us"):
         return False
     return bool((pc.max(pc.abs(times.cast(pa.int64()))).as_py() or 0) >= 2**63 // 1000)
+
+
+def _has_nanoseconds(times: pa.Array) -> bool:
+    return bool((view(times.drop_null().cast(pa.int64())) % 1000).any())
 
 
 def _row_bytes(
@@ -366,16 +384,28 @@ def _row_bytes(
     return float((size + 8 * chunk.num_values) / group.num_rows)
 
 
-def _typed_keys(folders: Iterable[FolderKeys]) -> list[dict[str, str | int | None]]:
-    """A key is a number if each of its values is written just as that number would be."""
-    folders = list(folders)
-    textual = {
-        key
-        for keys in folders
-        for key, text in keys.items()
-        if text is not None and not re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text)
-    }
+def _typed_keys(
+    folders: Iterable[FolderKeys], numbers: Collection[str] | None
+) -> list[dict[str, str | int | None]]:
+    """A key is a number if each of its values is written just as that number would be.
+
+    Among `numbers`, it is enough that they stay apart. With None, that they look like numbers.
+    """
+    folders, values = list(folders), defaultdict[str, set[str]](set)
+    for keys in folders:
+        for key, text in keys.items():
+            values[key] |= set() if text is None else {text}
+
+    def is_number(key: str, texts: set[str]) -> bool:
+        if not all(re.fullmatch(r"-?[0-9]{1,18}", text) for text in texts):
+            return False
+        written = {str(int(text)) for text in texts}
+        return (
+            numbers is None or written == texts or (key in numbers and len(written) == len(texts))
+        )
+
+    numeric = {key for key, texts in values.items() if is_number(key, texts)}
     return [
-        {key: text if text is None or key in textual else int(text) for key, text in keys.items()}
+        {key: int(text) if text and key in numeric else text for key, text in keys.items()}
         for keys in folders
     ]

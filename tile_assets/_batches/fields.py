@@ -59,14 +59,15 @@ def _fields(stored: pa.DataType, path: tuple[str, ...], numbers: Iterator[int]) 
         yield Field(stored, (next(numbers),), path, len(path) == 1)
     elif _is_vector(inner):
         yield Field(pa.large_list(pa.float64()), tuple(next(numbers) for _ in _VECTOR), path, False)
-    elif pa.types.is_struct(inner):
+    elif pa.types.is_struct(stored):
         for child in inner:
             yield from _fields(child.type, (*path, child.name), numbers)
     elif is_list(inner) and not pa.types.is_map(inner):
         for field in _fields(inner.value_type, path, numbers):
             yield replace(field, type=stored if field.is_stored_so else pa.large_list(field.type))
     else:
-        leaves = [n for each in _fields(inner.field(0).type, path, numbers) for n in each.leaves]
+        children = (inner.field(index).type for index in range(inner.num_fields))
+        leaves = [n for child in children for f in _fields(child, path, numbers) for n in f.leaves]
         yield Field(stored, tuple(leaves), path, fault=f"is {stored}")
 
 

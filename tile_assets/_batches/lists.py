@@ -105,8 +105,9 @@ def padded(
         array = array.flatten()
     if dtype is None:
         values = objects(array)
-        if not (isinstance(fill, str | bytes) and values.dtype == object):
-            fill = {pa.large_string(): "", pa.large_binary(): b""}.get(array.type)
+        is_bytes = pa.types.is_large_binary(array.type) or pa.types.is_fixed_size_binary(array.type)
+        empty = b"" if is_bytes else "" if pa.types.is_large_string(array.type) else None
+        fill = np.array(fill if type(fill) is type(empty) else empty, values.dtype)
     else:
         store(array, values := np.empty(len(array), dtype), column)
     result = np.full(used.shape, fill, values.dtype)

@@ -1,6 +1,7 @@
 """The entry point: finds the command, and turns our errors into messages."""
 
 import errno
+import keyword
 import os
 import sys
 from importlib import import_module
@@ -12,7 +13,9 @@ from tile_assets._version import __version__
 
 # Each is the function of that name, in the module of that name unless another is given.
 _COMMANDS = {
-    **dict.fromkeys(("sample", "download", "build", "status", "peek", "show", "report")),
+    **dict.fromkeys(("sample", "download")),
+    "import": "importing",
+    **dict.fromkeys(("build", "status", "peek", "show", "report")),
     **dict.fromkeys(("history", "tag", "diff", "gc"), "snapshots"),
     **dict.fromkeys(("ui", "sync", "inspect", "export", "train", "submit", "score")),
 }
@@ -26,7 +29,7 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         module = import_module(f"{__package__}.{_COMMANDS[cmd_name] or cmd_name}")
-        command: click.Command = getattr(module, cmd_name)
+        command: click.Command = getattr(module, cmd_name + "_" * keyword.iskeyword(cmd_name))
         return command
 
     def invoke(self, ctx: click.Context) -> object:

@@ -26,8 +26,11 @@ def show(
 ) -> None:
     """Explain a graph: its call tree, roots and output.
 
-    FILE is a file id in the tables, or the path of an npz file.
+    FILE is a file id in the tables, or the path of an npz or HLO file.
     """
+    import warnings
+    import zipfile
+
     from tile_assets._cli.terminal import say
     from tile_assets._errors import TileAssetsError
     from tile_assets._files import absolute
@@ -38,10 +41,24 @@ def show(
 
     path, synthetic = absolute(file), ""
     folder, slash, name = file.rpartition("/")
-    if path.is_file():
+    if path.is_file() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
+        from tile_assets.hlo import read
+
+        with warnings.catch_warnings(action="ignore"):  # Unknown opcodes go by their own names.
+            *others, structure = map(Structure.of_module, read(path))
+        if others and (to or computation is not None):
+            raise TileAssetsError(
+                f"{path} has {len(others) + 1:,} modules. To draw or open one, write them as npz "
+                "files with `tile-assets import`, and show that."
+            )
+        for each in others:
+            say(f"{each.name}: {each.summary()}\n{each.text()}\n")
+    elif path.is_file():
         structure = Structure.of_file(describe_file(str(path.parent), path))
     elif slash and folder not in SPLITS:
-        raise TileAssetsError(f"There is no file {path}. Give an npz file's path, or a file id.")
+        raise TileAssetsError(
+            f"There is no file {path}. Give an npz or HLO file's path, or a file id."
+        )
     else:
         places = [collection] if collection else snapshot.collections or [TILE_XLA]
         found = find_file(snapshot, places, split or folder or None, name)

@@ -2,6 +2,7 @@
 
 from html import escape
 from pathlib import Path
+from typing import cast
 
 import graphviz
 import networkx as nx
@@ -25,21 +26,27 @@ _LEGEND = "Data flows down. Yellow: a root. Green: the output. Dashed: a call."
 
 def draw(structure: Structure, computation: int | None = None) -> graphviz.Digraph:
     if computation is not None:
-        return _nodes(structure, [structure.numbered(computation)], f"computation {computation}")
+        return _nodes(
+            structure, [structure.numbered(computation)], structure.computation_label(computation)
+        )
     if len(structure.graph) <= WHOLE_GRAPH_LIMIT:
         return _nodes(structure, structure.computations, structure.summary())
     return _call_tree(structure)
 
 
+def _label(*lines: str) -> str:
+    """Graphviz reads backslashes, entities and angle brackets, and a name may hold any."""
+    escaped = (graphviz.escape(printable(line).replace("&", "&amp;")) for line in lines)
+    return cast(str, graphviz.nohtml(r"\n".join(escaped)))
+
+
 def _canvas(structure: Structure, subtitle: str, legend: str) -> graphviz.Digraph:
     font = {"fontname": "Helvetica,Arial,sans-serif", "fontsize": "11"}
-    # Graphviz reads backslashes and entities in a label, and a file's name may hold either.
-    name = graphviz.escape(printable(structure.name).replace("&", "&amp;"))
     return graphviz.Digraph(
         "graph",
         graph_attr=font
         | {
-            "label": rf"{name}\n{subtitle}\n{legend}\n ",
+            "label": _label(structure.name, subtitle, legend, " "),
             "labelloc": "t",
             "ranksep": "0.3",
             "pad": "0.2",
@@ -64,22 +71,29 @@ def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> gra
         # A box costs Graphviz dearly at this size, and a large computation is alone anyway.
         with picture.subgraph(name=f"{'nodes' if large else 'cluster'}_{found.id}") as box:
             place = "entry" if found is structure.entry else f"call depth {found.depth}"
-            box.attr(label=f"computation {found.id} ({place})", labeljust="l")
+            box.attr(
+                label=_label(f"{structure.computation_label(found.id)} ({place})"), labeljust="l"
+            )
             box.attr(style="rounded,filled", fillcolor="#f1f5f9", color="#94a3b8")
             for node in drawn:
                 facts = graph.nodes[node]
                 role = "output" if facts["is_output"] else "root" if facts["is_root"] else ""
-                lines = [f"{node} {structure.opcode(node)}", structure.tensor(node)]
+                lines = [
+                    f"{structure.node_label(node)} {structure.opcode(node)}",
+                    structure.tensor(node),
+                ]
                 lines[0] += f" ({role})" if role else ""
                 lines += [f"from {name_some(far[node], 4)}"] if node in far else []
-                box.node(str(node), r"\n".join(lines), **_ROLES.get(role, {}))
+                box.node(str(node), _label(*lines), **_ROLES.get(role, {}))
         for node in drawn:
             listed = set(far.get(node, ()))
             for operand, edge in graph.pred[node].items():
                 callee, tail = graph.nodes[operand]["computation_id"], str(operand)
                 if callee not in inside:
                     tail = f"callee_{node}_{callee}"
-                    picture.node(tail, f"computation {callee}", style="dashed,rounded")
+                    picture.node(
+                        tail, _label(structure.computation_label(callee)), style="dashed,rounded"
+                    )
                 if operand not in listed:
                     picture.edge(tail, str(node), **(_CALL if edge["is_call"] else {}))
     return picture
@@ -109,14 +123,18 @@ def _call_tree(structure: Structure) -> graphviz.Digraph:
         alike.setdefault(structure.likeness[found.id], []).append(found)
     for number, (found, *twins) in alike.items():
         is_entry = found is structure.entry
-        title = f"computation {found.id}" + (f" and {len(twins):,} identical" if twins else "")
+        title = structure.computation_label(found.id) + (
+            f" and {len(twins):,} identical" if twins else ""
+        )
         result = f"{'output' if is_entry else 'root'}: {structure.describe(found.root)}"
-        label = rf"{title}{' (entry)' * is_entry}\n{plural(len(found.nodes), 'node')}\n{result}"
+        label = _label(title + " (entry)" * is_entry, plural(len(found.nodes), "node"), result)
         picture.node(str(number), label, **(_OUTPUT if is_entry else {"fillcolor": "#f1f5f9"}))
         for group in structure.callees(found):
             times = f" ×{group.calls:,}" if group.calls > 1 else ""  # noqa: RUF001
             callee = structure.likeness[group.computations[0]]
-            picture.edge(str(callee), str(number), label=f" {group.opcode}{times} ", **_CALL)
+            picture.edge(
+                str(callee), str(number), label=_label(f" {group.opcode}{times} "), **_CALL
+            )
     return picture
 
 

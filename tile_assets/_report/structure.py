@@ -1,21 +1,27 @@
 """A graph's computations and calls, ready to be told or drawn."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+import numpy as np
 import polars as pl
 
-from tile_assets._errors import TileAssetsError, plural
+from tile_assets._errors import TileAssetsError, plural, printable
 from tile_assets._kinds import KINDS, kind_in, read_graph
+from tile_assets._kinds.kind import Kind
 from tile_assets._query.graphs import DiGraph, as_digraph
 from tile_assets._query.shard_arrays import graph_records
+from tile_assets._schema.graph import Graph
 from tile_assets._sources.discovery import SourceFile
 from tile_assets._sources.npz import BadFileError, NpzFile
 from tile_assets._tables import tables_of
 from tile_assets._tables.inputs import Graphs
+
+if TYPE_CHECKING:
+    from tile_assets._sources.hlo.module import Module
 
 _MAX_LINES = 200
 _MAX_LISTED = 12
@@ -45,6 +51,10 @@ class Structure:
         self, name: str, node: pl.DataFrame, edge: pl.DataFrame, computation: pl.DataFrame
     ) -> None:
         self.name = name
+        # Only a program that was read from HLO has these.
+        self._node_names: Sequence[str] = ()
+        self._opcodes: Sequence[str] = ()
+        self._computation_names: Mapping[int, str] = {}
         ((_, arrays),) = graph_records(node.to_arrow(), edge.to_arrow())
         self.graph: DiGraph = as_digraph(arrays)
         columns = computation[
@@ -68,13 +78,33 @@ class Structure:
                 graph = read_graph(archive, kind, measured=False)
         except BadFileError as error:
             raise TileAssetsError(f"{file.path}: {error}. Replace the file.") from None
-        graphs, tables = Graphs(kind, {file.file_id: graph}), tables_of(kind)
-        return cls(
-            file.file_id, *(tables[name](graphs) for name in ("node", "edge", "computation"))
-        )
+        return cls._of_graph(file.file_id, kind, graph)
+
+    @classmethod
+    def of_module(cls, module: "Module") -> Self:
+        nodes, arrays = module._nodes, module.arrays
+        opcodes, starts = arrays["node_opcode"].astype(np.int64), np.array([*nodes.computations])
+        graph = Graph(arrays["node_feat"], opcodes, arrays["edge_index"], node_splits=starts)
+        structure = cls._of_graph(module.name, KINDS["tile"], graph)
+        structure._node_names, structure._opcodes = nodes.names, nodes.opcodes
+        if len(structure.computations) == len(starts):
+            structure._computation_names = dict(enumerate(nodes.computations.values()))
+        return structure
+
+    @classmethod
+    def _of_graph(cls, name: str, kind: Kind, graph: Graph) -> Self:
+        graphs, tables = Graphs(kind, {name: graph}), tables_of(kind)
+        return cls(name, *(tables[each](graphs) for each in ("node", "edge", "computation")))
 
     def opcode(self, node: int) -> str:
-        return str(self.graph.nodes[node]["opcode"])
+        return printable(self._opcodes[node] if self._opcodes else self.graph.nodes[node]["opcode"])
+
+    def node_label(self, node: int) -> str:
+        return f"{node} %{printable(self._node_names[node])}" if self._node_names else str(node)
+
+    def computation_label(self, number: int) -> str:
+        name = self._computation_names.get(number)
+        return f"computation {number}" + f" %{printable(name or '')}" * bool(name)
 
     def tensor(self, node: int) -> str:
         facts = self.graph.nodes[node]
@@ -84,7 +114,7 @@ class Structure:
 
     def describe(self, node: int) -> str:
         words = dict.fromkeys((self.opcode(node), self.tensor(node)))  # Not "tuple tuple".
-        return f"node {node}, {' '.join(words)}"
+        return f"node {self.node_label(node)}, {' '.join(words)}"
 
     @cached_property
     def likeness(self) -> dict[int, int]:
@@ -120,9 +150,9 @@ class Structure:
         )
 
     def text(self) -> str:
-        """The output, the roots and the call tree. It holds nothing that a user typed."""
+        """The output, the roots and the call tree. Of an npz file, it holds no user's text."""
         roots = [node for node in self.graph if self.graph.nodes[node]["is_root"]]
-        listed = ", ".join(map(str, roots[:_MAX_LISTED])) or "none"
+        listed = ", ".join(map(self.node_label, roots[:_MAX_LISTED])) or "none"
         more = f" and {len(roots) - _MAX_LISTED:,} more" if len(roots) > _MAX_LISTED else ""
         tree = list(self._tree())
         if len(tree) > _MAX_LINES:
@@ -145,18 +175,18 @@ class Structure:
         found, lines = self.numbered(number), []
         for node in found.nodes[:_MAX_LINES]:
             operands = [
-                f"computation {self.graph.nodes[operand]['computation_id']}"
+                self.computation_label(self.graph.nodes[operand]["computation_id"])
                 if edge["is_call"]
                 else str(operand)
                 for operand, edge in self.graph.pred[node].items()
             ]
-            lines.append(
-                f"  {node} = {self.tensor(node)} {self.opcode(node)}({', '.join(operands)})"
-            )
+            call = f"{self.opcode(node)}({', '.join(operands)})"
+            lines.append(f"  {self.node_label(node)} = {self.tensor(node)} {call}")
         if len(found.nodes) > _MAX_LINES:
             lines.append(f"  … and {plural(len(found.nodes) - _MAX_LINES, 'more node')}")
         title = (
-            f"Computation {number}, at call depth {found.depth}, root: {self.describe(found.root)}"
+            f"C{self.computation_label(number)[1:]}, at call depth {found.depth}, "
+            f"root: {self.describe(found.root)}"
         )
         return "\n".join([title, *lines])
 
@@ -168,7 +198,7 @@ class Structure:
             twins = f" and {alike - 1:,} identical" if alike > 1 else ""
             again = " (calls as above)" if found.id in opened and found.calls else ""
             yield (
-                f"{branch}{how} computation {found.id}{twins} "
+                f"{branch}{how} {self.computation_label(found.id)}{twins} "
                 f"({plural(len(found.nodes), 'node')}), root: {self.describe(found.root)}{again}"
             )
             groups = [] if found.id in opened else self.callees(found)

@@ -1,6 +1,7 @@
 """Predictions against the tables: which collection they are for, and whether they fit it."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -54,7 +55,8 @@ def _spelling(file_id: str) -> str:
 def proper_ids(given: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     """Each id as the tables spell it, where they have it."""
     exact = dict.fromkeys(known)
-    spellings = {_spelling(name): name for name in exact}
+    uses = Counter(map(_spelling, exact))
+    spellings = {_spelling(name): name for name in exact if uses[_spelling(name)] == 1}
     return {n: n if n in exact else spellings.get(_spelling(n), n) for n in given}
 
 

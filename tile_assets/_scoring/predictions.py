@@ -4,6 +4,7 @@ import os
 import re
 import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 
 from tile_assets._errors import TileAssetsError, name_some
 from tile_assets._files import Location, absolute
+from tile_assets._parquet import scan_parquet
 from tile_assets._parquet_paths import find_files
 from tile_assets._schema.collections import OFFICIAL, Collection
 from tile_assets._scoring.spreadsheet import Sheet, numbers, plain_name, read_sheet
@@ -112,13 +114,16 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _from_parquet(path: Path) -> pl.DataFrame | None:
-    """Through PyArrow, since Polars passes over the checksums of pages."""
     parts, known = [], set(map(plain_name, _SCHEMA))
     for file in find_files(path):
         try:
-            with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
-                names = [name for name in parquet.schema_arrow.names if plain_name(name) in known]
-                rows = _columns_of(pl.DataFrame(parquet.read(names)).lazy())
+            rows = _columns_of(scan_parquet(file))
+            # Polars passes over the checksums of pages, and PyArrow lacks some of its types.
+            with (
+                suppress(pa.ArrowNotImplementedError),
+                pq.ParquetFile(file, page_checksum_verification=True) as parquet,
+            ):
+                parquet.read([n for n in parquet.schema_arrow.names if plain_name(n) in known])
         except (OSError, pa.ArrowException, pl.exceptions.PolarsError) as error:
             raise TileAssetsError(
                 f"{file} cannot be read as Parquet: {error}. Write it again."

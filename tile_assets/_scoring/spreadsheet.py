@@ -9,10 +9,9 @@ from itertools import islice, product
 from pathlib import Path
 
 import polars as pl
-from bs4 import UnicodeDammit
-from requests.utils import guess_json_utf
 
 from tile_assets._errors import TileAssetsError
+from tile_assets._text import decoded
 
 _HEADER_WITHIN = 30
 _NUMBER = r"^[-+]?(\d*|[1-9]\d{{0,2}}([{group}]\d{{3}})+)([{decimal}]\d*)?([eE][-+]?\d+)?$"
@@ -35,15 +34,17 @@ def read_sheet(path: Path, forms: Sequence[Sequence[str]]) -> Sheet | None:
     """The rows under the first header that has all the names of one form, if there is one."""
     if (content := path.read_bytes()).startswith(b"PK\x03\x04"):
         raise TileAssetsError(f"{path} is a workbook or a zip archive. Save it as CSV.")
-    encodings = [guess_json_utf(content) or "utf-8", "cp1252", "latin-1"]  # type: ignore[no-untyped-call]
-    text = UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
+    text = decoded(content)
     lines = list(io.StringIO(text.rstrip("\x1a"), None))
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     for (at, line), delimiter in product(enumerate(islice(lines, _HEADER_WITHIN), 1), ",;\t|"):
-        header = [plain_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
+        header = [
+            plain_name(cell)
+            for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        ]
         if any(set(map(plain_name, form)) <= set(header) for form in forms):
             # Spaces before a quote are layout. Others may be part of an id.
-            spaced = bool(re.search(f'[{delimiter}] +"', text))
+            spaced = bool(re.search(f'[{delimiter}] +"', "".join(lines[at - 1 : at + 1])))
             reader = csv.reader(lines[at:], delimiter=delimiter, skipinitialspace=spaced)
             found = [(at + reader.line_num, row) for row in _rows(reader, header)]
             return Sheet(header, [row for _, row in found], [n for n, _ in found], delimiter)

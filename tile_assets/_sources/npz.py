@@ -10,7 +10,7 @@ import struct
 import threading
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -146,6 +146,17 @@ class NpzFile:
         for offset in range(start, end, _BLOCK):
             self._file.seek(offset)
             yield self._file.read(min(_BLOCK, end - offset))
+
+
+def npz_bytes(arrays: Mapping[str, NDArray[Any]]) -> bytes:
+    """Like `np.savez_compressed`, with no clock or platform in the bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for key, array in arrays.items():
+            member = io.BytesIO()
+            np.save(member, array)
+            archive.writestr(zipfile.ZipInfo(f"{key}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
 
 
 def _inflated(key: str, blocks: Iterator[bytes]) -> Iterator[bytes]:

@@ -1,10 +1,8 @@
 """A synthetic dataset in the format of TpuGraphs. Its runtimes come from a formula, not a TPU."""
 
-import io
 import json
 import math
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from numpy.typing import NDArray
 from tile_assets._errors import TileAssetsError
 from tile_assets._schema.collections import OFFICIAL, SPLITS, Collection
 from tile_assets._sources.discovery import SYNTHETIC_MARKER, sample_listing
+from tile_assets._sources.npz import npz_bytes
 from tile_assets._sources.synthetic_graphs import CONFIGURABLE, kernel, program
 
 Arrays = dict[str, NDArray[Any]]
@@ -83,17 +82,6 @@ def file_name(rng: np.random.Generator, kind: str, split: str, index: int) -> st
         return f"synthetic_{split}{index}.2x2.fp32.npz"
     fingerprint = int(rng.integers(-(2**63), 2**63))
     return f"synthetic_{split}{index % _PROGRAMS[split]}.2x2.fp32_{fingerprint:x}.npz"
-
-
-def npz_bytes(arrays: Mapping[str, NDArray[Any]]) -> bytes:
-    """Like `np.savez_compressed`, with no clock or platform in the bytes."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for key, array in arrays.items():
-            member = io.BytesIO()
-            np.save(member, array)
-            archive.writestr(zipfile.ZipInfo(f"{key}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
 
 
 def _sample(seed: int) -> Iterator[tuple[str, Arrays]]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tile_assets._files import drafting, flush, locked, replacing
+from tile_assets._files import create, flush, replacing
 
 DRAFTS = "drafts"
 
@@ -46,20 +46,8 @@ class Disk:
         self._replace(name, lambda draft: duplicate(source, draft))
 
     def put_if_absent(self, name: str, content: bytes) -> bool:
-        path = self.path(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with drafting(self.path(DRAFTS)) as draft:
-            draft.write_bytes(content)
-            flush(draft)
-            try:
-                os.link(draft, path)
-            except FileExistsError:
-                return False
-            except OSError:  # This file system has no hard links.
-                with locked(self.path("locks/commit")):
-                    if path.exists():
-                        return False
-                    draft.replace(path)
+        if not create(self.path(name), content, self.path(DRAFTS)):
+            return False
         self._flush_folders(name)
         return True
 

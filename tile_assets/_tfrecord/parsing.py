@@ -3,40 +3,26 @@
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from tile_assets._protobuf import declare
 from tile_assets._tfrecord.example import Flat
 
-_MESSAGES = """
-name: "example.proto" syntax: "proto3"
-message_type { name: "Example"
-  field { name: "features" number: 1 type_name: "Features" }
-  field { name: "feature_lists" number: 2 type_name: "FeatureLists" } }
-message_type { name: "FeatureLists"
-  field { name: "entries" number: 1 type_name: "ListEntry" label: LABEL_REPEATED } }
-message_type { name: "ListEntry"
-  field { name: "key" number: 1 type: TYPE_STRING }
-  field { name: "steps" number: 2 type_name: "Steps" } }
-message_type { name: "Steps"
-  field { name: "v" number: 1 type_name: "Feature" label: LABEL_REPEATED } }
-message_type { name: "Features"
-  field { name: "entries" number: 1 type_name: "Entry" label: LABEL_REPEATED } }
-message_type { name: "Entry"
-  field { name: "key" number: 1 type: TYPE_STRING }
-  field { name: "feature" number: 2 type_name: "Feature" } }
-message_type { name: "Feature" oneof_decl { name: "kind" }
-  field { name: "object" number: 1 type_name: "Bytes" oneof_index: 0 }
-  field { name: "float32" number: 2 type_name: "Floats" oneof_index: 0 }
-  field { name: "int64" number: 3 type_name: "Ints" oneof_index: 0 } }
-message_type { name: "Bytes" field { name: "v" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
-message_type { name: "Floats" field { name: "v" number: 1 type: TYPE_FLOAT label: LABEL_REPEATED } }
-message_type { name: "Ints" field { name: "v" number: 1 type: TYPE_INT64 label: LABEL_REPEATED } }
-"""
-_POOL = descriptor_pool.DescriptorPool()
-_POOL.Add(text_format.Parse(_MESSAGES, descriptor_pb2.FileDescriptorProto()))
-_EXAMPLE = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
+_EXAMPLE = declare(
+    {
+        "Example": "1 features Features, 2 feature_lists FeatureLists",
+        "Features": "1 entries Entry*",
+        "Entry": "1 key string, 2 feature Feature",
+        "FeatureLists": "1 entries ListEntry*",
+        "ListEntry": "1 key string, 2 steps Steps",
+        "Steps": "1 v Feature*",
+        "Feature": "1 object Bytes?, 2 float32 Floats?, 3 int64 Ints?",
+        "Bytes": "1 v bytes*",
+        "Floats": "1 v float*",
+        "Ints": "1 v int64*",
+    }
+)["Example"]
 
 
 def decode(data: bytes) -> dict[str, Flat]:

@@ -137,7 +137,10 @@ def test_a_dropped_connection_resumes_with_a_range(server, download, raw, quirks
     server.quirks = quirks
     server.faults.append({"cut": CUT})
     download()
-    assert server.requests == [(TRAIN, None), (TRAIN, f"bytes={CUT}-")]
+    assert server.requests == [
+        (TRAIN, None),
+        (TRAIN, f"bytes={CUT - 2**16 * ('dated' in quirks)}-"),
+    ]
     assert found(raw) == members()
 
 
@@ -170,6 +173,14 @@ def test_a_file_that_changed_is_never_spliced(server, download, raw, quirk, size
     server.faults.append({"cut": CUT, "then": tar(changed)})
     assert "Starting over" in download()
     assert found(raw) == changed
+
+
+@pytest.mark.parametrize("first", [{}, {"dated": True}], ids=str)
+def test_a_206_that_names_no_version_is_not_taken_on_trust(server, download, raw, first):
+    server.faults.append({"cut": CUT, "then": tar(members(seed=10)), **first})
+    server.faults.append({"no_validator": True, "ignores_if_range": True})
+    assert "Starting over" in download()
+    assert found(raw) == members(seed=10)
 
 
 def test_waits_double_and_heed_retry_after(server, download, waits):

@@ -72,8 +72,8 @@ class Transfer:
         known = load_note(note := self.path.with_suffix(".part.json"))
         have = self._size() if known.get("url") == without_password(self.url) else 0
         if not have or have != known.get("total"):
-            # With no validator, the only sign of a change is that bytes we have arrive differently.
-            start = have if known.get("validator") else max(have - _CHUNK, 0)
+            # With no ETag, the surest sign of a change is that bytes we have arrive differently.
+            start = have if str(known.get("validator")).startswith('"') else max(have - _CHUNK, 0)
             asked = (
                 {"Range": f"bytes={start}-", "If-Range": known.get("validator")} if start else {}
             )
@@ -106,11 +106,13 @@ class Transfer:
         facts["total"] = int(found[1])
         if any(value and known.get(name) not in (None, value) for name, value in facts.items()):
             return False
-        known["total"] = facts["total"]
+        known |= {name: facts[name] for name in ("total", "crc32c") if facts[name]}
         with self.path.open("rb") as file:
             file.seek(start)
             overlap = file.read()
-        return not overlap or next(response.iter_content(len(overlap)), b"") == overlap
+        if not overlap:
+            return bool(facts["validator"])
+        return bool(next(response.iter_content(len(overlap)), b"") == overlap)
 
     def _receive(self, response: requests.Response, total: int | None) -> None:
         have, free = self._size(), shutil.disk_usage(self.path.parent).free

@@ -1,0 +1,83 @@
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from tile_assets._cli import flags
+from tile_assets._schema.collections import OFFICIAL, SPLITS
+
+
+@click.command("import")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--to", metavar="SOURCE", required=True, help="The folder of npz files to add to.")
+@click.option(
+    "--collection", type=flags.COLLECTION, required=True, help="Such as tile_mine or layout_my_own."
+)
+@click.option("--split", type=click.Choice(SPLITS), required=True, help="The split.")
+def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> None:
+    """Turn XLA programs into npz files.
+
+    PATH is HLO text, an HLO or tuning protobuf, or a folder of them, such as an XLA dump.
+    """
+    import shlex
+    import sys
+    import warnings
+
+    from tqdm import tqdm
+
+    from tile_assets._cli.terminal import say
+    from tile_assets._errors import TileAssetsError, plural, printable
+    from tile_assets._files import absolute
+    from tile_assets._sources.hlo.module import Module
+    from tile_assets._sources.hlo.recognising import NotHloError, programs_of
+    from tile_assets._sources.hlo.saving import split_folder
+
+    def tell(message: object) -> None:
+        tqdm.write(printable(str(message)), file=sys.stderr)
+
+    source = absolute(to)
+    folder = split_folder(source, collection, split)
+    files = {file: file == given for given in map(absolute, paths) for file in _files_in(given)}
+    saved, warned, passed_over, failures = dict[Path, bool](), set[str](), [], 0
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+        for file, is_named in tqdm(files.items(), unit="file", leave=False, disable=None):
+            try:
+                programs = programs_of(file)
+            except TileAssetsError as error:
+                if isinstance(error, NotHloError) and not is_named:
+                    passed_over.append(error)
+                else:
+                    tell(error)
+                    failures += 1
+                continue
+            for program in programs:
+                try:
+                    module = Module._of(program, file, warned)
+                    path, is_new = module._save(source, collection, split)
+                    saved.setdefault(path, is_new)
+                    if is_new:
+                        tell(f"{file.name} -> {path.name}")
+                except TileAssetsError as error:
+                    tell(error)
+                    failures += 1
+    new = sum(saved.values())
+    if saved:
+        say(f"{folder}: {plural(new, 'new file')}, and {len(saved) - new:,} already there.")
+    if passed_over:
+        say(f"Passed over {plural(len(passed_over), 'other file')}.")
+    if failures:
+        raise TileAssetsError(f"{plural(failures, 'input')} could not be imported. See above.")
+    if not saved:
+        raise TileAssetsError(
+            f"There is no XLA program in {', '.join(paths)}. " + "".join(map(str, passed_over[:1]))
+        )
+    named = f" --collection {collection}" * (collection not in OFFICIAL)
+    say(f"Next: tile-assets build --source {shlex.quote(to)}{named}")
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+        # A dump may have a module in both forms, with its nodes in two orders.
+        if file == path or not (file.suffix == ".txt" and file.with_suffix(".hlo.pb").exists()):
+            yield file

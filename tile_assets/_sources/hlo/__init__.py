@@ -1,0 +1,1 @@
+"""XLA programs and their measurements, as the arrays of an npz file."""

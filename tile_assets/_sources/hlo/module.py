@@ -1,0 +1,191 @@
+"""`Module`: one program's arrays, and what a user can do with them."""
+
+from __future__ import annotations  # So that `help` shows them as they are written.
+
+import reprlib
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tile_assets._arguments import one_of
+from tile_assets._errors import TileAssetsError, name_some, plural, suggest
+from tile_assets._files import Location, absolute
+from tile_assets._schema.collections import SPLITS, Collection
+from tile_assets._schema.graph import Ints
+from tile_assets._sources.hlo import saving
+from tile_assets._sources.hlo.candidates import (
+    BOUNDS,
+    Tensors,
+    Tile,
+    layout_arrays,
+    measured_arrays,
+    tile_arrays,
+)
+from tile_assets._sources.hlo.instructions import Arrays, Nodes, nodes_of
+from tile_assets._sources.hlo.protos import Program
+
+_CONFIGURABLE = ("convolution", "dot", "reshape")
+
+
+class _Pair(NamedTuple):
+    name: str
+    arrays: Arrays
+
+
+class Module(_Pair):
+    """An XLA program, as the pair of its `name` and the `arrays` of an npz file.
+
+    One with no configs has the empty arrays of both tile and layout files.
+    """
+
+    _nodes: Nodes
+    _has_fingerprint = False
+
+    @classmethod
+    def _of(cls, program: Program, where: object, warned: set[str]) -> Self:
+        name = program.module.name + f"_{program.fingerprint:x}" * bool(program.fingerprint)
+        try:
+            nodes = nodes_of(program.module)
+            configs = measured_arrays(program, len(nodes.names))
+        except (KeyError, TileAssetsError) as error:
+            cause = "it refers to a node that it lacks" if isinstance(error, KeyError) else error
+            raise TileAssetsError(
+                f"{name} in {where} is unusable: {cause}. Write it again."
+            ) from None
+        for each in (each for each in nodes.unknown if each not in warned):
+            warned.add(each)
+            warnings.warn(f"TpuGraphs has no {each}, so it counts as unknown.", stacklevel=3)
+        if not configs:
+            ids = [node for node, opcode in enumerate(nodes.opcodes) if opcode in _CONFIGURABLE]
+            none = np.zeros(0, np.int64)
+            configs = tile_arrays([], none) | layout_arrays(ids, [], none)
+        module = cls._with(name, nodes, configs)
+        module._has_fingerprint = bool(program.fingerprint)
+        return module
+
+    @classmethod
+    def _with(cls, name: str, nodes: Nodes, configs: Arrays) -> Self:
+        arrays = nodes.arrays | configs
+        if "node_config_feat" not in arrays:
+            del arrays["node_splits"]
+        module = cls(name, arrays)
+        module._nodes = nodes
+        return module
+
+    def __repr__(self) -> str:
+        nodes, configs = (len(self.arrays[key]) for key in ("node_opcode", "config_runtime"))
+        return f"<Module {self.name}: {plural(nodes, 'node')}, {plural(configs, 'config')}>"
+
+    @property
+    def node_names(self) -> list[str]:
+        """The instructions' names, by node id."""
+        return list(self._nodes.names)
+
+    def with_tiles(self, tiles: Sequence[Tile], runtimes: Sequence[int] | None = None) -> Self:
+        """A copy whose configs are these tile sizes.
+
+        Args:
+            tiles: Each has any of `output_bounds`, `input_bounds` and `kernel_bounds`, as lists.
+            runtimes: Nanoseconds for each, or None. Put the compiler's default first: labels are
+                relative to it.
+        """
+        checked = [
+            {
+                one_of("bound", name, BOUNDS): _integers(name, sizes, 0)
+                for name, sizes in tile.items()
+            }
+            for tile in _mappings("tiles", tiles, '{"output_bounds": [8, 128]}')
+        ]
+        return self._with(
+            self.name, self._nodes, tile_arrays(checked, _runtimes(runtimes, checked))
+        )
+
+    def with_layouts(
+        self, layouts: Sequence[Mapping[int | str, Tensors]], runtimes: Sequence[int] | None = None
+    ) -> Self:
+        """A copy whose configs are these layouts.
+
+        Args:
+            layouts: Each maps nodes, by id or name, to up to three lists: the dimensions of the
+                output, the input and the kernel, from minor to major. An empty list, or a node
+                that is left out, leaves the choice to the compiler.
+            runtimes: Nanoseconds for each, or None.
+        """
+        checked = [
+            {self._node(node): _tensors(node, tensors) for node, tensors in layout.items()}
+            for layout in _mappings("layouts", layouts, '{"dot.1": [[1, 0], [0, 1], []]}')
+        ]
+        ids = self.arrays.get("node_config_ids", np.zeros(0)).tolist()
+        ids = sorted({*ids, *(node for layout in checked for node in layout)})
+        rows = [[layout.get(node, ()) for node in ids] for layout in checked]
+        return self._with(
+            self.name, self._nodes, layout_arrays(ids, rows, _runtimes(runtimes, rows))
+        )
+
+    def save(self, source: Location, collection: str, split: str) -> Path:
+        """Write it into a source as `tile-assets import` does. The file's stem is its file id."""
+        return self._save(absolute(source), collection, split)[0]
+
+    def _save(self, source: Path, collection: str, split: str) -> tuple[Path, bool]:
+        kind = Collection(collection).kind
+        folder = saving.split_folder(source, collection, one_of("split", split, SPLITS))
+        return saving.save(self.name, self._has_fingerprint, self.arrays, folder, kind)
+
+    def _node(self, node: object) -> int:
+        names = self._nodes.names
+        if isinstance(node, int | np.integer) and 0 <= node < len(names):
+            return int(node)
+        if (name := str(node).removeprefix("%")) in names and isinstance(node, str):
+            return names.index(name)
+        usual = (n for n, op in zip(names, self._nodes.opcodes, strict=True) if op in _CONFIGURABLE)
+        raise TileAssetsError(
+            f"{self.name} has no node {node!r}.{suggest(name, names)} Its convolutions, dots and "
+            f"reshapes are: {name_some(usual) or 'none'}."
+        )
+
+
+def _mappings(argument: str, given: Any, example: str) -> list[Mapping[Any, Any]]:
+    listed: list[Any] = (
+        list(given) if np.iterable(given) and not isinstance(given, Mapping) else [None]
+    )
+    if not all(isinstance(each, Mapping) for each in listed):
+        raise TileAssetsError(
+            f"{argument} is {reprlib.repr(given)}. Pass a list such as [{example}]."
+        )
+    return listed
+
+
+def _integers(what: str, given: Any, least: int, most: int = 2**62) -> list[int]:
+    values: list[Any] = list(given) if np.iterable(given) else [None]
+    if not all(
+        isinstance(n, int | float | np.integer | np.floating) and least <= n <= most and n % 1 == 0
+        for n in values
+    ):
+        bounds = f"from {least} to {most}" if most < 2**62 else f"of at least {least}"
+        raise TileAssetsError(
+            f"{what} is {reprlib.repr(given)}. Pass a list of whole numbers {bounds}."
+        )
+    return [int(n) for n in values]
+
+
+def _tensors(node: object, given: Any) -> Tensors:
+    if not np.iterable(given) or len(given := list(given)) > 3:
+        raise TileAssetsError(
+            f"{node} has {reprlib.repr(given)}. Give it up to three lists: output, input, kernel."
+        )
+    return [_integers(f"A layout of {node}", dims, -1, 127) for dims in given]
+
+
+def _runtimes(given: Any, configs: Sequence[object]) -> Ints:
+    values = (
+        [0] * len(configs) if given is None else _integers("runtimes, in nanoseconds,", given, 1)
+    )
+    if len(values) != len(configs):
+        raise TileAssetsError(
+            f"There are {plural(len(configs), 'config')} and {plural(len(values), 'runtime')}. "
+            "Give one for each, or None."
+        )
+    return np.array(values, np.int64)
