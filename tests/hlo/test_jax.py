@@ -68,7 +68,7 @@ def test_programs_import_from_python_and_from_a_dump_and_build(tmp_path, source,
         nodes = (
             scan("node", collection=collection, out=out).select("file_id", "node_opcode").collect()
         )
-        found = {(name.split("_")[1], OPCODES[opcode]) for name, opcode in nodes.rows()}
+        found = {(name.split("_")[1], opcode) for name, opcode in nodes.rows()}
         assert found >= {(name, EXPECTED[name]) for name in names}
         assert nodes["file_id"].n_unique() >= 2 * 7
     (batch,) = GraphBatches("test", "tile_jax", out, graphs=99, configs=1)
