@@ -10,7 +10,7 @@ from pydantic import Field
 from tile_assets._dagster.automation import Automation as _Automation
 from tile_assets._dagster.code_location import automation_from as _automation_from
 from tile_assets._dagster.code_location import definitions_for as _definitions_for
-from tile_assets._dagster.names import Names as _Names
+from tile_assets._dagster.naming import Names as _Names
 from tile_assets._errors import TileAssetsError as _TileAssetsError
 from tile_assets._project import Project as _Project
 from tile_assets._project import load_project as _load_project

@@ -13,7 +13,7 @@ from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, feature, features, scan
 from tile_assets._build.options import Options
-from tile_assets._dagster import automation, runs, sensors, states, steps
+from tile_assets._dagster import automation, liveness, sensors, states, steps
 from tile_assets._dagster.code_location import own_location
 from tile_assets._machine import this_process
 
@@ -339,7 +339,7 @@ def test_the_schedule_takes_its_cron_and_zone_from_the_environment():
 def test_the_sensor_waits_for_a_live_build_and_clears_away_a_killed_one(site, source):
     tile_source(source)
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as build:
-        tags = {runs.PROCESS_TAG: f"{this_process().rpartition(':')[0]}:{build.pid}"}
+        tags = {liveness.PROCESS_TAG: f"{this_process().rpartition(':')[0]}:{build.pid}"}
         run = site.instance.add_run(
             dg.DagsterRun("tile_xla_tables", tags=tags, status=dg.DagsterRunStatus.STARTED)
         )
@@ -372,8 +372,8 @@ def test_a_silent_run_of_ours_is_failed_but_not_a_beating_one_or_a_hosts(site, s
         started("layout_nlp_random/node"),
     ]
     assert site.tick().run_requests == []
-    later(monkeypatch, 100, runs)
-    with runs.heartbeat(site.instance, ids[-1]):
+    later(monkeypatch, 100, liveness)
+    with liveness.heartbeat(site.instance, ids[-1]):
         assert site.instance.get_run_by_id(ids[-1]).status == dg.DagsterRunStatus.STARTED
     assert len(site.tick().run_requests) == 1
     assert [site.instance.get_run_by_id(each).is_failure for each in ids] == [

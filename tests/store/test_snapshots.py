@@ -57,7 +57,7 @@ def test_readers_take_a_number_or_a_tag(copied):
     assert "6 nodes" in invoke("show", "train_000", "--out", copied, "--snapshot", 1)
     invoke("report", "--out", copied, "--snapshot", 1)
     assert "Snapshot 1, built" in (page := (copied / "report.html").read_text())
-    assert "--seed 0" in page
+    assert "train was drawn with <code>seed 0," in page
     with pytest.raises(TileAssetsError, match=r"no snapshot befor. Did you mean before"):
         scan("file", out=copied, snapshot="befor")
 

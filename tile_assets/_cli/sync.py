@@ -27,7 +27,7 @@ def sync(project: "Project") -> None:
 
     hush(verbose=False)
     from tile_assets._dagster.instance import instance_home, open_instance
-    from tile_assets._dagster.names import Names
+    from tile_assets._dagster.naming import Names
     from tile_assets._dagster.partitions import can_be_partition, partition_changes
 
     pipeline = Pipeline.open(project._options)

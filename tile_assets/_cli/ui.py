@@ -40,7 +40,7 @@ def ui(project: "Project", port: int, verbose: bool) -> None:
 
     from tile_assets._dagster.code_location import UI_FLAGS, own_location
     from tile_assets._dagster.instance import instance_home, open_instance
-    from tile_assets._dagster.names import Names
+    from tile_assets._dagster.naming import Names
     from tile_assets._dagster.states import idle_upstreams
     from tile_assets._schema.collections import OFFICIAL, in_order
 

@@ -13,8 +13,8 @@ from tile_assets._build.inspecting import SplitStatus, split_statuses
 from tile_assets._build.listing import Scope
 from tile_assets._build.pipeline import Pipeline
 from tile_assets._build.single_files import source_files
-from tile_assets._dagster.names import SPLIT_PARTITIONS, Names
-from tile_assets._dagster.runs import OUT_TAG, active_runs
+from tile_assets._dagster.liveness import OUT_TAG, active_runs
+from tile_assets._dagster.naming import SPLIT_PARTITIONS, Names
 from tile_assets._dagster.steps import SETTLE_TAG, project_of, range_tags
 from tile_assets._files import digest
 from tile_assets._schema.collections import SPLITS

@@ -14,7 +14,7 @@ from tile_assets._dagster.automation import Automation, Job
 from tile_assets._dagster.export_assets import follower, tfrecord_asset
 from tile_assets._dagster.file_assets import file_assets
 from tile_assets._dagster.model_assets import model_assets, submission_asset
-from tile_assets._dagster.names import Names
+from tile_assets._dagster.naming import Names
 from tile_assets._dagster.resources import resources_for
 from tile_assets._dagster.schedules import nightly_schedule
 from tile_assets._dagster.sensors import sensors_for

@@ -9,8 +9,8 @@ from typing import Any, get_args, get_type_hints
 
 import dagster as dg
 
+from tile_assets._dagster.liveness import OUT_TAG
 from tile_assets._dagster.metadata import LISTED
-from tile_assets._dagster.runs import OUT_TAG
 from tile_assets._files import digest
 from tile_assets._store.snapshot import Snapshot
 

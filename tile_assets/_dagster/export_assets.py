@@ -8,7 +8,7 @@ import dagster as dg
 from pydantic import Field
 
 from tile_assets._dagster.events import NO_DATA, History, materialized, version_tags
-from tile_assets._dagster.names import SPLIT_PARTITIONS, Names
+from tile_assets._dagster.naming import SPLIT_PARTITIONS, Names
 from tile_assets._dagster.steps import RETRIES, SINGLE_RUN, SNAPSHOT_TAG, working
 from tile_assets._files import absolute, digest
 

@@ -11,7 +11,7 @@ from tile_assets._build.pipeline import Pipeline
 from tile_assets._build.run import bad_files_error, build_collection
 from tile_assets._build.single_files import files_named, validate
 from tile_assets._dagster.events import version_tags
-from tile_assets._dagster.names import Names
+from tile_assets._dagster.naming import Names
 from tile_assets._dagster.steps import RETRIES, SETTLE_TAG, SINGLE_RUN, scope_of, working
 from tile_assets._dagster.table_assets import built_events
 from tile_assets._errors import TileAssetsError

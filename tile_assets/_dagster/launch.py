@@ -14,10 +14,10 @@ from tile_assets._build.console import Console
 from tile_assets._build.options import Options
 from tile_assets._build.pipeline import Pipeline
 from tile_assets._dagster.instance import open_instance
+from tile_assets._dagster.liveness import OUT_TAG, PROCESS_TAG, active_runs
 from tile_assets._dagster.model_assets import model_assets, submission_asset
-from tile_assets._dagster.names import Names
+from tile_assets._dagster.naming import Names
 from tile_assets._dagster.resources import resources_for
-from tile_assets._dagster.runs import OUT_TAG, PROCESS_TAG, active_runs
 from tile_assets._dagster.steps import SNAPSHOT_TAG
 from tile_assets._dagster.table_assets import table_assets
 from tile_assets._engines.local import POLL_SECONDS

@@ -10,7 +10,7 @@ import polars as pl
 
 from tile_assets._build.run import Outcome
 from tile_assets._dagster.launchpad import for_the_ui
-from tile_assets._dagster.names import Names
+from tile_assets._dagster.naming import Names
 from tile_assets._report.charts import markdown_image
 from tile_assets._report.profile import profile
 from tile_assets._sizes import format_size

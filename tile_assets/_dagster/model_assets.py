@@ -7,7 +7,7 @@ import dagster as dg
 import polars as pl
 
 from tile_assets._dagster.metadata import table_value
-from tile_assets._dagster.names import Names
+from tile_assets._dagster.naming import Names
 from tile_assets._dagster.steps import RETRIES, SNAPSHOT_TAG, working
 from tile_assets._files import absolute
 from tile_assets._parquet import scan_parquet

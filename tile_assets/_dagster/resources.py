@@ -10,7 +10,7 @@ import dagster as dg
 from tile_assets._build.console import Console
 from tile_assets._build.options import Options, variable_of
 from tile_assets._build.pipeline import Pipeline
-from tile_assets._dagster.names import Names
+from tile_assets._dagster.naming import Names
 from tile_assets._engines.choice import open_engine
 from tile_assets._engines.local import Engine
 

@@ -4,7 +4,7 @@ import dagster as dg
 
 from tile_assets._dagster.automation import Automation, Job, Tick
 from tile_assets._dagster.launchpad import for_the_ui
-from tile_assets._dagster.names import Names
+from tile_assets._dagster.naming import Names
 from tile_assets._errors import TileAssetsError, plural
 from tile_assets._tables.table import Tables
 

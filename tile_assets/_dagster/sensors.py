@@ -11,7 +11,7 @@ from tile_assets._build.inspecting import SplitStatus
 from tile_assets._build.single_files import source_files
 from tile_assets._dagster.automation import Automation, Job, Tick
 from tile_assets._dagster.launchpad import for_the_ui
-from tile_assets._dagster.names import Names
+from tile_assets._dagster.naming import Names
 from tile_assets._dagster.partitions import partition_changes
 from tile_assets._dagster.states import file_partition_states, table_states
 from tile_assets._errors import TileAssetsError

@@ -11,8 +11,8 @@ from tile_assets._build.single_files import file_states, source_files
 from tile_assets._dagster.automation import Tick
 from tile_assets._dagster.events import DATA_VERSION_TAG, NO_DATA, History, out_id, version_tags
 from tile_assets._dagster.file_assets import FILE_ASSETS, file_event
-from tile_assets._dagster.names import Names
-from tile_assets._dagster.runs import OUT_TAG
+from tile_assets._dagster.liveness import OUT_TAG
+from tile_assets._dagster.naming import Names
 from tile_assets._dagster.table_events import VERDICTS_TAG, TableEvents
 from tile_assets._files import digest
 from tile_assets._schema.collections import SPLITS

@@ -14,9 +14,9 @@ from tile_assets._build.listing import Scope
 from tile_assets._build.options import Options
 from tile_assets._build.pipeline import Pipeline
 from tile_assets._dagster.launchpad import for_the_ui
-from tile_assets._dagster.names import Names
+from tile_assets._dagster.liveness import heartbeat
+from tile_assets._dagster.naming import Names
 from tile_assets._dagster.resources import ProjectResource
-from tile_assets._dagster.runs import heartbeat
 from tile_assets._errors import TileAssetsError
 
 RETRIES = dg.RetryPolicy(max_retries=3, delay=1, backoff=dg.Backoff.EXPONENTIAL)

@@ -15,7 +15,7 @@ from tile_assets._build.run import Outcome, bad_files_error, build_collection
 from tile_assets._dagster import metadata
 from tile_assets._dagster.events import History, materialized
 from tile_assets._dagster.launchpad import for_the_ui
-from tile_assets._dagster.names import SPLIT_PARTITIONS, Names
+from tile_assets._dagster.naming import SPLIT_PARTITIONS, Names
 from tile_assets._dagster.steps import RETRIES, SINGLE_RUN, project_of, scope_of, working
 from tile_assets._dagster.table_events import TableEvents
 from tile_assets._errors import TileAssetsError, name_some

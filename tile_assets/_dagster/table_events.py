@@ -9,7 +9,7 @@ import dagster as dg
 from tile_assets._build.run import Outcome
 from tile_assets._dagster.events import NO_DATA, History, evaluation, version_tags
 from tile_assets._dagster.metadata import partition_metadata
-from tile_assets._dagster.names import Names
+from tile_assets._dagster.naming import Names
 from tile_assets._files import digest
 from tile_assets._query.opening import warnings_of
 from tile_assets._schema.graph import FileFacts
