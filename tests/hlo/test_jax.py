@@ -11,7 +11,6 @@ from tests import needs
 from tests.building import build, status
 from tests.invoking import invoke
 from tile_assets import GraphBatches, TileAssetsError, hlo, scan
-from tile_assets._schema.names import OPCODES
 
 needs.extra("jax")
 pytestmark = pytest.mark.slow
@@ -72,7 +71,8 @@ def test_programs_import_from_python_and_from_a_dump_and_build(tmp_path, source,
         assert found >= {(name, EXPECTED[name]) for name in names}
         assert nodes["file_id"].n_unique() >= 2 * 7
     (batch,) = GraphBatches("test", "tile_jax", out, graphs=99, configs=1)
-    assert batch["config_feat"][:, 0, 8:10].tolist() == [[8, 128]] * 14
+    # The dynamic program has no configs, so its row is padding.
+    assert sorted(batch["config_feat"][:, 0, 8:10].tolist()) == [[0, 0]] + [[8, 128]] * 14
 
     for text in tmp_path.glob("dump/*before_optimizations.txt"):
         with warnings.catch_warnings(action="ignore"):

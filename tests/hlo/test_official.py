@@ -71,7 +71,7 @@ def test_our_fields_are_xlas():
             assert (field.number, field.is_repeated) == (real.number, real.is_repeated)
             if field.message_type:
                 compare(field.message_type, real.message_type)
-            elif not (real.enum_type or real.message_type):
+            elif not (real.enum_type or real.message_type or field.name == "custom_call_target"):
                 assert field.type == real.type
 
     compare(MESSAGES["HloModuleProto"].DESCRIPTOR, hlo_pb2.HloModuleProto.DESCRIPTOR)

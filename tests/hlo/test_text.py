@@ -95,9 +95,9 @@ FORMS = {
         'op_name="jit(f)/slice"',
         'op_name="x" preserve_layout=true creation_pass_id=3 source_line=2',
     ),
-    "an older attribute": lambda text: text.replace(
-        "reshape(cut)", "reshape(cut), outer_dimension_partitions={2}, dimensions={0}"
-    ),
+    "a licence": lambda text: "/* Mine,\n and yours. */\n" + text,
+    "an elided constant": lambda text: text.replace("constant(0)", "constant({...})"),
+    "a literal on two lines": lambda text: text.replace("constant(0)", "constant(f32[]\n 0)"),
     "an older header": lambda text: text.replace("HloModule net", "HloModule net, gone={a,b}"),
     "an older literal": lambda text: text.replace("constant(0)", "constant(f32[] 0)"),
 }
@@ -138,8 +138,44 @@ def test_what_the_dataset_lacks_is_unknown_with_one_warning_each(read):
     assert features(module, "y")["shape_dimensions_sum"] == 8
 
 
+@pytest.mark.parametrize("value", ["{2}", '{"a":{"b":{"c":"}"}}}', "[1,2]<=[2]"])
+def test_an_attribute_that_the_parser_lacks_is_left_out_with_a_warning(read, value):
+    text = PROGRAM.replace("/slice", "/slice[a=1, gone=3]")
+    with pytest.warns(UserWarning, match="the attribute gone, so it is left out"):
+        ((_, found),) = read(text.replace("reshape(cut)", f"reshape(cut),\n gone={value}"))
+    np.testing.assert_equal(found, read(PROGRAM)[0].arrays)
+
+
+@pytest.mark.parametrize(
+    "written", ["frob(cut) // Why.", "frob(cut),\n calls=sum", "frob-start(f32[2,3]{1,0:T(8)} cut)"]
+)
+def test_a_stand_in_keeps_its_operands_and_callee(read, written):
+    with pytest.warns(UserWarning, match="no opcode frob"):
+        (module,) = read(PROGRAM.replace("reshape(cut)", written))
+    names = module.node_names
+    fed = {names[v] for u, v in module.arrays["edge_index"] if names[u] == "flat"}
+    assert fed == ({"cut", "c"} if "calls" in written else {"cut"})
+
+
+def test_an_elided_constant_is_not_filled_and_a_target_may_be_any_bytes(read):
+    (module,) = read(
+        "ENTRY m { c = f32[1000000,1000000] constant({...})\n"
+        'ROOT r = f32[] custom-call(c), custom_call_target="\\377" }'
+    )
+    assert opcodes(module) == {"c": "constant", "r": "custom-call"}
+
+
+def test_show_finds_the_entry_beside_a_computation_that_nothing_calls(tmp_path):
+    (tmp_path / "a").write_text(PROGRAM + "spare {\n ROOT s = f32[] parameter(0)\n}")
+    shown = invoke("show", tmp_path / "a")
+    assert "3 computations\nOutput: node 7 %total" in shown
+    assert "reduce calls computation 0 %sum" in shown
+    with pytest.warns(UserWarning, match="move ENTRY last"):
+        list(hlo.read(tmp_path / "a"))
+
+
 def proto(text):
-    return hlo_text.parse(text)
+    return hlo_text.parse(text)[0]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +185,12 @@ def proto(text):
         (lambda: b"ML\xefR\x0dStableHLO_v1.9\x00", "StableHLO"),
         (lambda: PROGRAM[:-30], "at line 14.*Check that it is whole"),
         (lambda: PROGRAM.partition("ENTRY")[0], "no ENTRY"),
-        (lambda: proto(PROGRAM)[:200], "of another kind, or is cut short"),
+        (lambda: proto(PROGRAM)[:200], "cut short"),
+        (lambda: "I0000 A log.\n" + PROGRAM, "before its HloModule at line 2"),
+        (lambda: 'name: "a"\nentry_computation_name: "b"', "text or JSON form"),
+        (lambda: PROGRAM.replace("reshape(cut)", "frob(cut), body=sum"), 'attribute "body"'),
+        (lambda: PROGRAM.replace("reshape(cut)", "frob(cut), dimensions={0}"), "dimensions"),
+        (lambda: PROGRAM.replace("f32[6]", "f3e1m1[6]"), "no element type f3e1m1"),
         (lambda: b"\n\x0b\n\t\n\x01x\x12\x04\x1a\x02\x08\x01", "of another kind"),
         (lambda: "a,b\n1,2\n", "not an XLA program"),
         (lambda: "", "is empty"),
@@ -198,6 +239,7 @@ def test_candidates_are_checked_and_saved_under_names_of_their_own(read, source)
     assert (laid_out.arrays["node_config_feat"][0] == -1).all()
     assert laid_out.arrays["node_config_feat"][1, 1].tolist() == [0, *[-1] * 11, 1, 0, *[-1] * 4]
     tiled = [module.with_tiles([{"output_bounds": np.array([n, 128])}]) for n in (8, 16, 8)]
+    assert tiled[0].with_layouts([{}]).arrays["node_config_ids"].tolist() == [ids[1]]
     paths = [each.save(source, "tile_mine", "test") for each in tiled]
     assert paths[0] == paths[2] != paths[1]
     for mistake, message in (
@@ -207,6 +249,8 @@ def test_candidates_are_checked_and_saved_under_names_of_their_own(read, source)
         (lambda: module.with_tiles([{}], [1, 2]), "1 config and 2 runtimes"),
         (lambda: module.with_layouts([{"flit": []}]), "Did you mean flat"),
         (lambda: module.with_layouts([{"flat": [1, 0]}]), "A layout of flat is 1"),
+        (lambda: module.with_layouts([{"flat": [[5, 5]]}]), "each dimension once"),
+        (lambda: hlo.Module(*module).with_tiles([]), "has arrays alone"),
         (lambda: laid_out.save(source, "tile_mine", "test"), "has layout configs"),
         (lambda: module.save(needs.SAMPLE, "tile_xla", "test"), "synthetic sample"),
     ):
@@ -229,7 +273,7 @@ def test_an_import_changes_nothing_when_run_again_and_overwrites_nothing(
         "c.ll": "; IR",
     }.items():
         (tmp_path / "dump" / name).write_text(text)
-    assert "2 new files, and 0 already there.\nPassed over 1 other file." in imported()
+    assert "2 new files, and 0 already there.\nPassed over 1 other file: c.ll." in imported()
     before = {path: path.stat() for path in source.rglob("*") if path.is_file()}
     assert "0 new files, and 2 already" in imported()
     assert {path: path.stat().st_mtime_ns for path in before} == {
@@ -244,7 +288,9 @@ def test_an_import_changes_nothing_when_run_again_and_overwrites_nothing(
 
     min(before).write_text("mine")
     (tmp_path / "dump/d.txt").write_text(PROGRAM[:-30])
+    (tmp_path / "dump/e.pb").write_bytes(proto(PROGRAM)[:200])
     printed = imported(code=1)
+    assert "e.pb is a protobuf message that is cut short" in printed
     assert "is there already, with other content" in printed
     assert "d.txt cannot be read" in printed
     assert min(before).read_text() == "mine"

@@ -26,7 +26,7 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
     from tqdm import tqdm
 
     from tile_assets._cli.terminal import say
-    from tile_assets._errors import TileAssetsError, plural, printable
+    from tile_assets._errors import TileAssetsError, name_some, plural, printable
     from tile_assets._files import absolute
     from tile_assets._sources.hlo.module import Module
     from tile_assets._sources.hlo.recognising import NotHloError, programs_of
@@ -38,7 +38,7 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
     source = absolute(to)
     folder = split_folder(source, collection, split)
     files = {file: file == given for given in map(absolute, paths) for file in _files_in(given)}
-    saved, warned, passed_over, failures = dict[Path, bool](), set[str](), [], 0
+    saved, warned, passed_over, failures = dict[Path, bool](), set[str](), {}, 0
     with warnings.catch_warnings(action="always"):
         warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
         for file, is_named in tqdm(files.items(), unit="file", leave=False, disable=None):
@@ -46,7 +46,7 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
                 programs = programs_of(file)
             except TileAssetsError as error:
                 if isinstance(error, NotHloError) and not is_named:
-                    passed_over.append(error)
+                    passed_over[file] = str(error)
                 else:
                     tell(error)
                     failures += 1
@@ -65,12 +65,14 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
     if saved:
         say(f"{folder}: {plural(new, 'new file')}, and {len(saved) - new:,} already there.")
     if passed_over:
-        say(f"Passed over {plural(len(passed_over), 'other file')}.")
+        names = name_some(file.name for file in passed_over)
+        say(f"Passed over {plural(len(passed_over), 'other file')}: {printable(names)}.")
     if failures:
         raise TileAssetsError(f"{plural(failures, 'input')} could not be imported. See above.")
     if not saved:
         raise TileAssetsError(
-            f"There is no XLA program in {', '.join(paths)}. " + "".join(map(str, passed_over[:1]))
+            f"There is no XLA program in {', '.join(paths)}. "
+            + next(iter(passed_over.values()), "")
         )
     named = f" --collection {collection}" * (collection not in OFFICIAL)
     say(f"Next: tile-assets build --source {shlex.quote(to)}{named}")

@@ -46,6 +46,11 @@ class Callees:
     calls: int
 
 
+def _tables(kind: Kind, graph: Graph, *names: str) -> list[pl.DataFrame]:
+    graphs, tables = Graphs(kind, {"": graph}), tables_of(kind)
+    return [tables[name](graphs) for name in names]
+
+
 class Structure:
     def __init__(
         self, name: str, node: pl.DataFrame, edge: pl.DataFrame, computation: pl.DataFrame
@@ -78,23 +83,37 @@ class Structure:
                 graph = read_graph(archive, kind, measured=False)
         except BadFileError as error:
             raise TileAssetsError(f"{file.path}: {error}. Replace the file.") from None
-        return cls._of_graph(file.file_id, kind, graph)
+        return cls(file.file_id, *_tables(kind, graph, "node", "edge", "computation"))
 
     @classmethod
     def of_module(cls, module: "Module") -> Self:
         nodes, arrays = module._nodes, module.arrays
         opcodes, starts = arrays["node_opcode"].astype(np.int64), np.array([*nodes.computations])
         graph = Graph(arrays["node_feat"], opcodes, arrays["edge_index"], node_splits=starts)
-        structure = cls._of_graph(module.name, KINDS["tile"], graph)
+        node, edge = _tables(KINDS["tile"], graph, "node", "edge")
+        # The tables infer computations from roots, which fails if one is never called.
+        owner = np.searchsorted(starts, np.arange(len(opcodes)), "right") - 1
+        callers, callees = (owner[edge[end].to_numpy()] for end in ("from", "to"))
+        depths = [int(name != nodes.entry) for name in nodes.computations.values()]
+        calls = np.unique(np.stack([callers, callees], 1)[callers != callees], axis=0)
+        for caller, callee in calls[::-1]:  # A callee comes before its callers.
+            depths[callee] = max(depths[callee], depths[caller] + 1)
+        computation = {
+            "computation_id": range(len(starts)),
+            "first_node": starts,
+            "node_count": np.bincount(owner),
+            "root_node": node["is_root"].cast(bool).arg_true(),
+            "call_depth": depths,
+        }
+        structure = cls(
+            module.name,
+            node.with_columns(computation_id=owner),
+            edge.with_columns(is_call=callers != callees),
+            pl.DataFrame(computation),
+        )
         structure._node_names, structure._opcodes = nodes.names, nodes.opcodes
-        if len(structure.computations) == len(starts):
-            structure._computation_names = dict(enumerate(nodes.computations.values()))
+        structure._computation_names = dict(enumerate(nodes.computations.values()))
         return structure
-
-    @classmethod
-    def _of_graph(cls, name: str, kind: Kind, graph: Graph) -> Self:
-        graphs, tables = Graphs(kind, {name: graph}), tables_of(kind)
-        return cls(name, *(tables[each](graphs) for each in ("node", "edge", "computation")))
 
     def opcode(self, node: int) -> str:
         return printable(self._opcodes[node] if self._opcodes else self.graph.nodes[node]["opcode"])

@@ -47,6 +47,8 @@ class Nodes(NamedTuple):
     """Each one's name, by its first node."""
     unknown: list[str]
     """The opcodes and element types that the dataset lacks."""
+    entry: str
+    configurable: Sequence[int] = ()
 
 
 def listed(values: Sequence[int], kept: int) -> list[int]:
@@ -59,7 +61,7 @@ def nodes_of(module: Any) -> Nodes:
     """Raises KeyError for an operand or a callee that the module lacks."""
     count = sum(len(each.instructions) for each in module.computations)
     features = np.empty((count, len(NODE_FEATURES)), np.float32)
-    nodes = Nodes({}, [], [], {}, [])
+    nodes = Nodes({}, [], [], {}, [], module.entry_computation_name)
     edges, calls, roots, splits, unknown = [], [], {}, [0], dict[str, None]()
     for computation in module.computations:
         start, instructions = len(nodes.names), list(computation.instructions)
@@ -95,8 +97,8 @@ def _row(instruction: Any, unknown: dict[str, None]) -> tuple[str, list[int]]:
             row[start : start + width] = listed(values, kept)[:width]
 
     row, shape, opcode = _EMPTY_ROW.copy(), instruction.shape, instruction.opcode
-    if instruction.custom_call_target.startswith(STAND_IN):
-        opcode = instruction.custom_call_target.removeprefix(STAND_IN)
+    if (target := instruction.custom_call_target.decode(errors="replace")).startswith(STAND_IN):
+        opcode = target.removeprefix(STAND_IN)
     else:
         for name in ("parameter_number", "feature_group_count", "batch_group_count", "is_stable"):
             row[_AT[name]] = getattr(instruction, name)

@@ -4,7 +4,8 @@ from __future__ import annotations  # So that `help` shows them as they are writ
 
 import reprlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -41,8 +42,11 @@ class Module(_Pair):
     One with no configs has the empty arrays of both tile and layout files.
     """
 
-    _nodes: Nodes
     _has_fingerprint = False
+
+    @cached_property
+    def _nodes(self) -> Nodes:
+        raise TileAssetsError(f"{self.name} has arrays alone. Get it from hlo.read or from_jax.")
 
     @classmethod
     def _of(cls, program: Program, where: object, warned: set[str]) -> Self:
@@ -53,16 +57,18 @@ class Module(_Pair):
         except (KeyError, TileAssetsError) as error:
             cause = "it refers to a node that it lacks" if isinstance(error, KeyError) else error
             raise TileAssetsError(
-                f"{name} in {where} is unusable: {cause}. Write it again."
+                f"{name} in {where} is unusable: {cause}. Write or measure it again. "
+                "`tile-assets import` takes a file's other modules without it."
             ) from None
-        for each in (each for each in nodes.unknown if each not in warned):
+        for each in (each for each in _doubts(name, program, nodes) if each not in warned):
             warned.add(each)
-            warnings.warn(f"TpuGraphs has no {each}, so it counts as unknown.", stacklevel=3)
+            warnings.warn(each, stacklevel=3)
+        ids = [node for node, opcode in enumerate(nodes.opcodes) if opcode in _CONFIGURABLE]
         if not configs:
-            ids = [node for node, opcode in enumerate(nodes.opcodes) if opcode in _CONFIGURABLE]
             none = np.zeros(0, np.int64)
             configs = tile_arrays([], none) | layout_arrays(ids, [], none)
-        module = cls._with(name, nodes, configs)
+        ids = list(map(int, configs.get("node_config_ids", ids)))
+        module = cls._with(name, nodes._replace(configurable=ids), configs)
         module._has_fingerprint = bool(program.fingerprint)
         return module
 
@@ -118,8 +124,7 @@ class Module(_Pair):
             {self._node(node): _tensors(node, tensors) for node, tensors in layout.items()}
             for layout in _mappings("layouts", layouts, '{"dot.1": [[1, 0], [0, 1], []]}')
         ]
-        ids = self.arrays.get("node_config_ids", np.zeros(0)).tolist()
-        ids = sorted({*ids, *(node for layout in checked for node in layout)})
+        ids = sorted({*self._nodes.configurable, *(node for layout in checked for node in layout)})
         rows = [[layout.get(node, ()) for node in ids] for layout in checked]
         return self._with(
             self.name, self._nodes, layout_arrays(ids, rows, _runtimes(runtimes, rows))
@@ -145,6 +150,16 @@ class Module(_Pair):
             f"{self.name} has no node {node!r}.{suggest(name, names)} Its convolutions, dots and "
             f"reshapes are: {name_some(usual) or 'none'}."
         )
+
+
+def _doubts(name: str, program: Program, nodes: Nodes) -> Iterator[str]:
+    yield from (f"TpuGraphs has no {each}, so it counts as unknown." for each in nodes.unknown)
+    for each in program.left_out:
+        yield f"XLA's parser does not know the attribute {each}, so it is left out."
+    if program.runs and all(run.error for run in program.runs):
+        yield f"Every run of {name} failed, so it has no configs."
+    if [*nodes.computations.values()][-1] != nodes.entry:
+        yield f"The tables take the last computation for the entry. In {name}, move ENTRY last."
 
 
 def _mappings(argument: str, given: Any, example: str) -> list[Mapping[Any, Any]]:
@@ -176,7 +191,13 @@ def _tensors(node: object, given: Any) -> Tensors:
         raise TileAssetsError(
             f"{node} has {reprlib.repr(given)}. Give it up to three lists: output, input, kernel."
         )
-    return [_integers(f"A layout of {node}", dims, -1, 127) for dims in given]
+    layouts = [_integers(f"A layout of {node}", dims, -1, 127) for dims in given]
+    for dims in layouts:
+        if (named := sorted(n for n in dims if n >= 0)) != list(range(len(named))):
+            raise TileAssetsError(
+                f"A layout of {node} is {dims}. List each dimension once, counting from 0."
+            )
+    return layouts
 
 
 def _runtimes(given: Any, configs: Sequence[object]) -> Ints:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
@@ -19,7 +20,7 @@ MESSAGES = declare(
         "9 parameter_number int64, 14 dimensions int64*, 15 window Window,"
         "16 convolution_dimension_numbers ConvolutionDimensionNumbers,"
         "17 slice_dimensions SliceDimensions*, 20 dynamic_slice_sizes int64*,"
-        "21 padding_config PaddingConfig, 28 custom_call_target string, 35 id int64,"
+        "21 padding_config PaddingConfig, 28 custom_call_target bytes, 35 id int64,"
         "36 operand_ids int64*, 38 called_computation_ids int64*, 50 feature_group_count int64,"
         "58 batch_group_count int64, 60 is_stable bool",
         "ShapeProto": "2 element_type int32, 3 dimensions int64*, 4 tuple_shapes bytes*,"
@@ -60,6 +61,8 @@ class Program(NamedTuple):
     runs: tuple[Any, ...] = ()
     configured: tuple[int, ...] = ()
     """The nodes that a layout config's entries are for."""
+    left_out: tuple[str, ...] = ()
+    """The attributes of its text that the parser does not know."""
 
 
 def programs_in(content: bytes) -> list[Program]:
@@ -70,6 +73,13 @@ def programs_in(content: bytes) -> list[Program]:
             if found and all(_is_whole(each.module) for each in found):
                 return found
     return []
+
+
+def is_message(content: bytes) -> bool:
+    """Whether it is a whole message, of whatever type."""
+    with suppress(DecodeError):
+        return Empty.FromString(content) is not None
+    return False
 
 
 def _unwrapped(kind: str, message: Any) -> Iterator[Program]:
