@@ -80,8 +80,14 @@ class Cluster:
             *(f"--spark-conf={s}" for s in (*SETTINGS, *settings)),
         ]
 
-    def executors(self):
-        return psutil.Process(self.processes[1].pid).children()
+    def newest_executor(self):
+        """A worker's children also include its helpers, and the last application's executors."""
+        executors = []
+        for child in psutil.Process(self.processes[1].pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if "--executor-id" in child.cmdline():
+                    executors.append(child)
+        return max(executors, key=psutil.Process.create_time)
 
     def stop(self):
         for process in self.processes:
@@ -117,8 +123,7 @@ def test_a_build_survives_a_killed_executor_and_equals_a_local_one(cluster, sour
     ):
         while process.poll() is None and not list(out.glob("_state/files/*/*")):
             time.sleep(0.01)
-        first, _ = cluster.executors()
-        first.kill()
+        cluster.newest_executor().kill()
     assert process.returncode == 0, (tmp_path / "log").read_text()
 
     build(source, tmp_path / "local")
