@@ -41,7 +41,9 @@ GOLDEN = {
 def fingerprint(rows):
     """Floats to ten digits, which is as far as processors agree."""
     text = rows.with_columns(pl.col(pl.Float64).round_sig_figs(10))
-    return hashlib.sha256(repr((rows.schema, text.rows())).encode()).hexdigest()[:12]
+    # Spelled out, since a schema's own repr differs between versions of Python.
+    spelled = f"(Schema({list(rows.schema.items())}), {text.rows()})"
+    return hashlib.sha256(spelled.encode()).hexdigest()[:12]
 
 
 @pytest.mark.parametrize("collection", COLLECTIONS)
