@@ -62,7 +62,13 @@ class EngineResource:
 
     def open(self) -> AbstractContextManager[Engine]:
         options = self.options.checked()
-        return open_engine(options.engine, **{n: getattr(options, n) for n in list(_ENGINE)[1:]})
+        return open_engine(
+            options.engine,
+            workers=options.workers,
+            memory=options.memory,
+            master=options.master,
+            spark_conf=options.spark_conf,
+        )
 
 
 def resources_for(

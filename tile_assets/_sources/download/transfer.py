@@ -62,14 +62,18 @@ class Transfer:
                     retry.sleep()
 
     def discard(self) -> None:
-        self.path.with_suffix(".part.json").unlink(missing_ok=True)
+        self._note.unlink(missing_ok=True)
         self.path.unlink(missing_ok=True)
+
+    @property
+    def _note(self) -> Path:
+        return self.path.with_suffix(".part.json")
 
     def _size(self) -> int:
         return self.path.stat().st_size if self.path.exists() else 0
 
     def _request(self, session: requests.Session) -> None:
-        known = load_note(note := self.path.with_suffix(".part.json"))
+        known = load_note(self._note)
         have = self._size() if known.get("url") == without_password(self.url) else 0
         if not have or have != known.get("total"):
             # With no ETag, the surest sign of a change is that bytes we have arrive differently.
@@ -88,7 +92,7 @@ class Transfer:
                         raise requests.HTTPError(response=response)
                     self.discard()
                     if known := _facts(response):
-                        save_note(note, url=without_password(self.url), **known)
+                        save_note(self._note, url=without_password(self.url), **known)
                 self._receive(response, known.get("total"))
         if (
             known.get("crc32c")
