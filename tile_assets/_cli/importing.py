@@ -35,8 +35,7 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
     def tell(message: object) -> None:
         tqdm.write(printable(str(message)), file=sys.stderr)
 
-    source = absolute(to)
-    folder = split_folder(source, collection, split)
+    folder = split_folder(absolute(to), collection, split)
     files = {file: file == given for given in map(absolute, paths) for file in _files_in(given)}
     saved, warned, passed_over, failures = dict[Path, bool](), set[str](), {}, 0
     with warnings.catch_warnings(action="always"):
@@ -54,7 +53,7 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
             for program in programs:
                 try:
                     module = Module._of(program, file, warned)
-                    path, is_new = module._save(source, collection, split)
+                    path, is_new = module._save(folder, collection)
                     saved.setdefault(path, is_new)
                     if is_new:
                         tell(f"{file.name} -> {path.name}")

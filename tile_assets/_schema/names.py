@@ -25,3 +25,6 @@ MAX_RANK = 6
 """How many dimensions of a tensor the features record."""
 DIMENSIONS = tuple(f"shape_dimensions_{axis}" for axis in range(MAX_RANK))
 OWN_LAYOUT = tuple(f"layout_minor_to_major_{axis}" for axis in range(MAX_RANK))
+
+CONFIGURABLE = ("convolution", "dot", "reshape")
+"""The opcodes whose layouts a layout config chooses."""

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tile_assets._schema.names import NODE_FEATURES, OPCODES, TYPE_PREFIX
+from tile_assets._schema.names import CONFIGURABLE, NODE_FEATURES, OPCODES, TYPE_PREFIX
 
 _COLUMN = {name: index for index, name in enumerate(NODE_FEATURES)}
 _UNARY = ("exponential", "negate", "rsqrt", "tanh", "convert")
 _BINARY = ("add", "multiply", "maximum", "subtract")
-CONFIGURABLE = ("convolution", "dot", "reshape")
 
 Shape = tuple[int, ...]
 

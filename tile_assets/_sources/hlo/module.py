@@ -16,6 +16,7 @@ from tile_assets._errors import TileAssetsError, name_some, plural, suggest
 from tile_assets._files import Location, absolute
 from tile_assets._schema.collections import SPLITS, Collection
 from tile_assets._schema.graph import Ints
+from tile_assets._schema.names import CONFIGURABLE
 from tile_assets._sources.hlo import saving
 from tile_assets._sources.hlo.candidates import (
     BOUNDS,
@@ -27,8 +28,6 @@ from tile_assets._sources.hlo.candidates import (
 )
 from tile_assets._sources.hlo.instructions import Arrays, Nodes, nodes_of
 from tile_assets._sources.hlo.protos import Program
-
-_CONFIGURABLE = ("convolution", "dot", "reshape")
 
 
 class _Pair(NamedTuple):
@@ -63,7 +62,7 @@ class Module(_Pair):
         for each in (each for each in _doubts(name, program, nodes) if each not in warned):
             warned.add(each)
             warnings.warn(each, stacklevel=3)
-        ids = [node for node, opcode in enumerate(nodes.opcodes) if opcode in _CONFIGURABLE]
+        ids = [node for node, opcode in enumerate(nodes.opcodes) if opcode in CONFIGURABLE]
         if not configs:
             none = np.zeros(0, np.int64)
             configs = tile_arrays([], none) | layout_arrays(ids, [], none)
@@ -132,11 +131,12 @@ class Module(_Pair):
 
     def save(self, source: Location, collection: str, split: str) -> Path:
         """Write it into a source as `tile-assets import` does. The file's stem is its file id."""
-        return self._save(absolute(source), collection, split)[0]
+        place = absolute(source), Collection(collection).name, one_of("split", split, SPLITS)
+        folder = saving.split_folder(*place)
+        return self._save(folder, collection)[0]
 
-    def _save(self, source: Path, collection: str, split: str) -> tuple[Path, bool]:
+    def _save(self, folder: Path, collection: str) -> tuple[Path, bool]:
         kind = Collection(collection).kind
-        folder = saving.split_folder(source, collection, one_of("split", split, SPLITS))
         return saving.save(self.name, self._has_fingerprint, self.arrays, folder, kind)
 
     def _node(self, node: object) -> int:
@@ -145,7 +145,7 @@ class Module(_Pair):
             return int(node)
         if (name := str(node).removeprefix("%")) in names and isinstance(node, str):
             return names.index(name)
-        usual = (n for n, op in zip(names, self._nodes.opcodes, strict=True) if op in _CONFIGURABLE)
+        usual = (n for n, op in zip(names, self._nodes.opcodes, strict=True) if op in CONFIGURABLE)
         raise TileAssetsError(
             f"{self.name} has no node {node!r}.{suggest(name, names)} Its convolutions, dots and "
             f"reshapes are: {name_some(usual) or 'none'}."
