@@ -67,6 +67,7 @@ def by_path(tables, **options):
 )
 def test_every_row_comes_once_with_its_own_graphs_values(tables, memory, options):
     names = Batches.from_table(out=tables).columns["x"]
+    np.random.default_rng(0).shuffle(names)  # So that the two kinds of column alternate.
     columns = {"x": names, "y": "label", "id": "file_id", "nodes": "node_count"}
     options = options | {"out": tables, "columns": columns, "memory": memory, "batch_size": 16}
     ranks = [

@@ -240,5 +240,5 @@ class Batches(Loader):
             # At worst, a window has all the smallest graphs.
             held = np.cumsum(np.sort(graph_rows))
             sizes = held * (by_row + _ORDER_BYTES_A_ROW) + by_graph * np.arange(1, len(held) + 1)
-            rows = max(rows, int(np.interp(room, sizes, held, left=0)))
+            rows = int(np.interp(room, sizes, held, left=rows))
         return max(1, min(max(rows, batch_rows), self._catalog.rows))

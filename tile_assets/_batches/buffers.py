@@ -30,6 +30,7 @@ class WindowBuffer:
         self._matrices: dict[str, Array] = {}
         self._chunks: dict[str, dict[int, pa.Array]] = {}
         self._joined: dict[str, pa.Array] = {}
+        self._places = {o.name: o.places for o in outputs if isinstance(o, DenseOutput)}
 
     def clear(self, rows: int) -> None:
         if rows > self._capacity:
@@ -43,7 +44,10 @@ class WindowBuffer:
 
     def put(self, output: str, row: int, column: int, block: Block) -> None:
         if isinstance(block, np.ndarray):
-            self._matrices[output][row : row + len(block), column : column + block.shape[1]] = block
+            columns = slice(column, column + block.shape[1])
+            self._matrices[output][
+                row : row + len(block), self._places[output][columns] or columns
+            ] = block
         else:
             self._chunks[output][row] = _compact(block)
 

@@ -138,7 +138,7 @@ class Catalog:
                     self._stored_bytes[name] = max([self._stored_bytes.get(name, 0), *sizes])
                 if (
                     pa.types.is_timestamp(leaf_type(field.type))
-                    and parquet.schema.column(field.leaves[0]).physical_type == "INT96"
+                    and footer.schema.column(field.leaves[0]).physical_type == "INT96"
                 ):
                     self._int96.add(name)
             weight = footer.num_columns * (len(groups) + 2) * _FOOTER_BYTES_A_CHUNK
@@ -258,11 +258,11 @@ def _footer_limit(memory: int) -> int:
     return max(2_000_000, memory // 50)
 
 
-def _unless_encrypted(parquet: pq.ParquetFile, field: Field) -> Field:
+def _unless_encrypted(parquet: pq.ParquetReader, field: Field) -> Field:
     """By trying it, since asking for such a column's metadata aborts the interpreter."""
     groups = range(parquet.num_row_groups)
     try:
-        next(parquet.reader.iter_batches(1, groups, field.leaves, use_threads=False), None)
+        next(parquet.iter_batches(1, groups, field.leaves, use_threads=False), None)
     except OSError:
         return replace(field, fault="is encrypted")
     return field
@@ -279,11 +279,11 @@ def _has_nanoseconds(times: pa.Array) -> bool:
 
 
 def _row_bytes(
-    parquet: pq.ParquetFile, index: int, group: pq.RowGroupMetaData, field: Field
+    parquet: pq.ParquetReader, index: int, group: pq.RowGroupMetaData, field: Field
 ) -> float:
     chunk, leaf = group.column(field.leaves[-1]), leaf_type(field.type)
     if len(field.leaves) > 1:  # A sparse vector takes its whole size.
-        sizes = parquet.reader.read_row_group(index, field.leaves[1:2], use_threads=False)[0]
+        sizes = parquet.read_row_group(index, field.leaves[1:2], use_threads=False)[0]
         while sizes.type.num_fields:
             sizes = pc.list_flatten(sizes) if is_list(sizes.type) else sizes.flatten()[0]
         return float(

@@ -37,7 +37,7 @@ class Constants:
             stats = chunk.statistics
             if stats is None or not stats.has_min_max or stats.min_raw != stats.max_raw:
                 continue
-            nullable = opened.parquet.schema.column(field.leaves[0]).max_definition_level
+            nullable = opened.parquet.metadata.schema.column(field.leaves[0]).max_definition_level
             stored = os.pread(opened.descriptor, size, chunk_start(chunk))
             key = (stored, field.type.id, nullable, chunk.compression)
             value = self._known.get(key, False)

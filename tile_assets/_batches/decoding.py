@@ -19,11 +19,11 @@ import pyarrow.parquet as pq
 
 from tile_assets._batches import lists
 from tile_assets._batches.buffers import Block, SpilledWindow, WindowBuffer, spilling
-from tile_assets._batches.casting import indices, require_whole_numbers_kept, store
+from tile_assets._batches.casting import require_whole_numbers_kept, store
 from tile_assets._batches.catalog import Catalog
 from tile_assets._batches.constants import Constants
 from tile_assets._batches.outputs import BatchOutput, DenseOutput, InputColumn
-from tile_assets._batches.parquet_file import Chunks, File, OpenFile
+from tile_assets._batches.parquet_file import File, OpenFile
 from tile_assets._batches.ranges import Ranges
 from tile_assets._batches.remote import PartialCopy
 from tile_assets._buckets.bucket_path import BucketPath
@@ -176,7 +176,6 @@ class Decoder:
         rows = max(1, int(min(_CHUNK_ROWS, pieces[-1].stop, self._thread_bytes / 2 / row_bytes)))
         constants = self._constants.among(opened, row_group, (source.name for source in band))
         names = [source.name for source in band if source.name not in constants]
-        chunks = opened.chunks(row_group, names, rows)
         is_sparse = sum(piece.stop - piece.start for piece in pieces) <= rows // 8
         if (
             is_sparse
@@ -184,7 +183,10 @@ class Decoder:
             and not any(s.shape for s in band)
             and isinstance(output, DenseOutput)
         ):
-            chunks, pieces = _gathered(chunks, pieces), _end_to_end(pieces)
+            wanted = Ranges(*np.array([piece[:2] for piece in pieces]).T).numbers()
+            chunks, pieces = opened.gathered(row_group, names, rows, wanted), _end_to_end(pieces)
+        else:
+            chunks = opened.chunks(row_group, names, rows)
         waiting, stop = pieces[::-1], 0
         with closing(chunks):
             for count, arrays in chunks:
@@ -206,22 +208,8 @@ class Decoder:
         )
 
 
-def _gathered(chunks: Chunks, pieces: list[_Stretch]) -> Chunks:
-    """A few scattered rows as one chunk, so that no others need converting."""
-    wanted = Ranges(*np.array([piece[:2] for piece in pieces]).T).numbers()
-    found, start = [], 0
-    with closing(chunks):
-        for count, arrays in chunks:
-            own = wanted[(wanted >= start) & (wanted < start + count)] - start
-            batch = pa.RecordBatch.from_arrays(arrays, list(map(str, range(len(arrays)))))
-            found.append(batch.take(indices(own)))
-            if (start := start + count) > wanted[-1]:
-                yield len(wanted), pa.concat_batches(found).columns
-                return
-
-
 def _end_to_end(pieces: list[_Stretch]) -> list[_Stretch]:
-    """The pieces as rows of that chunk."""
+    """The pieces as rows of a gathered chunk."""
     joined: list[_Stretch] = []
     for piece in pieces:
         start = joined[-1].stop if joined else 0

@@ -102,8 +102,8 @@ class Finisher:
 
     def batch(self, held: WindowRows, step: Step) -> Batch:
         batch = {}
-        for output in self.outputs:
-            name, rows = output.name, held.take(output.name, step.positions)
+        for output, rows in zip(self.outputs, held.take(step.positions), strict=True):
+            name = output.name
             if isinstance(output, DenseOutput):
                 batch[name] = self._arranged(name, rows.reshape(len(rows), *output.shape))
             elif not lists.is_list(output.type):

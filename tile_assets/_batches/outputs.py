@@ -44,6 +44,8 @@ class DenseOutput:
     sources: tuple[InputColumn, ...]
     shape: tuple[int, ...]
     dtype: DType
+    places: tuple[int, ...] = ()
+    """Each source's column, if they leave gaps."""
 
     @cached_property
     def width(self) -> int:

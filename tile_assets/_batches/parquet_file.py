@@ -9,12 +9,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tile_assets._batches.casting import indices
 from tile_assets._batches.fields import Field
 from tile_assets._batches.footers import Section
 from tile_assets._batches.remote import PartialCopy, changed
 from tile_assets._buckets.bucket_path import ObjectStat
 from tile_assets._errors import TileAssetsError
 from tile_assets._files import AnyPath
+from tile_assets._numbers import Ints
 from tile_assets._store.stored_file import StoredFile
 
 Chunks = Generator[tuple[int, list[pa.Array]], None, None]
@@ -62,7 +64,7 @@ class File:
 @dataclass(frozen=True)
 class OpenFile:
     file: File
-    parquet: pq.ParquetFile
+    parquet: pq.ParquetReader
     descriptor: int
     copy: PartialCopy | None
 
@@ -74,28 +76,39 @@ class OpenFile:
 
     def chunks(self, row_group: int, names: Sequence[str], rows: int) -> Chunks:
         """The columns of a row group, `rows` at a time, each time with the row count."""
+        for batch in self._stored(row_group, names, rows):
+            yield batch.num_rows, self._columns(batch, names)
+
+    def gathered(self, row_group: int, names: Sequence[str], rows: int, wanted: Ints) -> Chunks:
+        """A few ascending rows as one chunk, so that no others need converting."""
+        found, start = [], 0
+        for batch in self._stored(row_group, names, rows):
+            own = wanted[(wanted >= start) & (wanted < start + batch.num_rows)] - start
+            found.append(batch.take(indices(own)))
+            if (start := start + batch.num_rows) > wanted[-1]:
+                yield len(wanted), self._columns(pa.concat_batches(found), names)
+                return
+
+    def _stored(self, row_group: int, names: Sequence[str], rows: int) -> Iterator[pa.RecordBatch]:
         self.fetch(row_group, names)
         fields = self.file.fields
-        stored = [name for name in dict.fromkeys(names) if name in fields]
-        if not stored:
-            total = self.file.row_groups[row_group]
-            for start in range(0, total, rows):
-                count = min(rows, total - start)
-                yield count, [pa.repeat(self.file.keys[name], count) for name in names]
-            return
         # By number, since PyArrow takes a dot in a name for a path into a struct.
-        leaves = [leaf for name in stored for leaf in fields[name].leaves]
-        for batch in self.parquet.reader.iter_batches(
-            rows, [row_group], column_indices=leaves, use_threads=False
-        ):
-            count = batch.num_rows
-            columns = [
-                fields[name].take(batch)
-                if name in fields
-                else pa.repeat(self.file.keys[name], count)
-                for name in names
-            ]
-            yield count, columns
+        stored = [name for name in dict.fromkeys(names) if name in fields]
+        if leaves := [leaf for name in stored for leaf in fields[name].leaves]:
+            yield from self.parquet.iter_batches(
+                rows, [row_group], column_indices=leaves, use_threads=False
+            )
+            return
+        total = self.file.row_groups[row_group]
+        for start in range(0, total, rows):
+            yield pa.RecordBatch.from_arrays([pa.nulls(min(rows, total - start))], [""])
+
+    def _columns(self, batch: pa.RecordBatch, names: Sequence[str]) -> list[pa.Array]:
+        fields, keys = self.file.fields, self.file.keys
+        return [
+            fields[name].take(batch) if name in fields else pa.repeat(keys[name], batch.num_rows)
+            for name in names
+        ]
 
 
 @contextmanager
@@ -115,7 +128,7 @@ def open_parquet(
     footer: pq.FileMetaData | Section | None,
     int96_unit: str,
     copy: PartialCopy | None = None,
-) -> Iterator[tuple[pq.ParquetFile, int, PartialCopy | None]]:
+) -> Iterator[tuple[pq.ParquetReader, int, PartialCopy | None]]:
     with (
         explained(path),
         on_disk(path, copy) as (local, copy),
@@ -123,14 +136,17 @@ def open_parquet(
     ):
         if isinstance(footer, Section):
             footer = footer.parse(source.fileno())
+        # A ParquetFile would also index every column by name, each time that it is opened.
+        parquet = pq.ParquetReader()
         # With any other settings, PyArrow holds whole column chunks.
-        parquet = pq.ParquetFile(
+        parquet.open(
             source,
             metadata=footer,
             pre_buffer=False,
             buffer_size=_READ_BUFFER,
             coerce_int96_timestamp_unit=int96_unit,
             page_checksum_verification=True,
+            arrow_extensions_enabled=True,
         )
         yield parquet, source.fileno(), copy
 

@@ -3,10 +3,10 @@
 Nearly all of `training`'s columns are such, so a window has ten times the rows, and mixes better.
 """
 
-from collections.abc import Container, Generator, Sequence
+from collections.abc import Container, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import groupby, zip_longest
+from itertools import zip_longest
 
 import numpy as np
 
@@ -21,17 +21,22 @@ from tile_assets._numbers import Ints, offsets
 def divided(
     outputs: Sequence[BatchOutput], per_graph: Container[str]
 ) -> tuple[list[BatchOutput], list[BatchOutput]]:
-    """The part of each output that varies by row, and the part that varies only by graph."""
-    parts: tuple[list[BatchOutput], list[BatchOutput]] = ([], [])
+    """The part of each output that varies by row, and the part that varies only by graph.
+
+    Of an output that has both, the second leaves gaps for the first, which spares a batch a copy.
+    """
+    by_row: list[BatchOutput] = []
+    by_graph: list[BatchOutput] = []
     for output in outputs:
-        for is_per_graph, part in enumerate(parts):
-            sources = tuple(s for s in output.sources if (s.name in per_graph) == is_per_graph)
-            if sources == output.sources:
-                part.append(output)
-            elif sources:
-                assert isinstance(output, DenseOutput)
-                part.append(replace(output, sources=sources, shape=(len(sources),)))
-    return parts
+        varying = tuple(each for each in output.sources if each.name not in per_graph)
+        same = {at: each for at, each in enumerate(output.sources) if each.name in per_graph}
+        if varying and same:
+            assert isinstance(output, DenseOutput)
+            by_row.append(replace(output, sources=varying, shape=(len(varying),)))
+            by_graph.append(replace(output, sources=tuple(same.values()), places=tuple(same)))
+        else:
+            (by_graph if same else by_row).append(output)
+    return by_row, by_graph
 
 
 class WindowRows:
@@ -48,13 +53,11 @@ class WindowRows:
         self._decoder, self._graph_edges = decoder, graph_edges
         self._rows, self._graphs = WindowBuffer(by_row, capacity), WindowBuffer(by_graph, 0)
         self._held_edges = np.zeros(1, np.int64)
-        self._stretches = {
-            output.name: [
-                (is_per_graph, len(list(sources)))
-                for is_per_graph, sources in groupby(s.name in per_graph for s in output.sources)
-            ]
+        self._varying = {
+            output.name: np.flatnonzero([each.name not in per_graph for each in output.sources])
             for output in outputs
         }
+        self._with_graphs = {output.name for output in by_graph}
 
     def fill(self, pool: Sequence[Window]) -> Generator[Window, None, None]:
         """Yield each window while its rows are held."""
@@ -69,18 +72,15 @@ class WindowRows:
                     self._held_edges = offsets(held.sizes)
                 yield window
 
-    def take(self, output: str, positions: Ints) -> Block:
-        """A copy of these rows."""
-        stretches = self._stretches[output]
-        if stretches[0][0] is False and len(stretches) == 1:
+    def take(self, positions: Ints) -> Iterator[Block]:
+        """A copy of these rows, for each output in turn."""
+        graphs = np.searchsorted(self._held_edges, positions, "right") - 1
+        return (self._take(output, positions, graphs) for output in self._varying)
+
+    def _take(self, output: str, positions: Ints, graphs: Ints) -> Block:
+        if output not in self._with_graphs:
             return self._rows.take(output, positions)
-        graphs = self._graphs.take(
-            output, np.searchsorted(self._held_edges, positions, "right") - 1
-        )
-        if len(stretches) == 1:
-            return graphs
-        left, columns = [self._rows.take(output, positions), graphs], []
-        for is_per_graph, width in stretches:
-            columns.append(left[is_per_graph][:, :width])
-            left[is_per_graph] = left[is_per_graph][:, width:]
-        return np.hstack(columns)
+        rows = self._graphs.take(output, graphs)
+        if len(gaps := self._varying[output]):
+            rows[:, gaps] = self._rows.take(output, positions)
+        return rows
