@@ -109,7 +109,7 @@ def open_instance(store: Store, note: Callable[[str], None]) -> dg.DagsterInstan
 def event_log_kept_open(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
     """Dagster connects anew for each event, and SQLite checkpoints when the last one disconnects.
 
-    So an idle connection halves an event's cost on a slow disk. Other storages have no such files.
+    An idle connection spares each event that. Other storages have no such files.
     """
     with ExitStack() as stack:
         for name in ("index", run_id):
