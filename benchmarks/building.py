@@ -80,14 +80,12 @@ def compare(corpus: Path, baseline: Path | None, work: Path, repeats: int) -> st
                 DAGSTER_HOME=home,
             )
         )
-        runs["released"].append(released("build", "--source", source, "--out", fresh(out)))
-        runs["released same"].append(released("build", "--source", source, "--out", out))
-        _change_one(source)
-        runs["released one"].append(released("build", "--source", source, "--out", out))
-        runs["cold"].append(cli("build", "--source", source, "--out", fresh(out)))
-        runs["same"].append(cli("build", "--out", out))
-        _change_one(source)
-        runs["one"].append(cli("build", "--out", out))
+        for prefix, version in (("released ", released), ("", cli)):
+            runs[f"{prefix}cold"].append(version("build", "--source", source, "--out", fresh(out)))
+            for _ in range(3):  # The difference is small beside the noise.
+                runs[f"{prefix}same"].append(version("build", "--source", source, "--out", out))
+                _change_one(source)
+                runs[f"{prefix}one"].append(version("build", "--source", source, "--out", out))
         sample = ("build", "--source", SAMPLE, "--out", fresh(work / "small"))
         runs["released sample"].append(released(*sample))
         for name, only in (("sample", ()), ("tile", ("--collection", "tile_xla"))):
@@ -109,7 +107,11 @@ def compare(corpus: Path, baseline: Path | None, work: Path, repeats: int) -> st
 
     rows = [
         row("The usual method", "usual"),
-        row(f"Cold `build`, on {RELEASED}", "released", f"{ratio('usual', 'released')} as fast"),
+        row(
+            f"Cold `build`, on {RELEASED}",
+            "released cold",
+            f"{ratio('usual', 'released cold')} as fast",
+        ),
         row("Cold `build`", "cold", f"{ratio('usual', 'cold')} as fast"),
         row("Cold `dagster asset materialize`", "dagster", f"{ratio('usual', 'dagster')} as fast"),
         row(f"Cold `build` of `data/sample`, on {RELEASED}", "released sample"),
