@@ -1,6 +1,8 @@
 import os
+from functools import cache
 
 import pytest
+from alembic.script import ScriptDirectory
 
 from tests import needs
 from tests.bucket_server import serving
@@ -22,6 +24,14 @@ os.environ["AWS_ALLOW_HTTP"] = os.environ["GOOGLE_SERVICE_ACCOUNT"] = "use the b
 @pytest.fixture(scope="session", autouse=True)
 def cache_of_our_own(tmp_path_factory):
     os.environ["TILE_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def migrations_read_once():
+    """Dagster has Alembic load them all for each new database: a quarter of a small build."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ScriptDirectory, "from_config", cache(ScriptDirectory.from_config))
+        yield
 
 
 @pytest.fixture(scope="session")
