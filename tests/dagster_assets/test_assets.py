@@ -193,22 +193,6 @@ def test_passing_io_errors_are_retried_and_bad_input_and_a_full_disk_are_not(
         assert len(attempts) == 2
 
 
-def test_the_event_log_is_open_during_a_step_and_no_longer(on_disk, site, source, monkeypatch):
-    def write_ahead_logs():
-        return {path.stem for path in Path(site.instance.root_directory).glob("history/runs/*-wal")}
-
-    def watched(writer, work):
-        during.append(write_ahead_logs())
-        return task.make_shard(writer, work)
-
-    during = []
-    tile_source(source)
-    monkeypatch.setattr(run, "make_shard", watched)
-    result = site.materialize("train")
-    assert during[0] == {"index", result.run_id}
-    assert write_ahead_logs() == set()
-
-
 def spoil(change):
     """A change to the rows of the second file."""
     return lambda rows: pl.concat(

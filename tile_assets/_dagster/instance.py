@@ -2,9 +2,8 @@
 
 import os
 import re
-import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import dagster as dg
@@ -103,20 +102,3 @@ def open_instance(store: Store, note: Callable[[str], None]) -> dg.DagsterInstan
             "local disk, or keep the instance in PostgreSQL."
         )
     return instance
-
-
-@contextmanager
-def event_log_kept_open(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
-    """Dagster connects anew for each event, and SQLite checkpoints when the last one disconnects.
-
-    An idle connection spares each event that. Other storages have no such files.
-    """
-    with ExitStack() as stack:
-        for name in ("index", run_id):
-            path = Path(instance.root_directory, "history", "runs", f"{name}.db").absolute()
-            with suppress(sqlite3.Error):
-                uri = f"{path.as_uri()}?mode=rw"
-                connection = sqlite3.connect(uri, uri=True, check_same_thread=False)
-                # Until it has read something, it does not count.
-                stack.enter_context(closing(connection)).execute("PRAGMA schema_version").fetchall()
-        yield

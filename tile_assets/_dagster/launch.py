@@ -13,7 +13,7 @@ import sqlalchemy
 from tile_assets._build.console import Console
 from tile_assets._build.options import Options
 from tile_assets._build.pipeline import Pipeline
-from tile_assets._dagster.instance import event_log_kept_open, open_instance
+from tile_assets._dagster.instance import open_instance
 from tile_assets._dagster.liveness import OUT_TAG, PROCESS_TAG, active_runs
 from tile_assets._dagster.model_assets import model_assets, submission_asset
 from tile_assets._dagster.naming import Names
@@ -104,14 +104,13 @@ def _launch(
 
     def execute() -> None:
         try:
-            with event_log_kept_open(instance, run_id):
-                result = job.execute_in_process(
-                    {"loggers": {"console": logger}, "ops": step_config},
-                    instance=instance,
-                    raise_on_error=False,
-                    tags={**tags, PROCESS_TAG: this_process()},
-                    run_id=run_id,
-                )
+            result = job.execute_in_process(
+                {"loggers": {"console": logger}, "ops": step_config},
+                instance=instance,
+                raise_on_error=False,
+                tags={**tags, PROCESS_TAG: this_process()},
+                run_id=run_id,
+            )
             succeeded.set_result(result.success)
         except BaseException as error:
             succeeded.set_exception(error)

@@ -12,7 +12,6 @@ import dagster as dg
 from tile_assets._build.console import Console
 from tile_assets._build.listing import Scope
 from tile_assets._build.pipeline import Pipeline
-from tile_assets._dagster.instance import event_log_kept_open
 from tile_assets._dagster.launchpad import for_the_ui
 from tile_assets._dagster.liveness import heartbeat
 from tile_assets._dagster.naming import Names
@@ -81,7 +80,6 @@ def working(
     log = _RunLog(context, console := project.console)
     try:
         with heartbeat(context.instance, context.run.run_id), ExitStack() as stack:
-            stack.enter_context(event_log_kept_open(context.instance, context.run.run_id))
             pipeline = project.open(is_automated=SETTLE_TAG in context.run.tags)
             if console and console.engine:
                 pipeline = replace(pipeline, engine=console.engine)
