@@ -95,6 +95,12 @@ def test_a_batch_draws_on_more_graphs_in_the_same_memory(tables):
     assert graphs_in_a_batch(ours) > graphs_in_a_batch(plain)
 
 
+@pytest.mark.parametrize(("memory", "rows"), [("100kB", 55), ("300kB", 527), ("500kB", 961)])
+def test_a_budget_keeps_its_window_since_saved_states_depend_on_it(tables, memory, rows):
+    state = Batches.from_table(out=tables, batch_size=16, memory=memory).state_dict()
+    assert state["window_rows"] == rows
+
+
 @pytest.mark.parametrize("is_older", [False, True])
 def test_a_state_resumes_in_the_order_that_it_was_saved_in(tables, is_older):
     def fresh():

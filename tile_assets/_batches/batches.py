@@ -237,7 +237,8 @@ class Batches(Loader):
                 sum(output.row_bytes for output in part)
                 for part in divided(self._finisher.outputs, self._per_graph)
             )
-            # At worst, a window has all the smallest graphs.
+            # As if a window had all the smallest graphs. Cutting a pool into runs can add about
+            # a hundred more, which only a budget far under a megabyte would notice.
             held = np.cumsum(np.sort(graph_rows))
             sizes = held * (by_row + _ORDER_BYTES_A_ROW) + by_graph * np.arange(1, len(held) + 1)
             rows = int(np.interp(room, sizes, held, left=rows))
