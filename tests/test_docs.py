@@ -1,5 +1,6 @@
 """The manual's commands run, its links lead somewhere, and its reference is current."""
 
+import json
 import os
 import re
 import shutil
@@ -31,15 +32,30 @@ PROGRAMS = {"loading.md": "java", "scaling.md": "java", "reading.md": "dot"}
 
 
 def blocks(name, *languages):
-    found = BLOCK.findall(PAGES[name].read_text())
+    return blocks_in(PAGES[name].read_text(), *languages)
+
+
+def blocks_in(text, *languages):
+    found = BLOCK.findall(text)
     return [
         (language, code) for excuse, language, code in found if language in languages and not excuse
     ]
 
 
+def programs():
+    """Each page's, and those of a released manual that no page starts with today."""
+    today = {name: blocks(name, "sh", "python") for name in PAGES}
+    yield from (pytest.param(name, steps, id=name) for name, steps in today.items() if steps)
+    for path in sorted(ROOT.glob("tests/released/*_manual.json")):
+        for name, listed in json.loads(path.read_text()).items():
+            steps = [(language, "\n".join(lines)) for language, lines in listed]
+            if not any(page[: len(steps)] == steps for page in today.values()):
+                yield pytest.param(name, steps, id=f"{path.stem}/{name}")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "sh", "python")])
-def test_a_pages_commands_and_snippets_run_in_order(name, tmp_path, sample_out):
+@pytest.mark.parametrize(("name", "program"), list(programs()))
+def test_a_pages_commands_and_snippets_run_in_order(name, program, tmp_path, sample_out):
     for module in EXTRAS.get(name, ()):
         needs.extra(module)
     if name in PROGRAMS:
@@ -50,7 +66,7 @@ def test_a_pages_commands_and_snippets_run_in_order(name, tmp_path, sample_out):
         f"exec({code!r})"
         if language == "python"
         else f"__import__('subprocess').run(['bash', '-ec', {code!r}], check=True)"
-        for language, code in blocks(name, "sh", "python")
+        for language, code in program
     ]
     (tmp_path / "page.py").write_text("if __name__ == '__main__':\n    " + "\n    ".join(steps))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -115,8 +115,45 @@ def output(out):
         yield from (f"status --json has {key}" for key in fields)
 
 
+def results(out):
+    """The keys and attributes of what the documented calls return."""
+    project = tile_assets.Project(out=out)
+    guess = tile_assets.scan("examples", "valid", out=out).select(
+        "file_id", "config_id", prediction="output_bounds_product"
+    )
+    scores = tile_assets.score(guess.collect(), out=out)
+    rows = tile_assets.Batches.from_table(out=out, scale="standard")
+    mappings = {
+        "history": project.history()[0],
+        "diff": project.diff(1),
+        "gc": project.gc(dry_run=True),
+        "scores.overall": scores.overall,
+        "scores.by_graph": scores.by_graph.columns,
+        "scores.by_program": scores.by_program.columns,
+        "scores.by_collection": scores.by_collection.columns,
+        "a batch of rows": next(iter(rows)),
+        "a scaling": rows.scaling,
+        "a fold": tile_assets.folds(2, out=out)[0]._fields,
+    }
+    for collection in ("tile_xla", "layout_xla_random"):
+        graphs = tile_assets.GraphBatches("train", collection, out, pad=True)
+        mappings[f"a batch of {collection} graphs"] = batch = next(iter(graphs))
+        place = batch["file_id"][0], "train", collection, out
+        mappings[f"the arrays of {collection}"] = tile_assets.load_arrays(*place)
+        mappings[f"a node of {collection}"] = tile_assets.load_graph(*place).nodes[0]
+    for name, keys in mappings.items():
+        yield from (f"{name} has {key}" for key in keys)
+    for name, value in (("a build", project.build(dry_run=True)), ("scores", scores)):
+        yield from (f"{name} has .{each}" for each in dir(value) if each[0] != "_")
+
+
+def component():
+    fields = tile_assets.dagster.TileAssetsComponent.model_fields
+    yield from (f"defs.yaml takes {name}" for name in fields)
+
+
 def interface(out):
-    return [*python(), *commands(), *dagster(), *output(out)]
+    return [*python(), *commands(), *dagster(), *component(), *output(out), *results(out)]
 
 
 if __name__ == "__main__":
