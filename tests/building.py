@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import polars as pl
@@ -12,6 +13,15 @@ from polars.testing import assert_frame_equal
 from tile_assets import Project
 from tile_assets._buckets.client import ahead
 from tile_assets._files import located, signature
+
+DAY = 86_400
+
+
+def set_clocks(monkeypatch, seconds):
+    """Move this machine's clock and the storage's ahead of the true time."""
+    monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9 + seconds)
+    monkeypatch.setattr("tile_assets._store.disk.Disk.now", lambda _: time.time(), raising=False)
+    monkeypatch.setattr("tile_assets._store.lease._LASTS", 999 * DAY)
 
 
 def build(source, out, *, force=False, prune=False, **options):
@@ -99,18 +109,20 @@ def forget_objects():
 
 
 def flip_a_bit(path, at=0.3):
-    """In place, and with the file's time put back. In a bucket, in each copy, as in a hard link."""
-    times, whole = path.stat(), path.read_bytes()
+    """In place, and with the file's time put back. For a plain file, in the store's copy too."""
+    whole = path.read_bytes()
     content = bytearray(whole)
     content[int(len(content) * at)] ^= 16
-    if isinstance(path, Path):
-        path.write_bytes(content)
-        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
-        return
-    for each, stat in located(path.bucket).files().items():
-        if stat.st_size == len(whole) and each.read_bytes() == whole:
+    is_plain = path.parent.name.startswith("split=")
+    stored = files_in(path.parents[3] / "_state/files") if is_plain else ()
+    for each in {path, *stored}:
+        times = each.stat()
+        if times.st_size == len(whole) and each.read_bytes() == whole:
             each.write_bytes(bytes(content))
-    forget_objects()
+            if isinstance(each, Path):
+                os.utime(each, ns=(times.st_atime_ns, times.st_mtime_ns))
+    if not isinstance(path, Path):
+        forget_objects()
 
 
 def command(*arguments, module="tile_assets"):

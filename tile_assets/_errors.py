@@ -10,6 +10,10 @@ class TileAssetsError(Exception):
     """A problem that the user can fix. The message names the thing, the cause and the way out."""
 
 
+class DamagedError(TileAssetsError):
+    """A stored file is missing or altered, as opposed to out of reach."""
+
+
 def name_some(names: Iterable[object], limit: int = 10) -> str:
     """Join names for a message, and count those past the limit."""
     texts = [str(name) for name in names]

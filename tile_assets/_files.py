@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ AnyPath = Path | BucketPath
 Stat = os.stat_result | ObjectStat
 
 _CONFLICTS = 10
+_FICLONE = 0x40049409  # Linux's ioctl for a reflink.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")
 
 
@@ -51,11 +53,11 @@ def is_within(path: AnyPath, folder: AnyPath) -> bool:
     return path.parts[: len(folder.parts)] == folder.parts
 
 
-def signature(stat: Stat) -> str:
+def signature(status: Stat) -> str:
     """Equal signatures mean equal content. No copy can restore a change time or an inode."""
-    if isinstance(stat, ObjectStat):
-        return f"{stat.st_size}:{stat.e_tag or stat.st_mtime}"
-    return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{stat.st_ino}"
+    if isinstance(status, ObjectStat):
+        return f"{status.st_size}:{status.e_tag or status.st_mtime}"
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
 def content_hash(file: IO[bytes]) -> str:
@@ -80,10 +82,61 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def share_with_group(path: Path) -> None:
+    """In a group-writable folder, give that group the same access to a file or folder of ours.
+
+    Otherwise one user's umask or primary group would lock the others out.
+    """
+    folder = path.parent.stat()
+    if not folder.st_mode & stat.S_IWGRP or folder.st_mode & stat.S_ISVTX:  # As /tmp is.
+        return
+    # The file may be another user's, or the file system may have no modes.
+    with suppress(OSError):
+        own = path.lstat()
+        if stat.S_ISLNK(own.st_mode):
+            return
+        if own.st_gid != folder.st_gid:
+            os.chown(path, -1, folder.st_gid)
+        path.chmod(stat.S_IMODE(own.st_mode) | (own.st_mode & stat.S_IRWXU) >> 3)
+
+
+def make_folder(folder: AnyPath) -> None:
+    """Create a folder and its parents, each shared as the one above it is."""
+    if isinstance(folder, Path) and not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        share_with_group(folder)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Make an independent copy. It shares the disk's blocks where the file system has reflinks."""
+    try:
+        with source.open("rb") as original, target.open("wb") as copy:
+            fcntl.ioctl(copy, _FICLONE, original.fileno())
+    except OSError:
+        shutil.copyfile(source, target)
+    share_with_group(target)
+
+
+def files_below(folder: Path) -> Iterator[Path]:
+    """Yield all but the folders, at every depth. Only a folder that is absent counts as empty."""
+    try:
+        entries = list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        if folder.is_symlink() or folder.is_file():
+            raise
+        return
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from files_below(Path(entry.path))
+        else:
+            yield Path(entry.path)
+
+
 @contextmanager
 def drafting(folder: Path) -> Iterator[Path]:
     """A name of its own to write under. Whatever is left there at the end is removed."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     draft = folder / f".{uuid.uuid4().hex}.draft"
     try:
         yield draft
@@ -102,7 +155,13 @@ def replacing(path: AnyPath, drafts: AnyPath | None = None) -> Iterator[Path]:
     with drafting(drafts if isinstance(drafts, Path) else path.parent) as draft:
         yield draft
         flush(draft)
-        draft.replace(path)
+        publish(draft, path)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Give a finished file its name."""
+    share_with_group(draft)
+    draft.replace(path)
 
 
 def create(path: AnyPath, content: bytes, drafts: AnyPath) -> bool:
@@ -117,9 +176,10 @@ def create(path: AnyPath, content: bytes, drafts: AnyPath) -> bool:
                 return path.read_bytes() == content
         raise OSError(errno.EBUSY, "The server keeps reporting a conflict", str(path))
     assert isinstance(drafts, Path)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with drafting(drafts) as draft:
         draft.write_bytes(content)
+        share_with_group(draft)
         flush(draft)
         try:
             os.link(draft, path)
@@ -148,9 +208,9 @@ def locked(path: AnyPath, on_wait: Callable[[], None] | None = None) -> Iterator
     """
     if isinstance(path, BucketPath):
         path = own_folder() / f"{digest(str(path))}.lock"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     while True:
-        with path.open("a") as file:
+        with _open_lock(path) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -164,5 +224,15 @@ def locked(path: AnyPath, on_wait: Callable[[], None] | None = None) -> Iterator
                 try:
                     yield
                 finally:
-                    path.unlink(missing_ok=True)
+                    with suppress(FileNotFoundError, PermissionError):
+                        path.unlink()
                 return
+
+
+def _open_lock(path: Path) -> IO[bytes]:
+    try:
+        file: IO[bytes] = path.open("ab")
+    except PermissionError:  # Another user's. Only NFS needs write access for a lock.
+        return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666))
+    share_with_group(path)
+    return file

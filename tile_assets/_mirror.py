@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from tile_assets._buckets.bucket_path import BucketPath
-from tile_assets._files import AnyPath, absolute, digest, drafting, signature
+from tile_assets._files import AnyPath, absolute, digest, drafting, make_folder, publish, signature
 from tile_assets._machine import own_folder
 
 _HOUR = 3600
@@ -19,15 +19,18 @@ _KEPT_SECONDS, _KEPT_BYTES = 7 * 24 * _HOUR, 20 * 10**9
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("TILE_ASSETS_CACHE"):
-        absolute(chosen).mkdir(parents=True, exist_ok=True)
+        make_folder(absolute(chosen))
         return absolute(chosen)
     return own_folder()
 
 
 def mirrored(name: str) -> Path:
     """Where the copy of this name is, or would be."""
-    path = _swept(cache_folder() / "objects") / name
-    with suppress(FileNotFoundError):
+    folder = cache_folder() / "objects"
+    if not os.access(folder, os.W_OK) and folder.exists():  # Another user's.
+        folder = folder.with_name(f"objects-{os.getuid()}")
+    path = _swept(folder) / name
+    with suppress(FileNotFoundError, PermissionError):
         if time.time() - path.stat().st_mtime > _HOUR:
             os.utime(path)
     return path
@@ -37,7 +40,7 @@ def mirrored(name: str) -> Path:
 def mirroring(name: str) -> Iterator[Path]:
     with drafting(mirrored(name).parent) as draft:
         yield draft
-        draft.replace(mirrored(name))
+        publish(draft, mirrored(name))
 
 
 def fetch(path: BucketPath, name: str) -> Path:

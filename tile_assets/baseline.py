@@ -46,7 +46,7 @@ def train(
     if stop_on is not None and early_stopping is None:
         raise TileAssetsError("stop_on is only for early stopping. Pass early_stopping too.")
     booster = fit(opened, collection, recipe, file_ids(files), file_ids(stop_on))
-    return Model(booster, collection, opened.root, None if snapshot is None else opened.number)
+    return Model(booster, collection, opened.root, None if snapshot is None else opened.reference)
 
 
 def predict(

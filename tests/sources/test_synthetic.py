@@ -37,6 +37,6 @@ def test_the_sample_has_nested_computations_and_runtimes_that_follow_the_config(
 
 
 def test_a_sample_is_never_written_among_other_files(source):
-    with pytest.raises(TileAssetsError, match="must not mix"):
+    with pytest.raises(TileAssetsError, match="must not replace or mix"):
         write_sample(tile_source(source), 0)
     assert len(list(source.rglob("*.npz"))) == 3

@@ -1,17 +1,18 @@
 import json
 import os
-import time
 from datetime import timedelta
 
 import pytest
 
 from tests.building import (
+    DAY,
     build,
     copy_output,
     files_in,
     flip_a_bit,
     forget_objects,
     materialize,
+    set_clocks,
     stamps,
     status,
 )
@@ -23,8 +24,6 @@ from tile_assets._store import stored_file
 from tile_assets._store.store import Store
 
 pytestmark = pytest.mark.slow
-
-DAY = 86_400
 
 
 @pytest.fixture(scope="module")
@@ -139,10 +138,8 @@ def test_gc_keeps_tags_the_latest_and_what_was_lately_the_latest(copied, monkeyp
 
 
 def test_builds_collect_a_snapshot_a_week_after_it_was_replaced(copied, monkeypatch):
-    now = time.time()
     for days, seed, kept in ((6, 2, [4, 3, 2, 1]), (8, 3, [5, 4, 3]), (100, 4, [6, 5])):
-        monkeypatch.setattr(time, "time", lambda days=days: now + days * DAY)
-        monkeypatch.setattr("tile_assets._store.lease._LASTS", 999 * DAY)
+        set_clocks(monkeypatch, days * DAY)
         build(None, copied, seed=seed)
         assert [entry["snapshot"] for entry in Project(out=copied).history()] == kept
 
@@ -151,10 +148,10 @@ def test_builds_collect_a_snapshot_a_week_after_it_was_replaced(copied, monkeypa
 def test_shared_files_take_the_disk_once(copied):
     assert build(None, copied, seed=2).rebuilt["tile_xla/training"] == 2
     assert "tile_xla/training" not in build(None, copied, seed=1).rebuilt
-    inodes = {path.stat().st_ino: path.read_bytes() for path in copied.rglob("*.parquet")}
+    stored = [path.read_bytes() for path in copied.glob("_state/files/*/*.parquet")]
     stats = {path.read_bytes() for path in copied.glob("tile_xla/column_stats/*/*")}
-    assert len(inodes) == len(set(inodes.values()))
-    assert stats <= set(inodes.values())
+    assert len(stored) == len(set(stored))
+    assert stats <= set(stored)
 
 
 def test_readers_outlive_builds(source, out, small_shards):

@@ -4,7 +4,7 @@ import atexit
 import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +15,7 @@ from tile_assets._baseline.model import Model, load
 from tile_assets._baseline.ranker import fit
 from tile_assets._baseline.recipe import Recipe
 from tile_assets._errors import TileAssetsError
-from tile_assets._files import AnyPath, locked, replacing
+from tile_assets._files import AnyPath, digest, locked, replacing
 from tile_assets._numbers import Floats
 from tile_assets._parquet import stream_parquet
 from tile_assets._query.examples import example_tables
@@ -26,11 +26,12 @@ from tile_assets._scoring.matching import measured_files
 from tile_assets._scoring.predictions import PREDICTIONS
 from tile_assets._scoring.scores import Scores, score, scores_of
 from tile_assets._store.disk import Disk
-from tile_assets._store.provenance import Provenance
+from tile_assets._store.provenance import Provenance, model_series
 from tile_assets._store.snapshot import Snapshot
 
 _VERSION = 2
 """Raise it when the same tables would give another ranker, or other predictions."""
+_RANKER = "ranker.txt"
 _TRAINED_ON = {"train": ("training", "column_stats", "node", "edge", "config")}
 _WITHOUT_A_MODEL: dict[str, Callable[[int], Floats]] = {
     # Ties are scored by their exact average, so this is the mean of all random rankings.
@@ -76,7 +77,7 @@ class Baseline:
     @cached_property
     def recipe(self) -> Recipe:
         for disk in () if self.asked else (self._writable_disk(), self.snapshot.disk):
-            if made := Provenance.from_json(disk.get(f"models/{self.collection}/ranker.json")):
+            for _, made in self._versions(disk, _RANKER)[-1:]:
                 with suppress(ValueError, TypeError, KeyError):
                     return Recipe(**json.loads(made.recipe)["recipe"])
         return self.asked or Recipe()
@@ -86,10 +87,10 @@ class Baseline:
             booster = fit(self.snapshot, self.collection, self.recipe)
             path.write_text(Model(booster, self.collection, None, None)._text())
 
-        return self._kept("ranker.txt", _TRAINED_ON, write)
+        return self._kept(_RANKER, _TRAINED_ON, write)
 
     def model(self) -> Model:
-        return load(self.ranker(), self.snapshot.root, snapshot=self.snapshot.number)
+        return load(self.ranker(), self.snapshot.root, snapshot=self.snapshot.reference)
 
     def predictions(self, split: str) -> AnyPath:
         """A Parquet file with a row for every config, where lower is faster."""
@@ -123,40 +124,52 @@ class Baseline:
         disk = self.snapshot.disk
         return disk if disk.is_writable() else Disk(Path(_spare_folder(disk.root).name, "_state"))
 
+    def _versions(self, disk: Disk, name: str) -> list[tuple[str, Provenance]]:
+        return model_series(disk, f"models/{self.collection}").get((self.collection, name), [])
+
     def _kept(
         self, name: str, tables: Mapping[str, Iterable[str]], write: Callable[[Path], object]
     ) -> AnyPath:
-        """The file of this name, written first unless it was made from these tables' rows."""
-        snapshot, place = self.snapshot, f"models/{self.collection}/{name}"
+        """The version of this file that was made from these tables' rows. Others are kept too."""
+        snapshot, disk = self.snapshot, self._writable_disk()
         seed = snapshot.table(self.collection, "training", "train").settings.get("seed")
-        contents, stamp = (
-            snapshot.contents(self.collection, tables),
-            str(Path(place).with_suffix(".json")),
-        )
+        contents = snapshot.contents(self.collection, tables)
         recipe = json.dumps(
             {"version": _VERSION, "seed": seed, "recipe": asdict(self.recipe)}, sort_keys=True
         )
 
-        def is_current(disk: Disk) -> bool:
-            made, path = Provenance.from_json(disk.get(stamp)), disk.path(place)
-            size = path.exists() and path.stat().st_size
-            return bool(made and (made.tables, made.recipe, made.size) == (contents, recipe, size))
+        def find(disk: Disk) -> Provenance | None:
+            for _, made in self._versions(disk, name):
+                if (made.tables, made.recipe) == (contents, recipe):
+                    path = disk.path(made.path)
+                    if path.exists() and path.stat().st_size == made.size:
+                        return made
+            return None
 
-        disk = snapshot.disk if is_current(snapshot.disk) else self._writable_disk()
-        if is_current(disk):
-            return disk.path(place)
+        if disk is not snapshot.disk and (made := find(snapshot.disk)):
+            return snapshot.disk.path(made.path)
         with locked(disk.path(f"locks/{self.collection}.{name}")):
-            if not is_current(disk):  # Unless the holder that we waited for has made it.
+            if not (made := find(disk)):
                 if self.note:
                     self.note(f"Making {self.collection}/{name}…")
+                place = f"models/{self.collection}/{digest(contents, recipe)}/{name}"
                 with replacing(disk.path(place)) as draft:
                     write(draft)
                     size = draft.stat().st_size
-                    disk.path(stamp).unlink(missing_ok=True)
                 made = Provenance(place, snapshot.number, self.collection, contents, recipe, size)
-                disk.put(stamp, made.to_json())
                 self.made.append(name)
-        return disk.path(place)
+                self._record_as_newest(disk, name, made)
+            elif self.asked:
+                self._record_as_newest(disk, name, made)
+        return disk.path(made.path)
+
+    def _record_as_newest(self, disk: Disk, name: str, made: Provenance) -> None:
+        """Later commands go on with the newest ranker's recipe, and gc keeps the newest files."""
+        newest = [each for _, each in self._versions(disk, name)[-1:]]
+        if newest != [made]:
+            sequence = 1 + max((each.sequence for each in newest), default=0)
+            record = str(Path(made.path).with_suffix(".json"))
+            disk.put(record, replace(made, sequence=sequence).to_json())
 
 
 @cache

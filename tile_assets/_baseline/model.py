@@ -111,4 +111,6 @@ def load(
         booster = negated(booster)  # The rankers of format 1 scored faster configs higher.
     folder = located(path).parent
     unnamed = folder.name if folder.parent.name == "models" else TILE_XLA
+    if snapshot is not None:
+        snapshot = open_snapshot(out, snapshot).reference
     return Model(booster, header[1] if header else unnamed, out and located(out), snapshot)

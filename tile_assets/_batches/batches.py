@@ -157,6 +157,7 @@ class Batches(Loader):
         )
         batches = cls(cast(Any, stored), **filled)
         batches._snapshot, batches._scaling = opened.number, scaling
+        batches._snapshot_id = opened.id
         batches._is_remote = isinstance(opened.root, BucketPath)
         if snapshot is None:
             options |= {"out": opened.root, "files": ids}

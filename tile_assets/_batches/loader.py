@@ -26,6 +26,7 @@ class Loader(ABC):
         self._shared: positions.SharedPosition | None = None
         self._scaling: dict[str, Any] | None = None
         self._snapshot: int | None = None
+        self._snapshot_id: str | None = None
         self._counts_graphs_once = False
         """Whether windows are sized for that. A state that lacks it keeps its smaller ones."""
         self._is_remote = False
@@ -100,7 +101,11 @@ class Loader(ABC):
             self._shared.check_counted()
         state = positions.save(self._position, self._catalog, self._settings())
         state |= {"graphs_once": True} if self._counts_graphs_once else {}
-        return state | {"snapshot": self._snapshot} if self._snapshot else state
+        return (
+            state | {"snapshot": self._snapshot, "snapshot_id": self._snapshot_id}
+            if self._snapshot
+            else state
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a state, saved by any rank.
@@ -108,6 +113,8 @@ class Loader(ABC):
         Batches of the tables move to the state's snapshot, unless they were given one.
         """
         saved = state.get("snapshot") if isinstance(state, Mapping) else None
+        if saved and state.get("snapshot_id"):
+            saved = f"{saved}@{state['snapshot_id']}"
         try:
             other = self._on_snapshot(saved)
         except TileAssetsError:
@@ -125,7 +132,8 @@ class Loader(ABC):
         self._move(position)
 
     def _on_snapshot(self, number: object) -> Self:
-        if not self._reopen or number in (None, self._snapshot):
+        own_names = None, self._snapshot, f"{self._snapshot}@{self._snapshot_id}"
+        if not self._reopen or number in own_names:
             return self
         other: Self = self._reopen(snapshot=number, rank=self.rank, world_size=self.world_size)
         return other

@@ -6,7 +6,6 @@ from dataclasses import replace
 from tile_assets._build.pipeline import Pipeline
 from tile_assets._build.planner import NOT_BUILT, Reasons, describe
 from tile_assets._errors import TileAssetsError, name_some
-from tile_assets._files import remove_folder
 from tile_assets._query.format_1 import migrate
 from tile_assets._store.lease import Lease, leased
 from tile_assets._store.manifest import Manifest
@@ -45,7 +44,7 @@ def commit_collection(
     names = dict.fromkeys([*(each.name for each in pipeline.options.features), *features])
     records = [features[name] for name in names if name in features and name not in dropped]
     changes = [f"Dropped the feature {name} of {collection}." for name in dropped]
-    if replaces := parent.manifests and parent.synthetic_id != start.synthetic_id:
+    if parent.manifests and parent.synthetic_id != start.synthetic_id:
         data = "a synthetic sample" if parent.is_synthetic else "other data"
         changes.insert(0, f"Replaced the tables that were built from {data}.")
     what = {s: _what_changed(old.get(s), each, reasons.get(s, {})) for s, each in changed.items()}
@@ -62,8 +61,6 @@ def commit_collection(
         changes=changes + [f"{collection} {split}: {words}" for split, words in what.items()],
     )
     if snapshot:
-        if replaces:
-            remove_folder(pipeline.store.disk.path("models"))
         for change in changes:
             pipeline.reporter.note(change)
     return snapshot
@@ -98,6 +95,8 @@ def prune(pipeline: Pipeline, collections: Sequence[str], splits: Sequence[str])
         ):
             if not pipeline.has_good_file():
                 return
+            for place in gone:
+                pipeline.source.require_readable(*place)
             kept = {
                 name: left
                 for name, blobs in start.manifests.items()

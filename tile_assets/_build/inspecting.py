@@ -1,10 +1,9 @@
 """What is built, and what a build would do. Only `damaged_files` ever writes."""
 
-import os
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from tile_assets._buckets.client import ahead
@@ -12,12 +11,12 @@ from tile_assets._build.listing import Scope
 from tile_assets._build.pipeline import Pipeline
 from tile_assets._build.planner import SplitPlan, SplitState
 from tile_assets._errors import TileAssetsError
-from tile_assets._files import AnyPath
+from tile_assets._files import AnyPath, located
 from tile_assets._query.opening import stored_tables, warnings_of
 from tile_assets._schema.collections import SPLITS
 from tile_assets._schema.graph import FileFacts
 from tile_assets._store.cache import Cache
-from tile_assets._store.provenance import provenances
+from tile_assets._store.provenance import Provenance, model_series, provenances
 from tile_assets._store.snapshot import Snapshot
 from tile_assets._store.store import Store
 from tile_assets._store.stored_file import fresh_hash
@@ -84,8 +83,8 @@ def status_of(pipeline: Pipeline, latest: Snapshot, found: Sequence[SplitStatus]
             name: _collection(latest, name, [f for f in found if f.state.collection == name])
             for name in names
         },
-        "models": _products(latest, "models"),
-        "exports": _products(latest, "exports"),
+        **_models(pipeline.store, latest),
+        "exports": list(_exports(pipeline.store, latest)),
     }
 
 
@@ -118,11 +117,41 @@ def _collection(snapshot: Snapshot, name: str, found: Sequence[SplitStatus]) -> 
     }
 
 
-def _products(snapshot: Snapshot, folder: str) -> list[dict[str, Any]]:
-    return [
-        {"path": str(path), "snapshot": each.snapshot, "behind": each.behind(snapshot)}
-        for path, each in provenances(snapshot.disk, folder)
-    ]
+def _models(store: Store, latest: Snapshot) -> dict[str, list[dict[str, Any]]]:
+    """Of each ranker and predictions file, the newest current version, or else the newest."""
+    shown, others = [], []
+    for series in model_series(store.disk).values():
+        entries = [
+            _product(store, latest, path, made)
+            for _, made in series
+            if (path := store.disk.path(made.path)).exists()
+        ]
+        entries.sort(key=lambda entry: not entry["behind"])
+        shown += entries[-1:]
+        others += entries[:-1]
+    return {"models": sorted(shown, key=lambda entry: entry["path"]), "other_models": others}
+
+
+def _exports(store: Store, latest: Snapshot) -> Iterator[dict[str, Any]]:
+    for _, made in provenances(store.disk, "exports"):
+        try:
+            description = (path := located(made.path)).read_bytes()
+        except (OSError, TileAssetsError):  # It is gone, or in a bucket that is not ours.
+            continue
+        tables = {name.partition("/")[2]: content for name, content in made.tables.items()}
+        is_replaced = True
+        with suppress(ValueError, KeyError, TypeError):
+            is_replaced = json.loads(description)["source"]["tables"] != tables
+        entry = _product(store, latest, path, made) | {"replaced": is_replaced}
+        yield entry | {"behind": list(made.tables)} if is_replaced else entry
+
+
+def _product(store: Store, latest: Snapshot, path: AnyPath, made: Provenance) -> dict[str, Any]:
+    number = made.snapshot
+    with suppress(TileAssetsError):
+        if (namesake := store.get(number)) and made.behind(namesake):
+            number = 0  # The numbers have started again since.
+    return {"path": str(path), "snapshot": number, "behind": made.behind(latest)}
 
 
 def damaged_files(store: Store) -> list[str]:
@@ -142,7 +171,7 @@ def damaged_files(store: Store) -> list[str]:
                             plain = snapshot.plain_folder(
                                 collection, table, split
                             ) / stored.plain_name(shard)
-                            if is_latest and has_plain and not _is_same(plain, file.located()):
+                            if is_latest and has_plain and plain != file.located():
                                 expected[plain] = file.hash, label
                 except TileAssetsError:
                     damaged.append(f"the records of {collection} {split} in snapshot {number}")
@@ -155,13 +184,3 @@ def damaged_files(store: Store) -> list[str]:
                 for split in splits:
                     Cache(store.disk, collection, split).save()
     return list(dict.fromkeys(damaged))
-
-
-def _is_same(first: AnyPath, second: AnyPath) -> bool:
-    are_local = isinstance(first, Path) and isinstance(second, Path)
-    return (
-        are_local
-        and first.exists()
-        and second.exists()
-        and os.path.samefile(str(first), str(second))
-    )

@@ -80,7 +80,7 @@ def build_collection(
         outcome = _Run(pipeline, collection, splits, scope, lease).execute()
     try:
         collect_if_due(pipeline.store)
-    except TileAssetsError as error:
+    except (TileAssetsError, OSError) as error:
         pipeline.reporter.note(f"Old snapshots were not collected. {error}")
     return outcome
 
@@ -301,8 +301,9 @@ class _Run:
     def _finish(self) -> None:
         snapshot, store = self.outcome.snapshot, self.pipeline.store
         is_whole = not (self.outcome.stopped or self.outcome.failures)
-        snapshot = self.pipeline.starting_point(snapshot).readable(self.collection)
-        if is_whole:
+        start = self.pipeline.starting_point(snapshot)
+        snapshot = start.readable(self.collection)
+        if is_whole and snapshot == start:  # A damaged manifest may name any of our files.
             blobs = snapshot.manifests.get(self.collection, {})
             manifests = [snapshot.manifest(self.collection, split) for split in blobs]
             kept = [*blobs.values(), *(blob for each in manifests for blob in each.blobs)]
@@ -325,7 +326,6 @@ class _Run:
                 if path.parent.name == f"split={split}":
                     state.cache.vouch_for(path, found)
             for blob in snapshot.manifest(self.collection, split).blobs:
-                # Linking has changed the files' signatures.
                 learn = state.cache.vouch_for if blob in untouched else state.cache.is_intact
                 learn(store.disk.path(blob.name), blob.hash)
             state.cache.failures = {

@@ -125,7 +125,13 @@ def status_lines(
         f"{name_some(each['behind'], 3)}. Run `tile-assets {command}`."
         for kind, command in (("model", "train"), ("export", "export"))
         for each in status[f"{kind}s"]
-        if each["behind"]
+        if each["behind"] and not each.get("replaced")
+    ]
+    behind += [
+        f"The export {each['path']} has been replaced by other records. To export this output "
+        "there again, run `tile-assets export --replace`."
+        for each in status["exports"]
+        if each["replaced"]
     ]
     yield from behind
     damaged = status.get("damaged")

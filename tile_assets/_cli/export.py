@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 @click.option(
     "--replace",
     is_flag=True,
-    help="Also replace shards that no export made, and those that fail a checksum.",
+    help="Also replace another output's export, other shards, and those that fail a checksum.",
 )
 @flags.workers
 @flags.engine
@@ -97,6 +97,7 @@ def export(
                     replace=replace,
                     engine=runner,
                     progress=partial(_advance, bar),
+                    note=tqdm.write,
                 )
             click.echo(f"{name}: {_summary(written)}")
     click.echo()

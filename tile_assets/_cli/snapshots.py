@@ -37,7 +37,8 @@ def history(project: "Project", as_json: bool) -> None:
 def tag(project: "Project", name: str, snapshot: str | None, delete: bool) -> None:
     """Name a snapshot, which keeps it. By default, the latest."""
     number = project.tag(name, snapshot, delete=delete)
-    say(f"{name} {'no longer ' * delete}names snapshot {number}.")
+    named = f"snapshot {number}" if number else "a snapshot"
+    say(f"{name} {'no longer ' * delete}names {named}.")
 
 
 @click.command()

@@ -109,7 +109,10 @@ def _keep(snapshot: "Snapshot", names: Sequence[str], recipe: "Recipe", verbose:
 
     run_models(snapshot, names, verbose, recipe=recipe)
     for name in names:
-        if scores := Baseline(snapshot, name, asked=recipe).scores():
+        baseline = Baseline(snapshot, name, asked=recipe)
+        if snapshot.disk.is_writable():
+            say(f"The {name} model is {baseline.ranker()}")
+        if scores := baseline.scores():
             title = f"{name} valid{' (synthetic)' * snapshot.is_synthetic}"
             say(score_table(title, {by: found.overall for by, found in scores.items()}) + "\n")
         else:

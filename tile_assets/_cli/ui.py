@@ -62,8 +62,7 @@ def ui(project: "Project", port: int, verbose: bool) -> None:
         os.environ["TILE_ASSETS_PROJECT"] = name
         places = {"source": options.source, "out": pipeline.store.root}
         os.environ[UI_FLAGS] = json.dumps({key: str(path) for key, path in places.items() if path})
-    log = pipeline.store.disk.path(f"ui-{port}.log")
-    log = log if isinstance(log, Path) else Path(os.environ["DAGSTER_HOME"], log.name)
+    log = Path(os.environ["DAGSTER_HOME"], f"ui-{port}.log")
     say("\n".join(settings_lines(pipeline)))
     say(f"History:  {os.environ['DAGSTER_HOME']}")
     say("" if verbose else f"Log:      {log}")

@@ -72,7 +72,13 @@ def tfrecord_asset(names: Names, collection: str, *, follows: bool) -> dg.Assets
                 metadata: dict[str, Any] = {"note": f"{collection} has no {split} split built."}
                 if split in built:
                     written = export_split(
-                        snapshot, collection, split, to, engine=pipeline.engine, **chosen
+                        snapshot,
+                        collection,
+                        split,
+                        to,
+                        engine=pipeline.engine,
+                        note=pipeline.reporter.note,
+                        **chosen,
                     )
                     version = digest(built[split].content, config.records)
                     metadata = {

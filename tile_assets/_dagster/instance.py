@@ -10,7 +10,7 @@ import dagster as dg
 import psutil
 
 from tile_assets._errors import TileAssetsError
-from tile_assets._files import absolute, digest, locked, replacing
+from tile_assets._files import absolute, digest, locked, make_folder, replacing
 from tile_assets._machine import available_cores, own_folder
 from tile_assets._store.store import Store
 
@@ -46,9 +46,13 @@ def instance_home(store: Store) -> Path:
     """DAGSTER_HOME, or else a folder for the output. Its settings are made if it has none."""
     given = os.environ.get("DAGSTER_HOME")
     home = absolute(given) if given else store.disk.path("dagster")
+    if not given and isinstance(home, Path) and home.exists() and home.stat().st_uid != os.getuid():
+        # SQLite and Dagster make files that only their owner can write.
+        home = home.with_name(f"dagster-{os.getuid()}")
     if not isinstance(home, Path) or (not given and not home.exists() and _is_on_network(home)):
         home = own_folder() / f"dagster-{digest(str(store.root))}"
-    home.mkdir(parents=True, exist_ok=True)
+    make_folder(home.parent)
+    home.mkdir(exist_ok=True)
     if not given and not (settings := home / "dagster.yaml").exists():
         # Each run keeps every core busy. A few at once let small ones overtake a large one.
         with replacing(settings) as draft:

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from tile_assets._engines import executors
 from tile_assets._engines.local import POLL_SECONDS, Result, Task
 from tile_assets._errors import TileAssetsError, import_extra
-from tile_assets._files import AnyPath
+from tile_assets._files import AnyPath, make_folder
 
 _LIBRARIES = ("google-crc32c", "isal", "numpy", "polars", "pyarrow", "xxhash")
 _TASKS_A_JOB = 256
@@ -153,7 +153,7 @@ class SparkEngine:
 
 @contextmanager
 def _token(folder: AnyPath) -> Iterator[str]:
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     token = folder / f".probe-{uuid.uuid4().hex}"
     token.write_bytes(b"")
     try:

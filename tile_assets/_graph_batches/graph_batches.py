@@ -132,6 +132,7 @@ class GraphBatches(Loader):
         self._options = {"graphs": graphs, "configs": self._size, "max_nodes": max_nodes}
         self._options["hops"] = hops
         self._snapshot, self._is_remote = opened.number, isinstance(opened.root, BucketPath)
+        self._snapshot_id = opened.id
         if snapshot is None:
             given["out"] = opened.root
             self._reopen = partial(type(self), **given)

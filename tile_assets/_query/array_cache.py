@@ -7,6 +7,7 @@ with `pread`, so the page cache is shared by all workers and ranks, and counts a
 import json
 import math
 import os
+import re
 import resource
 import struct
 import sys
@@ -25,13 +26,14 @@ from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from tile_assets._errors import TileAssetsError
-from tile_assets._files import drafting, locked, signature
+from tile_assets._files import drafting, locked, publish, signature
 from tile_assets._mirror import cache_folder
 from tile_assets._numbers import Arrays, Ints
 
 Records = Iterable[tuple[str, Arrays]]
 """By file id. All have the same names."""
 
+_OURS = re.compile(r"[0-9a-f]{24}\.arrays|\.[0-9a-f]{32}\.draft")
 _DAY = 86_400
 _KEPT_DAYS = 7
 _TRAILER = struct.Struct("<QI")  # The index's offset, and the checksum of all before the trailer.
@@ -155,7 +157,7 @@ class CachedArrays:
                     offset, checksum = file.tell(), crc32(piece, checksum)
                     file.write(piece)
                 file.write(_TRAILER.pack(offset, checksum))
-            draft.replace(path)  # Not flushed: after a power cut, the checksum tells.
+            publish(draft, path)  # Not flushed: after a power cut, the checksum tells.
         pa.default_memory_pool().release_unused()
         return _checked(path)
 
@@ -221,7 +223,8 @@ def _checked(path: Path) -> _Checked | None:
     """None if the file is absent or damaged."""
     with suppress(FileNotFoundError):
         if time.time() - path.stat().st_mtime > _DAY:
-            path.touch()
+            with suppress(PermissionError):  # Another user's.
+                os.utime(path)
         return _read_index((str(path), signature(path.stat())))
     return None
 
@@ -255,7 +258,7 @@ def _laid_out(start: int, arrays: Iterable[tuple[str, str, list[int]]]) -> _Reco
 
 @cache
 def _sweep(folder: Path) -> None:
-    for path in (*folder.glob("*.arrays"), *folder.glob(".*.draft")):
+    for path in filter(lambda path: _OURS.fullmatch(path.name), folder.iterdir()):
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > _KEPT_DAYS * _DAY:
                 path.unlink()

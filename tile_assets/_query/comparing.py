@@ -1,9 +1,11 @@
 """The snapshots of an output, and what differs between two, as plain data."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
+from tile_assets._errors import TileAssetsError
 from tile_assets._query.opening import file_facts
 from tile_assets._schema.collections import SPLITS, in_order
 from tile_assets._store.snapshot import Snapshot
@@ -11,7 +13,10 @@ from tile_assets._store.store import Store
 
 
 def history_of(store: Store) -> list[dict[str, Any]]:
-    tags = store.tags()
+    tags = {}
+    for tag in store.tag_names():
+        with suppress(TileAssetsError):  # The history is needed to make such a tag again.
+            tags[tag] = store.snapshot(tag).number
     return [
         {
             "snapshot": snapshot.number,

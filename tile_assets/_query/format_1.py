@@ -26,7 +26,7 @@ from tile_assets._store.cache import cache_name
 from tile_assets._store.disk import Disk
 from tile_assets._store.lease import Writer
 from tile_assets._store.manifest import Blob, Manifest, Part, StoredTable, compact
-from tile_assets._store.plain_folders import PLAIN_NAME, plain_files
+from tile_assets._store.plain_folders import PLAIN_NAME, plain_files, separate_plain_files
 from tile_assets._store.provenance import Provenance
 from tile_assets._store.sharding import Sharding
 from tile_assets._store.snapshot import Snapshot, snapshot_name
@@ -81,6 +81,11 @@ class Format1Disk(Disk):
 
 def as_format_2(store: Store) -> Store:
     """For a folder that has no snapshot."""
+    is_later_format = (
+        store.disk.path("output.json").exists() and store.defaults().format_version > 1
+    )
+    if is_later_format and not store.disk.path("manifest").exists():  # Not half migrated.
+        return store
     folders = [
         *store.root.glob("*/*/split=*"),
         *store.disk.path("manifest").glob("*/*/**"),
@@ -130,9 +135,17 @@ def _describe_model(disk: Format1Disk, snapshot: Snapshot, collection: str) -> N
 
 
 def migrate(store: Store) -> Store:
+    """Bring an output up to date, before anything is written to it."""
+    if isinstance(store.root, Path):
+        store = _from_format_1(store)
+        separate_plain_files(store)
+    with suppress(OSError):  # A tag that cannot be read stops gc, and no build.
+        store.record_tag_ids()
+    return store
+
+
+def _from_format_1(store: Store) -> Store:
     """At every step the output reads the same, and from the first on the old program refuses it."""
-    if not isinstance(store.root, Path):
-        return store
     plain = Store(Disk(store.disk.root))
     if isinstance(store.disk, Format1Disk) or plain.defaults().format_version == 1:
         # The old program holds this lock while it works.

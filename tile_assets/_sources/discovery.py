@@ -219,9 +219,26 @@ class Source:
 
     def _has_files(self, collection: str, split: str) -> bool:
         return any(
-            isinstance(entry, BucketPath) or os.path.exists(entry)
+            isinstance(entry, BucketPath) or not entry.is_symlink() or os.path.exists(entry)
             for _, entry in self._entries(collection, split)
         )
+
+    def require_readable(self, collection: str, split: str) -> None:
+        """Raise if a folder or link on the way to a split is out of reach, and not absent."""
+        names = {*_WRAPPERS, *Collection(collection).folders}
+        names |= {name for name, meaning in _SPLIT_FOLDERS.items() if meaning == split}
+        waiting = [(self.root, _DEEPEST)] if isinstance(self.root, Path) else []
+        try:
+            while waiting:
+                folder, depth = waiting.pop()
+                for child in folder.iterdir():
+                    if depth and _normal_name(child.name) in map(_normal_name, names):
+                        waiting += [(child, depth - 1)] * stat.S_ISDIR(child.stat().st_mode)
+        except OSError as error:
+            raise TileAssetsError(
+                f"Whether the source still has {collection} {split} cannot be told, so its tables "
+                f"were kept: {error}. Make that readable, or remove it."
+            ) from None
 
     def count(self, collection: str, split: str) -> int:
         return sum(1 for _ in self._entries(collection, split))
@@ -306,11 +323,15 @@ def _collection_at(folder: AnyPath, root: AnyPath) -> str | None:
     below = folder.parts[len(root.parts) :]
     for parts in (root.parts + below, root.resolve().parts + below):
         for kind, depth in FOLDERS_BELOW.items():
-            first, *rest = (re.sub(r"[^a-z0-9]", "_", part.lower()) for part in parts[-depth - 1 :])
+            first, *rest = map(_normal_name, parts[-depth - 1 :])
             name = "_".join([first, *rest])
             if first == kind and len(below) <= depth + 1 and is_collection(name):
                 return name
     return None
+
+
+def _normal_name(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "_", name.lower())
 
 
 def _is_npz(entry: Entry) -> bool:

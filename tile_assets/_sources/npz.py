@@ -10,7 +10,9 @@ import struct
 import threading
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -19,6 +21,7 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from tile_assets._errors import TileAssetsError
+from tile_assets._files import AnyPath
 from tile_assets._sizes import format_sizes
 
 ARRAY_LIMIT = 10**9
@@ -160,6 +163,17 @@ def npz_bytes(arrays: Mapping[str, NDArray[Any]]) -> bytes:
             np.save(member, array)
             archive.writestr(zipfile.ZipInfo(f"{key}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
+
+
+def holds(path: AnyPath, arrays: Mapping[str, NDArray[Any]]) -> bool:
+    """Whether an npz file has these arrays. It may have others too."""
+    errors = OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error
+    with suppress(*errors), path.open("rb") as file, np.load(file) as stored:
+        return all(
+            key in stored and np.array_equal(stored[key], array, equal_nan=array.dtype.kind in "fc")
+            for key, array in arrays.items()
+        )
+    return False
 
 
 def _inflated(key: str, blocks: Iterator[bytes]) -> Iterator[bytes]:

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tile_assets._errors import TileAssetsError
+from tile_assets._files import files_below
 from tile_assets._numbers import Arrays
 from tile_assets._schema.collections import OFFICIAL, SPLITS, Collection
 from tile_assets._schema.names import CONFIGURABLE
 from tile_assets._sources.discovery import SYNTHETIC_MARKER, sample_listing
-from tile_assets._sources.npz import npz_bytes
+from tile_assets._sources.npz import holds, npz_bytes
 from tile_assets._sources.synthetic_graphs import kernel, program
 
 _FILES = {"tile": (60, 12, 12), "layout": (4, 2, 2)}
@@ -100,12 +101,12 @@ def _sample(seed: int) -> Iterator[tuple[str, Arrays]]:
 def write_sample(folder: Path, seed: int) -> list[Path]:
     """Write the sample into a new or empty folder, or over an earlier sample."""
     marker = folder / SYNTHETIC_MARKER
-    earlier = set(sample_listing(folder))
-    found = [path for path in folder.rglob("*") if path.suffix.lower() == ".npz"]
-    if foreign := [path for path in found if path.relative_to(folder).as_posix() not in earlier]:
+    earlier = _earlier_sample(folder)
+    found = [path for path in files_below(folder) if path.suffix.lower() == ".npz"]
+    if foreign := [path for path in found if path not in earlier or not holds(path, earlier[path])]:
         raise TileAssetsError(
-            f"{folder} holds npz files that are not from a sample, such as {foreign[0]}, and "
-            "synthetic data must not mix with them. Name a new or empty folder."
+            f"{folder} holds npz files that are edited or not from a sample, such as {foreign[0]}, "
+            "and synthetic data must not replace or mix with them. Name a new or empty folder."
         )
     for path in found:
         path.unlink()
@@ -119,3 +120,11 @@ def write_sample(folder: Path, seed: int) -> list[Path]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(npz_bytes(arrays))
     return [folder / name for name in files]
+
+
+def _earlier_sample(folder: Path) -> dict[Path, Arrays]:
+    """The files of the sample that was written here, as they were then."""
+    if not sample_listing(folder):
+        return {}
+    seed = json.loads((folder / SYNTHETIC_MARKER).read_bytes()).get("seed", 0)
+    return {folder / name: arrays for name, arrays in _sample(seed)}

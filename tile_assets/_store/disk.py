@@ -1,14 +1,23 @@
 """All that the store does to its folder. Each operation is atomic, and one that a bucket has."""
 
 import os
-import shutil
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from tile_assets._files import AnyPath, Stat, create, flush, replacing
+from tile_assets._files import (
+    AnyPath,
+    Stat,
+    copy_file,
+    create,
+    files_below,
+    flush,
+    make_folder,
+    replacing,
+)
 
 DRAFTS = "drafts"
 
@@ -32,17 +41,25 @@ class Disk:
         try:
             return self.path(name).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
+            if os.path.islink(str(self.path(name))):  # Its target may only be unmounted.
+                raise
             return None
 
     def list(self, folder: str) -> dict[str, Stat]:
         """Everything below a folder, by name."""
         found: dict[str, Stat] = {}
-        for parent, _, names in os.walk(self._local(folder)):
-            prefix = os.path.relpath(parent, self._local(""))
-            for name in names:
-                with suppress(FileNotFoundError):
-                    found[f"{prefix}/{name}"] = os.stat(os.path.join(parent, name))
+        for path in files_below(self._local(folder)):
+            with suppress(FileNotFoundError):  # It was removed after the listing.
+                found[path.relative_to(self._local("")).as_posix()] = path.lstat()
         return found
+
+    def now(self) -> float:
+        """The time by the storage's own clock, which is the one that dates its files."""
+        self.put(name := f"{DRAFTS}/clock-{uuid.uuid4().hex}", b"")
+        try:
+            return self.path(name).stat().st_mtime
+        finally:
+            self.delete(name)
 
     def listed(self, path: AnyPath) -> AnyPath:
         """The path, for looking at it and at many near it. A bucket answers from one listing."""
@@ -58,7 +75,7 @@ class Disk:
         self._replace(name, lambda draft: draft.write_bytes(content))
 
     def copy(self, source: Any, name: str) -> None:
-        self._replace(name, lambda draft: duplicate(source, draft))
+        self._replace(name, lambda draft: copy_file(source, draft))
 
     def put_if_absent(self, name: str, content: bytes) -> bool:
         if not create(self.path(name), content, self.path(DRAFTS)):
@@ -77,7 +94,7 @@ class Disk:
         return cast(Path, self.root / name)
 
     def _replace(self, name: str, write: Callable[[Path], object]) -> None:
-        self.path(name).parent.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path(name).parent)
         with replacing(self.path(name), self.path(DRAFTS)) as draft:
             write(draft)
         self._flush_folders(name)
@@ -85,11 +102,3 @@ class Disk:
     def _flush_folders(self, name: str) -> None:
         for folder in self._local(name).parents[: name.count("/") + 2]:
             flush(folder)
-
-
-def duplicate(source: Path, target: Path) -> None:
-    """A second name for a file, which costs nothing where the file system has hard links."""
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:
-        shutil.copy2(source, target, follow_symlinks=False)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tile_assets._files import bytes_hash, content_hash, drafting, flush
+from tile_assets._files import bytes_hash, content_hash, drafting, flush, publish
 from tile_assets._machine import has_died, this_process
 from tile_assets._mirror import mirrored
 from tile_assets._store.disk import Disk
@@ -47,10 +47,10 @@ class Writer:
             blob = Blob(self.name(found, suffix), found, draft.stat().st_size)
             if isinstance(target := self.disk.path(blob.name), Path):
                 flush(draft)
-                draft.replace(target)
+                publish(draft, target)
             else:
                 target.write_bytes(draft)
-                draft.replace(mirrored(found.partition(":")[2]))
+                publish(draft, mirrored(found.partition(":")[2]))
         return blob
 
 
@@ -120,14 +120,17 @@ def leased(store: Store) -> Iterator[Lease]:
             store.disk.delete(f"leases/{lease.name}")
 
 
-def live_leases(disk: Disk) -> dict[str, int]:
-    """Each with the oldest snapshot that it may be reading."""
+def live_leases(disk: Disk, now: float) -> dict[str, int]:
+    """Each with the oldest snapshot that it may be reading. `now` is by the storage's clock."""
     live = {}
     for name, status in disk.list("leases").items():
-        with suppress(ValueError, KeyError):
-            terms = json.loads(disk.get(name) or "")
-            if time.time() - status.st_mtime < _LASTS and not has_died(terms["process"]):
-                live[Path(name).name] = terms["since"]
+        if now - status.st_mtime < _LASTS and (content := disk.get(name)) is not None:
+            try:
+                terms = json.loads(content)
+                if not has_died(terms["process"]):
+                    live[Path(name).name] = int(terms["since"])
+            except (ValueError, KeyError, TypeError, AttributeError):
+                live[Path(name).name] = 0  # Its build may still be running, and may need anything.
     return live
 
 

@@ -16,9 +16,17 @@ from typing import Any, cast
 
 from tile_assets._buckets.bucket_path import BucketPath
 from tile_assets._buckets.client import ahead
-from tile_assets._files import AnyPath, locked
+from tile_assets._files import (
+    AnyPath,
+    copy_file,
+    files_below,
+    flush,
+    locked,
+    make_folder,
+    replacing,
+)
 from tile_assets._schema.collections import SPLITS
-from tile_assets._store.disk import duplicate
+from tile_assets._store.disk import DRAFTS
 from tile_assets._store.store import Store
 from tile_assets._store.stored_file import StoredFile
 
@@ -42,7 +50,7 @@ def update_plain_folders(
 ) -> dict[AnyPath, str]:
     """For these splits, and for all that the snapshot no longer has.
 
-    Returns the hash of each copy that was made in a bucket.
+    Returns the hash of each copy that is known to be right.
     """
     with locked(store.disk.path("locks/plain_folders")):
         snapshot, is_on, staging = (
@@ -62,12 +70,14 @@ def update_plain_folders(
                     if is_on
                 }
         if isinstance(staging, Path):
+            _restore_half_swapped(staging)
+            written: dict[AnyPath, str] = {}
             for table_folder, wanted in tables.items():
                 shutil.rmtree(staging, ignore_errors=True)
-                staging.mkdir()
-                _update(table_folder, wanted, splits, staging)
+                make_folder(staging)
+                written |= _update(table_folder, wanted, splits, staging)
             shutil.rmtree(staging, ignore_errors=True)
-            return {}
+            return written
         copied, has_removed = _update_in_bucket(store, tables, splits)
     # No lock reaches other machines, so whoever was overtaken puts right what it has undone.
     if (copied or has_removed) and store.numbers()[-1] != snapshot.number:
@@ -116,49 +126,88 @@ def _update_in_bucket(
 
 def _update(
     table: Path, wanted: dict[Path, StoredFile], splits: Mapping[str, IsIntact], staging: Path
-) -> None:
+) -> dict[AnyPath, str]:
     folders = {table / f"split={split}": split for split in SPLITS}
     present = {folder / name for folder in folders for name in plain_files(folder)}
     forms = {path.parent: _form(path) for path in wanted}
+    written: dict[AnyPath, str] = {}
+
+    def copy(path: Path, target: Path) -> bool:
+        file = wanted[path]
+        # A file that is damaged or missing is repaired by the next build of its split.
+        with suppress(FileNotFoundError):
+            make_folder(target.parent)
+            copy_file(cast(Path, file.path), target)
+            flush(target)
+            is_intact = splits.get(folders[path.parent])
+            if is_intact and is_intact(file.path, file.hash):
+                written[path] = file.hash
+            return True
+        return False
+
     if any(forms.get(path.parent, _form(path)) != _form(path) for path in present):
         # Shards were redrawn, or the schema changed, so old and new files must never be together.
-        theirs = {path: path for path in _files_below(table) if path not in present}
-        ours = {path: cast(Path, file.path) for path, file in wanted.items() if file.path.exists()}
-        for path, source in (theirs | ours).items():
+        for path in set(files_below(table)) - present:  # The user's own files.
             target = staging / "table" / path.relative_to(table)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            duplicate(source, target)
+            make_folder(target.parent)
+            _carry_over(path, target)
+        for path in wanted:
+            copy(path, staging / "table" / path.relative_to(table))
         _exchange(staging / "table", table)
-        return
+        return written
     for path in present - wanted.keys():
         path.unlink()
     for path, file in wanted.items():
-        if (is_intact := splits.get(folders[path.parent])) and not is_intact(path, file.hash):
-            with suppress(FileNotFoundError):  # The next build of its split repairs it.
-                duplicate(cast(Path, file.path), staging / "file")
-                path.parent.mkdir(parents=True, exist_ok=True)
-                (staging / "file").replace(path)
-                (staging / "file").unlink(missing_ok=True)
+        is_intact = splits.get(folders[path.parent])
+        if is_intact and not is_intact(path, file.hash) and copy(path, staging / "file"):
+            make_folder(path.parent)
+            (staging / "file").replace(path)
     for folder in (*folders, table, table.parent):
         with suppress(OSError):
             folder.rmdir()
+    return written
+
+
+def separate_plain_files(store: Store) -> None:
+    """Replace each plain file that is a hard link to the store's file with a copy."""
+    with locked(store.disk.path("locks/plain_folders")):
+        for table in store.latest().folders:
+            for split in SPLITS:
+                folder = cast(Path, store.root) / table / f"split={split}"
+                for path in (folder / name for name in plain_files(folder)):
+                    if path.lstat().st_nlink > 1:
+                        with replacing(path, store.disk.path(DRAFTS)) as draft:
+                            copy_file(path, draft)
 
 
 def _form(path: Path) -> list[str]:
     return path.stem.split("-")[-2:]
 
 
-def _files_below(folder: Path) -> list[Path]:
-    return [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+def _carry_over(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _exchange(staged: Path, live: Path) -> None:
     """Put a folder in the place of another."""
     if not _swapped(staged, live):
         # NFS cannot swap. The folder is then absent for an instant, but never mixed.
-        aside = staged.with_name("aside")
+        aside = staged.with_name("aside") / live.parent.name / live.name
+        make_folder(aside.parent)
         live.replace(aside)
         staged.replace(live)
+
+
+def _restore_half_swapped(staging: Path) -> None:
+    """Put back a folder that a killed build had set aside, since it may hold the user's files."""
+    for aside in staging.glob("aside/*/*"):
+        live = staging.parent.parent / aside.relative_to(staging / "aside")
+        if not live.exists():
+            make_folder(live.parent)
+            aside.replace(live)
 
 
 def _swapped(first: Path, second: Path) -> bool:

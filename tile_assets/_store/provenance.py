@@ -2,12 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from tile_assets._errors import TileAssetsError
-from tile_assets._files import AnyPath, located
 from tile_assets._store.disk import Disk
 from tile_assets._store.snapshot import Snapshot
 
@@ -23,6 +20,8 @@ class Provenance:
     recipe: str = ""
     """A digest of all else that it depends on."""
     size: int = 0
+    sequence: int = 0
+    """Orders the versions of one model file, whatever the clocks of their writers said."""
 
     @classmethod
     def from_json(cls, content: bytes | None) -> Self | None:
@@ -44,12 +43,18 @@ class Provenance:
         return [name for name, then in self.tables.items() if content(*name.split("/")) != then]
 
 
-def provenances(disk: Disk, folder: str) -> Iterator[tuple[AnyPath, Provenance]]:
+def provenances(disk: Disk, folder: str) -> Iterator[tuple[str, Provenance]]:
+    """Each record in a folder of the store, with its name."""
     for name in sorted(disk.list(folder)):
-        found = name.endswith(".json") and Provenance.from_json(disk.get(name))
-        if found:
-            is_within = not (found.path.startswith("/") or "://" in found.path)
-            path = disk.path(found.path) if is_within else located(found.path)
-            with suppress(TileAssetsError):  # An export may lie in a bucket that is not ours.
-                if path.exists():
-                    yield path, found
+        if name.endswith(".json") and (found := Provenance.from_json(disk.get(name))):
+            yield name, found
+
+
+def model_series(
+    disk: Disk, folder: str = "models"
+) -> dict[tuple[str, str], list[tuple[str, Provenance]]]:
+    """The records of each collection's ranker, and of each split's predictions, oldest first."""
+    series: dict[tuple[str, str], list[tuple[str, Provenance]]] = {}
+    for name, made in sorted(provenances(disk, folder), key=lambda each: each[1].sequence):
+        series.setdefault((made.collection, made.path.rpartition("/")[2]), []).append((name, made))
+    return series

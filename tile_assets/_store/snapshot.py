@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from tile_assets._errors import TileAssetsError
-from tile_assets._files import AnyPath, bytes_hash
+from tile_assets._errors import DamagedError, TileAssetsError
+from tile_assets._files import AnyPath, bytes_hash, digest
 from tile_assets._schema.collections import SPLITS, in_order
 from tile_assets._schema.settings import Settings
 from tile_assets._store.disk import Disk
@@ -61,6 +61,16 @@ class Snapshot:
         return self.disk.root.parent
 
     @property
+    def id(self) -> str:
+        """A digest of its content. Numbers start again if the snapshots folder is removed."""
+        return digest(self.manifests, self.features)
+
+    @property
+    def reference(self) -> str:
+        """A name for `snapshot=` that opens this snapshot, and no other of the same number."""
+        return f"{self.number}@{self.id}"
+
+    @property
     def is_synthetic(self) -> bool:
         return self.synthetic_id is not None
 
@@ -87,7 +97,7 @@ class Snapshot:
             for split in self.splits(name):
                 try:
                     self.manifest(name, split)
-                except TileAssetsError:
+                except DamagedError:
                     del manifests[name][split]
         return replace(self, manifests={name: kept for name, kept in manifests.items() if kept})
 

@@ -4,6 +4,7 @@ import json
 import numbers
 import re
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -101,14 +102,25 @@ class Store:
             return self.latest()
         if isinstance(name, bool) or not isinstance(name, str | numbers.Integral):
             raise TileAssetsError(f"snapshot is {name!r}. Pass a snapshot's number or its tag.")
-        tags = {} if str(name).isdecimal() else self.tags()
-        number = int(str(name)) if str(name).isdecimal() else tags.get(str(name), 0)
+        is_tag = _TAG.fullmatch(str(name))
+        reference = self._tagged(str(name)) if is_tag else str(name)
+        digits, _, expected_id = (reference or "").partition("@")
+        number = int(digits) if digits.isdecimal() else 0
         if snapshot := self.get(number):
-            return snapshot
-        if 0 < number < max(self.numbers(), default=0):
+            if expected_id in ("", snapshot.id):
+                return snapshot
+        elif 0 < number < max(self.numbers(), default=0):
             raise collected(number)
+        if expected_id or (is_tag and number):
+            owner = f"The tag {name} names" if is_tag else "This was made from"
+            way_out = f"run `tile-assets tag --delete {name}`" if is_tag else "make it again"
+            raise TileAssetsError(
+                f"{owner} a snapshot {number} that {self.root} no longer has, so it was removed by "
+                f"hand or belongs to another output. Restore {snapshot_name(number)} in {STATE}, "
+                f"or {way_out}."
+            )
         raise TileAssetsError(
-            f"{self.root} has no snapshot {name}.{suggest(str(name), tags)} "
+            f"{self.root} has no snapshot {name}.{suggest(str(name), self.tag_names())} "
             "`tile-assets history` lists them."
         )
 
@@ -118,10 +130,36 @@ class Store:
         created = self.disk.put_if_absent(snapshot_name(child.number), child.to_json())
         return child if created else None
 
+    def tag_names(self) -> list[str]:
+        names = (name.split("/")[1] for name in self.disk.list("tags"))
+        return sorted(set(filter(_TAG.fullmatch, names)))
+
     def tags(self) -> dict[str, int]:
-        names = (Path(name).name for name in sorted(self.disk.list("tags")))
-        contents = {tag: self.disk.get(f"tags/{tag}") for tag in filter(_TAG.fullmatch, names)}
-        return {tag: int(text) for tag, text in contents.items() if text and text.strip().isdigit()}
+        """The number that each tag names. Raises if any cannot be read or has lost its snapshot."""
+        return {tag: self.snapshot(tag).number for tag in self.tag_names()}
+
+    def _tagged(self, tag: str) -> str | None:
+        """The reference that a tag stands for, or its number alone if no id is recorded."""
+        if (content := self.disk.get(f"tags/{tag}")) is None:
+            return None
+        number = content.decode(errors="replace").strip()
+        reference = (self.disk.get(f"tag_ids/{tag}") or content).decode(errors="replace").strip()
+        if not number.isdecimal() or reference.partition("@")[0] != number:
+            raise TileAssetsError(
+                f"The tag {tag} is damaged, in {self.disk.path(f'tags/{tag}')}. Run "
+                f"`tile-assets tag --delete {tag}`, and tag its snapshot again."
+            )
+        return reference
+
+    def record_tag_ids(self) -> None:
+        """Record the snapshot's id for each tag that has only a number."""
+        recorded = self.disk.list("tag_ids")
+        for tag in self.tag_names():
+            with suppress(TileAssetsError):  # A damaged tag names nothing.
+                if f"tag_ids/{tag}" not in recorded and (number := self._tagged(tag)):
+                    snapshot = self.get(int(number.partition("@")[0]))
+                    reference = snapshot.reference if snapshot else f"{number}@removed"
+                    self.disk.put(f"tag_ids/{tag}", reference.encode())
 
     def tag(self, tag: str, name: object) -> int:
         if not (isinstance(tag, str) and _TAG.fullmatch(tag)):
@@ -129,10 +167,11 @@ class Store:
                 f"{tag!r} cannot be a tag. Start with a letter, go on with letters, digits, '_', "
                 "'.' and '-', and do not use 'latest'."
             )
-        if not (number := self.snapshot(name).number):
+        snapshot = self.snapshot(name)
+        if not (number := snapshot.number):
             raise TileAssetsError(f"{self.root} has no snapshot to tag. Run `tile-assets build`.")
         if not self.disk.put_if_absent(f"tags/{tag}", str(number).encode()):
-            if (taken := int(self.disk.get(f"tags/{tag}") or 0)) != number:
+            if (taken := self.snapshot(tag).number) != number:
                 raise TileAssetsError(
                     f"{tag} already names snapshot {taken}. Choose another name, or first run "
                     f"`tile-assets tag --delete {tag}`."
@@ -140,12 +179,18 @@ class Store:
         elif not self.get(number):  # A gc took it before it could see the tag.
             self.disk.delete(f"tags/{tag}")
             raise collected(number)
+        self.disk.put(f"tag_ids/{tag}", snapshot.reference.encode())
         return number
 
     def untag(self, tag: str) -> int:
-        if not isinstance(tag, str) or tag not in (tags := self.tags()):
+        """Returns the number that the tag named, or 0 if it was damaged."""
+        if tag not in self.tag_names():
             raise TileAssetsError(
                 f"{self.root} has no tag {tag!r}. `tile-assets history` lists them."
             )
+        number = 0
+        with suppress(TileAssetsError, OSError):
+            number = int((self._tagged(tag) or "0").partition("@")[0])
+        self.disk.delete(f"tag_ids/{tag}")
         self.disk.delete(f"tags/{tag}")
-        return tags[tag]
+        return number

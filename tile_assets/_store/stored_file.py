@@ -10,7 +10,7 @@ from typing import Any
 
 from tile_assets._buckets.bucket_path import BucketPath
 from tile_assets._buckets.client import ahead
-from tile_assets._errors import TileAssetsError
+from tile_assets._errors import DamagedError, TileAssetsError
 from tile_assets._files import AnyPath, content_hash, signature
 from tile_assets._mirror import fetch, mirrored
 
@@ -61,7 +61,7 @@ class StoredFile:
             return local
         if found is None and self.snapshot and not self.snapshot.exists():
             raise collected(int(self.snapshot.stem))
-        raise TileAssetsError(
+        raise DamagedError(
             f"{self.label} is damaged: {path} is {'altered' if found else 'missing'}. "
             "Run `tile-assets build` to write it anew, if the latest snapshot has it. Where that "
             "finds nothing stale, run `tile-assets status --verify` first."

@@ -2,15 +2,17 @@
 
 from collections import deque
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tile_assets._arguments import whole
-from tile_assets._buckets.client import ahead
+from tile_assets._buckets.client import ChangedError, ahead
 from tile_assets._errors import TileAssetsError, import_extra
 from tile_assets._mirror import local_copy
 from tile_assets._tfrecord import union
 from tile_assets._tfrecord.description import STORED_AS, Feature, side_key
 from tile_assets._tfrecord.folders import Piece, RecordSource
+from tile_assets._tfrecord.framing import rewritten
 from tile_assets._tfrecord.mixing import STRIDE, Mix, Schedule
 from tile_assets._tfrecord.reading import piece_frames
 
@@ -70,17 +72,31 @@ def _records(plan: Mix, source: RecordSource, share: range, shard_seed: int | No
         _check_size(piece)
     runs = tf.data.Dataset.from_tensor_slices(
         (
-            tf.constant(
-                [str(path) for path in ahead(local_copy, (p.path for p in pieces), 4)], tf.string
-            ),
+            tf.constant([str(path) for path in ahead(_local_file, pieces, 4)], tf.string),
             tf.constant([piece.start for piece in pieces], tf.int64),
             tf.constant([piece.stop for piece in pieces], tf.int64),
+            # As data, since TensorFlow would read a constant path only once.
+            tf.constant([str(source.description_path)] * len(pieces), tf.string),
         )
     )
 
-    def read(path: Any, start: Any, stop: Any) -> Any:
+    is_dense, at_once = all(map(_is_dense, description.features.values())), 1
+    if is_dense:
+        values = sum(tf.TensorShape(f.shape).num_elements() for f in description.features.values())
+        at_once = min(_PARSE_BYTES // values + 1, 256)
+
+    def read(path: Any, start: Any, stop: Any, description_path: Any) -> Any:
+        def checked(value: Any) -> Any:
+            with tf.control_dependencies([_assert_not_rewritten(source, description_path)]):
+                return tf.identity(value)
+
+        def check_first(index: Any, records: Any) -> Any:
+            return tf.cond(index == 0, lambda: checked(records), lambda: records)
+
         compression = (description.compression or "").upper()
-        return tf.data.TFRecordDataset(path, compression).take(stop).skip(start)
+        records = tf.data.TFRecordDataset(checked(path), compression).take(stop).skip(start)
+        # The file opens at its first record and then stays as it is, so that is when to check.
+        return records.batch(at_once).enumerate().map(_as_is(check_first)).unbatch()
 
     if shard_seed is None:
         examples = runs.flat_map(_as_is(read))
@@ -94,10 +110,22 @@ def _records(plan: Mix, source: RecordSource, share: range, shard_seed: int | No
         batch = tf.unstack(tf.shape(serialized))
         return own if plan.schedule is None else _fitted(plan, source, own, batch)
 
-    if not all(map(_is_dense, description.features.values())):
-        return examples.map(parse)
-    values = sum(tf.TensorShape(f.shape).num_elements() for f in description.features.values())
-    return examples.batch(min(_PARSE_BYTES // values + 1, 256)).map(parse).unbatch()
+    return examples.batch(at_once).map(parse).unbatch() if is_dense else examples.map(parse)
+
+
+def _local_file(piece: Piece) -> Path:
+    try:
+        return local_copy(piece.path)
+    except (FileNotFoundError, ChangedError):
+        raise rewritten(piece.path) from None
+
+
+def _assert_not_rewritten(source: RecordSource, description_path: Any) -> Any:
+    """A writer changes the description first. The local copies of objects never change."""
+    if not isinstance(source.description_path, Path):
+        return tf.no_op()
+    is_same = tf.io.read_file(description_path) == source.stored_description
+    return tf.debugging.Assert(is_same, [str(rewritten(source.folder))])
 
 
 def _as_is(function: Any) -> Any:

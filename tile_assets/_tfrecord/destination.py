@@ -15,7 +15,14 @@ from typing import Any, cast
 
 from tile_assets._buckets.bucket_path import BucketPath
 from tile_assets._errors import TileAssetsError, name_some
-from tile_assets._files import AnyPath, locked, remove_folder, replacing
+from tile_assets._files import (
+    AnyPath,
+    locked,
+    make_folder,
+    remove_folder,
+    replacing,
+    share_with_group,
+)
 from tile_assets._tfrecord.description import (
     SUFFIX,
     Description,
@@ -76,7 +83,7 @@ class Destination:
     def claimed(self, *, is_export: bool, replace: bool) -> Iterator[Description | None]:
         """Wait for other writers, refuse files that are not ours, and give what is there."""
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self.folder)
         except (FileExistsError, NotADirectoryError):
             raise TileAssetsError(
                 f"{self.folder} cannot be a folder, as a file is in the way. Choose another."
@@ -84,7 +91,7 @@ class Destination:
         with locked(self.folder / f".{self.split}.lock"):
             previous = self._previous(is_export, replace)
             self._clear_staging()
-            self.staging.mkdir(exist_ok=True)
+            make_folder(self.staging)
             try:
                 yield previous
             finally:
@@ -123,6 +130,12 @@ class Destination:
         description = Description(features, tuple(listed), compression, source)
         names, present = {shard.file for shard in listed}, self._shard_sizes().keys()
 
+        if present and not description.records:
+            raise TileAssetsError(
+                f"There are no records to write, so the {self.split} records in {self.folder} were "
+                "kept. A generator can be used only once: make a new one. To empty the split, "
+                "delete its files."
+            )
         changed = description != previous or bool(moves) or present != names
         if changed:
             self._put(self._journal, json.dumps(sorted(names | present)))
@@ -130,10 +143,21 @@ class Destination:
             for name in present - names:
                 (self.folder / name).unlink()
             for name, path in moves.items():
+                if isinstance(path, Path):
+                    share_with_group(path)
                 cast(Path, path).replace(cast(Path, self.folder / name))  # Or both in a bucket.
             self._put(self.description_path, description.to_json())
         self._journal.unlink(missing_ok=True)
         return Written._of(description, len(moves), changed)
+
+    def remove(self) -> None:
+        """Delete the split, which must be claimed."""
+        present = sorted(self._shard_sizes())
+        self._put(self._journal, json.dumps(present))
+        self.description_path.unlink(missing_ok=True)
+        for name in present:
+            (self.folder / name).unlink()
+        self._journal.unlink()
 
     def _previous(self, is_export: bool, replace: bool) -> Description | None:
         previous = None

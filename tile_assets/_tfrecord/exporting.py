@@ -22,6 +22,7 @@ from tile_assets._store.stored_file import StoredFile
 from tile_assets._tfrecord import graph_records, row_records
 from tile_assets._tfrecord.description import RecordFile
 from tile_assets._tfrecord.destination import Destination, Written
+from tile_assets._tfrecord.ownership import is_ours, remove_foreign_splits, require_own_folder
 from tile_assets._tfrecord.staging import ShardOptions, Staged, stage
 
 _RECORDS = {"rows": row_records, "graphs": graph_records}
@@ -89,6 +90,7 @@ def export_split(
     replace: bool,
     engine: Engine,
     progress: Callable[[int, int], None] = lambda done, total: None,
+    note: Callable[[str], None] = lambda message: None,
 ) -> Written:
     """Bring `to/<collection>/<split>_*` up to date. `progress` counts records to be written."""
     encoding = _RECORDS[one_of("records", records, _RECORDS)]
@@ -111,7 +113,11 @@ def export_split(
         "tables": {t: snapshot.table(collection, t, split).content for t in encoding.TABLES},
         "snapshot": snapshot.number,
     }
+    if not replace:
+        require_own_folder(snapshot, to, collection)
     with destination.claimed(is_export=True, replace=replace) as previous:
+        if previous and not replace and not is_ours(snapshot, split, previous):
+            require_own_folder(snapshot, to, collection)  # It was written while we waited.
         intact = destination.intact(previous, verify=replace)
         was = (previous and previous.source) or {}
         shards: Sequence[RecordFile | Staged]
@@ -131,6 +137,9 @@ def export_split(
             columns = scan_parquet(groups[0]["training"].verified()).collect_schema().names()
             features = encoding.features(kind, columns)
         written = destination.publish(shards, features, compression, source, previous, intact)
+    if replace:
+        for other in remove_foreign_splits(snapshot, destination.folder):
+            note(f"Removed {collection}/{other}, which another output had exported.")
     contents = snapshot.contents(collection, {split: encoding.TABLES})
     _register(
         snapshot,

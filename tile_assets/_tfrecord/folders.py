@@ -12,6 +12,7 @@ from tile_assets._errors import TileAssetsError, name_some, suggest
 from tile_assets._files import AnyPath, Location, located
 from tile_assets._tfrecord.description import SUFFIX, Description, RecordFile, load_description
 from tile_assets._tfrecord.destination import Destination
+from tile_assets._tfrecord.framing import rewritten, version_of
 
 Folders = Location | Sequence[Location] | Mapping[str, Location]
 
@@ -23,6 +24,8 @@ class Piece(NamedTuple):
     shard: RecordFile
     start: int
     stop: int
+    version: object
+    """The file's `version_of` when the reader was made."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,17 @@ class RecordSource:
     name: str
     folder: AnyPath
     description: Description
+    stored_description: bytes
+    versions: dict[str, object]
+    """Of each shard's file."""
+    description_path: AnyPath
 
     def pieces(self, records: range) -> Iterator[Piece]:
         first = 0
         for shard in self.description.shards:
             start, stop = max(records.start - first, 0), min(records.stop - first, shard.records)
             if start < stop:
-                yield Piece(self.folder / shard.file, shard, start, stop)
+                yield Piece(self.folder / shard.file, shard, start, stop, self.versions[shard.file])
             first += shard.records
 
 
@@ -73,7 +80,7 @@ def open_sources(
     if split is None:
         splits = _splits(named[0][1])
         split = splits[0] if len(splits) == 1 else "train"
-    return [RecordSource(name, folder, _describe(folder, split)) for name, folder in named]
+    return [_open_source(name, folder, split) for name, folder in named]
 
 
 def _splits(folder: AnyPath) -> list[str]:
@@ -105,16 +112,21 @@ def _collection_in(root: AnyPath, name: str) -> AnyPath:
     return root / name
 
 
-def _describe(folder: AnyPath, split: str) -> Description:
-    folder = folder.listed() if isinstance(folder, BucketPath) else folder
+def _open_source(name: str, folder: AnyPath, split: str) -> RecordSource:
     place = Destination(folder, split)
-    if place.description_path.is_file():
-        description = load_description(place.description_path)
-        if lost := [s.file for s in description.shards if not (folder / s.file).is_file()]:
+    if (path := place.description_path).is_file():
+        stored, description = path.read_bytes(), load_description(path)
+        folder = folder.listed() if isinstance(folder, BucketPath) else folder
+        shards = [folder / shard.file for shard in description.shards]
+        versions = {each.name: version_of(each.stat()) for each in shards if each.is_file()}
+        # A writer removes the description before it touches a shard.
+        if not path.is_file() or path.read_bytes() != stored:
+            raise rewritten(folder)
+        if lost := [shard.name for shard in shards if shard.name not in versions]:
             raise TileAssetsError(
                 f"{folder} lacks {name_some(lost, 3)}. Copy the folder anew, or write it again."
             )
-        return description
+        return RecordSource(name, folder, description, stored, versions, path)
     if place.staging.exists():
         cause = "its writing is under way or was interrupted. Let it finish, or run it again"
     elif folder.is_file():

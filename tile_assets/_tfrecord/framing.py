@@ -1,19 +1,23 @@
 """The TFRecord container: each record is a length, its checksum, the data and its checksum."""
 
 import io
+import os
 import struct
 import zlib
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from google_crc32c import value as _crc32c
 from numpy.typing import NDArray
 
+from tile_assets._buckets.bucket_path import ObjectStat
+from tile_assets._buckets.client import ChangedError
 from tile_assets._errors import TileAssetsError
-from tile_assets._files import AnyPath
+from tile_assets._files import AnyPath, Stat
 
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 FRAME_BYTES = _HEADER.size + _CHECKSUM.size
@@ -66,9 +70,36 @@ def is_sound(path: AnyPath) -> bool:
     return False
 
 
-def read_frames(path: AnyPath) -> Iterator[tuple[int, bytes]]:
-    """Each record's data, and its offset before any compression."""
-    with path.open("rb", buffering=_BUFFER) as file:
+def rewritten(path: AnyPath) -> TileAssetsError:
+    return TileAssetsError(
+        f"{path} was written again while it was being read, and two versions never mix. Open it "
+        "again for the new records. While a job reads a folder, write or export to another."
+    )
+
+
+def version_of(status: Stat) -> object:
+    """What changes when a file is written again or replaced."""
+    if isinstance(status, ObjectStat):
+        return status.e_tag
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+@contextmanager
+def _opened(path: AnyPath, version: object) -> Iterator[BinaryIO]:
+    """An open file stays as it is when it is replaced. In a bucket, each request checks."""
+    try:
+        with path.open("rb", buffering=_BUFFER) as file:
+            status = os.fstat(file.fileno()) if isinstance(path, Path) else path.stat()
+            if version not in (None, version_of(status)):
+                raise rewritten(path)
+            yield file
+    except (FileNotFoundError, ChangedError):
+        raise rewritten(path) from None
+
+
+def read_frames(path: AnyPath, version: object = None) -> Iterator[tuple[int, bytes]]:
+    """Each record's data, and its offset before any compression. `version` is the one expected."""
+    with _opened(path, version) as file:
         stream = io.BufferedReader(_Inflated(file), _BUFFER) if _is_compressed(file) else file
         offset = 0
         try:

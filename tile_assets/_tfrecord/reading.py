@@ -13,7 +13,7 @@ from tile_assets._files import AnyPath
 from tile_assets._tfrecord import parsing, union
 from tile_assets._tfrecord.description import Feature
 from tile_assets._tfrecord.folders import Piece, RecordSource
-from tile_assets._tfrecord.framing import FRAME_BYTES, damaged, read_frames
+from tile_assets._tfrecord.framing import FRAME_BYTES, damaged, read_frames, version_of
 from tile_assets._tfrecord.mixing import Mix, Schedule
 from tile_assets._tfrecord.records import Record, numpy_type, restore
 
@@ -42,15 +42,18 @@ def files_matching(pattern: AnyPath) -> list[AnyPath]:
 
 
 def read_as_stored(paths: list[AnyPath]) -> Iterator[Record]:
-    for path in paths:
-        for offset, data in read_frames(path):
-            yield _decode(path, offset, data, None)
+    versions = {path: version_of(path.stat()) for path in paths}
+    return (
+        _decode(path, offset, data, None)
+        for path, version in versions.items()
+        for offset, data in read_frames(path, version)
+    )
 
 
 def piece_frames(piece: Piece) -> Iterator[tuple[int, bytes]]:
     """Also notices a file that is cut between two records, which no checksum shows."""
     count = end = 0
-    for offset, data in read_frames(piece.path):
+    for offset, data in read_frames(piece.path, piece.version):
         if count == piece.shard.records:
             raise damaged(piece.path, offset, f"more than the {count:,} described records, from")
         if count == piece.stop:

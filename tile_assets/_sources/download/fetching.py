@@ -49,7 +49,7 @@ def fetch(
         transfer = Transfer(url, state / f"{archive.name}.part", progress, ends_like_a_tar)
         transfer.run(retries)
         try:
-            unpacked = unpack(transfer.path, archive, folder)
+            unpacked = unpack(transfer.path, archive, folder, progress.say)
         except BadArchive as error:
             transfer.discard()
             raise TileAssetsError(
@@ -81,7 +81,7 @@ def _present(receipt: Path, folder: Path, progress: Display) -> Fetched | None:
         return crc32c(path) == note["crc32c"][name] if "crc32c" in note else _is_sound_zip(path)
 
     if faulty := [name for name in sizes if not is_sound(name)]:
-        progress.say(f"fetching it again, as these are missing or damaged: {name_some(faulty, 3)}.")
+        progress.say(f"fetching it again, as these are missing or changed: {name_some(faulty, 3)}.")
         return None
     if "crc32c" not in note:
         _save_receipt(receipt, folder, sizes)

@@ -4,7 +4,9 @@ import filecmp
 import os
 import shutil
 import tarfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path, PurePosixPath
 
 from tile_assets._sources.download.archives import Archive
@@ -28,8 +30,11 @@ def ends_like_a_tar(path: Path) -> bool:
         return file.read() == _END
 
 
-def unpack(path: Path, archive: Archive, folder: Path) -> Unpacked:
-    """Each file appears in `folder` whole, and none before the whole archive has proved sound."""
+def unpack(path: Path, archive: Archive, folder: Path, report: Callable[[str], None]) -> Unpacked:
+    """Each file appears in `folder` whole, and none before the whole archive has proved sound.
+
+    A file that is there with other content is moved aside, and `report` is told where.
+    """
     draft = path.with_name(f"{path.name}.member")
     sizes = {}
     try:
@@ -47,6 +52,9 @@ def unpack(path: Path, archive: Archive, folder: Path) -> Unpacked:
                 _copy(tar, member, draft)
                 # An untouched file keeps its time stamp, so that the next build passes over it.
                 if not _is_same(draft, folder / name):
+                    if os.path.lexists(folder / name):
+                        aside = _move_aside(folder / name)
+                        report(f"{name} differed from the archive's. Your copy is now {aside}.")
                     draft.replace(folder / name)
                 sizes[name] = member.size
     except tarfile.TarError as error:
@@ -54,6 +62,12 @@ def unpack(path: Path, archive: Archive, folder: Path) -> Unpacked:
     finally:
         draft.unlink(missing_ok=True)
     return Unpacked(sizes, [member.name for member in members if not _belongs(member, archive)])
+
+
+def _move_aside(path: Path) -> Path:
+    """The new name does not end in `.npz`, so no build reads it."""
+    names = (path.with_name(f"{path.name}.edited-{number}") for number in count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def _belongs(member: tarfile.TarInfo, archive: Archive) -> bool:

@@ -1,14 +1,17 @@
 """A module's instructions as the dataset's nodes and edges."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tile_assets._numbers import Arrays
 from tile_assets._schema.names import ELEMENT_TYPES, NODE_FEATURES, OPCODE_IDS, TYPE_PREFIX
 from tile_assets._sources.hlo.hlo_text import STAND_IN
+from tile_assets._sources.hlo.protos import Program
 
 PRIMITIVE_TYPES = (
     *("invalid_type", "pred", "s8", "s16", "s32", "s64", "u8", "u16", "u32", "u64", "f16", "f32"),
@@ -34,6 +37,8 @@ _CONVOLUTION = (
 _MAJOR = ("cluster", "while", "cond")
 # Newer ids have their computation's id in the upper half, and operands may leave that out.
 _LOCAL = 0xFFFFFFFF
+_ANNOTATIONS = (7, 37, 82)
+"""An instruction's fields that change no result: metadata, control predecessors, original value."""
 
 
 class Nodes(NamedTuple):
@@ -46,6 +51,7 @@ class Nodes(NamedTuple):
     """The opcodes and element types that the dataset lacks."""
     entry: str
     configurable: Sequence[int] = ()
+    program_id: str | None = None
 
 
 def listed(values: Sequence[int], kept: int) -> list[int]:
@@ -129,3 +135,41 @@ def _row(instruction: Any, unknown: dict[str, None]) -> tuple[str, list[int]]:
         for name in ("edge_padding_low", "edge_padding_high"):
             put(f"padding_config_{name}", [getattr(each, name) for each in padding])
     return opcode, row
+
+
+def program_id(program: Program) -> str:
+    """A digest of what a program computes, with the attributes that no feature reads.
+
+    Names, ids and source locations are left out, so each dump of one program has the same.
+    """
+    hasher, computations = (
+        hashlib.sha256(f"{program.fingerprint}".encode()),
+        program.module.computations,
+    )
+    callees = {computation.id: index for index, computation in enumerate(computations)}
+    for computation in computations:
+        nodes = {each.id & _LOCAL: index for index, each in enumerate(computation.instructions)}
+        for instruction in computation.instructions:
+            known = type(instruction)()
+            known.CopyFrom(instruction)
+            known.DiscardUnknownFields()
+            for name in ("name", "id", "operand_ids", "called_computation_ids"):
+                known.ClearField(name)
+            facts = (
+                known.SerializeToString(),
+                [nodes.get(operand & _LOCAL) for operand in instruction.operand_ids],
+                [callees[callee] for callee in instruction.called_computation_ids],
+                [field for field in _unread(instruction) if field[0] not in _ANNOTATIONS],
+                _unread(instruction.shape),
+                _unread(instruction.shape.layout),
+                _unread(instruction.convolution_dimension_numbers),
+                [_unread(each) for each in instruction.padding_config.dimensions],
+            )
+            hasher.update(repr(facts).encode())
+    return hasher.hexdigest()[:32]
+
+
+def _unread(message: Any) -> list[tuple[int, str]]:
+    """The fields that we do not declare. XLA versions differ in which empty ones they write."""
+    fields = UnknownFieldSet(message)
+    return sorted((field.field_number, repr(field.data)) for field in fields if field.data)

@@ -25,7 +25,7 @@ from tile_assets._sources.hlo.candidates import (
     measured_arrays,
     tile_arrays,
 )
-from tile_assets._sources.hlo.instructions import Nodes, nodes_of
+from tile_assets._sources.hlo.instructions import Nodes, nodes_of, program_id
 from tile_assets._sources.hlo.protos import Program
 
 
@@ -41,6 +41,7 @@ class Module(_Pair):
     """
 
     _has_fingerprint = False
+    _program_id: str | None = None
 
     @cached_property
     def _nodes(self) -> Nodes:
@@ -66,7 +67,9 @@ class Module(_Pair):
             none = np.zeros(0, np.int64)
             configs = tile_arrays([], none) | layout_arrays(ids, [], none)
         ids = list(map(int, configs.get("node_config_ids", ids)))
-        module = cls._with(name, nodes._replace(configurable=ids), configs)
+        module = cls._with(
+            name, nodes._replace(configurable=ids, program_id=program_id(program)), configs
+        )
         module._has_fingerprint = bool(program.fingerprint)
         return module
 
@@ -76,7 +79,7 @@ class Module(_Pair):
         if "node_config_feat" not in arrays:
             del arrays["node_splits"]
         module = cls(name, arrays)
-        module._nodes = nodes
+        module._nodes, module._program_id = nodes, nodes.program_id
         return module
 
     def __repr__(self) -> str:
@@ -103,9 +106,7 @@ class Module(_Pair):
             }
             for tile in _mappings("tiles", tiles, '{"output_bounds": [8, 128]}')
         ]
-        return self._with(
-            self.name, self._nodes, tile_arrays(checked, _runtimes(runtimes, checked))
-        )
+        return self._with_configs(tile_arrays(checked, _runtimes(runtimes, checked)))
 
     def with_layouts(
         self, layouts: Sequence[Mapping[int | str, Tensors]], runtimes: Sequence[int] | None = None
@@ -124,19 +125,26 @@ class Module(_Pair):
         ]
         ids = sorted({*self._nodes.configurable, *(node for layout in checked for node in layout)})
         rows = [[layout.get(node, ()) for node in ids] for layout in checked]
-        return self._with(
-            self.name, self._nodes, layout_arrays(ids, rows, _runtimes(runtimes, rows))
-        )
+        return self._with_configs(layout_arrays(ids, rows, _runtimes(runtimes, rows)))
+
+    def _with_configs(self, configs: Arrays) -> Self:
+        extras = {key: array for key, array in self.arrays.items() if key not in saving.OFFICIAL}
+        return self._with(self.name, self._nodes, configs | extras)
 
     def save(self, source: Location, collection: str, split: str) -> AnyPath:
-        """Write it into a source as `tile-assets import` does. The file's stem is its file id."""
+        """Write it into a source as `tile-assets import` does. The file's stem is its file id.
+
+        Arrays that you have added to `arrays` are saved too.
+        """
         place = located(source), Collection(collection).name, one_of("split", split, SPLITS)
         folder = saving.split_folder(*place)
         return self._save(folder, collection)[0]
 
     def _save(self, folder: AnyPath, collection: str) -> tuple[AnyPath, bool]:
         kind = Collection(collection).kind
-        return saving.save(self.name, self._has_fingerprint, self.arrays, folder, kind)
+        return saving.save(
+            self.name, self._program_id, self._has_fingerprint, self.arrays, folder, kind
+        )
 
     def _node(self, node: object) -> int:
         names = self._nodes.names

@@ -2,8 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 
@@ -12,13 +10,14 @@ from tile_assets._files import AnyPath, create
 from tile_assets._numbers import Arrays
 from tile_assets._schema.collections import Collection
 from tile_assets._sources.discovery import Source, sample_listing
-from tile_assets._sources.npz import BadFileError, NpzFile, npz_bytes
+from tile_assets._sources.npz import holds, npz_bytes
 
 _GRAPH = ("node_feat", "node_opcode", "edge_index")
 _CONFIGS = {
     "tile": ("config_feat", "config_runtime", "config_runtime_normalizers"),
     "layout": ("node_config_feat", "config_runtime", "node_config_ids", "node_splits"),
 }
+OFFICIAL = {*_GRAPH, *_CONFIGS["tile"], *_CONFIGS["layout"]}
 
 
 def split_folder(source: AnyPath, collection: str, split: str) -> AnyPath:
@@ -36,39 +35,57 @@ def split_folder(source: AnyPath, collection: str, split: str) -> AnyPath:
 
 
 def save(
-    name: str, is_unique: bool, arrays: Arrays, folder: AnyPath, kind: str
+    name: str, program_id: str | None, is_unique: bool, arrays: Arrays, folder: AnyPath, kind: str
 ) -> tuple[AnyPath, bool]:
-    """The file, and whether it is new. A `name` that is not unique gets a hash of the arrays."""
+    """The file, and whether it is new. A `name` that is not unique gets a hash of the content.
+
+    `program_id` tells apart programs whose arrays are equal.
+    """
     if not arrays.keys() >= set(_CONFIGS[kind]):
         other = next(each for each in _CONFIGS if each != kind)
         raise TileAssetsError(
             f"{name} has {other} configs. Choose a collection that starts with {other}_."
         )
-    arrays = {key: arrays[key] for key in (*_GRAPH, *_CONFIGS[kind])}
-    for path in _paths(name, is_unique, arrays, folder):
+    arrays = {key: arrays[key] for key in (*_GRAPH, *_CONFIGS[kind])} | _extras(name, arrays)
+    stem = re.sub(r"\.{2,}", ".", re.sub(r"[^\w.-]", "_", name, flags=re.A)).strip(".")[-120:]
+    paths = [folder / f"{stem}.npz"] if is_unique else []
+    stem = (stem.rpartition("_")[0] if is_unique else stem).lstrip(".") or "module"
+    paths.append(folder / f"{stem}_{_hash(arrays, program_id)}.npz")
+    # A file whose name covers its arrays alone stands for the first program that matches it.
+    unclaimed = folder / f"{stem}_{_hash(arrays, None)}.npz"
+    is_stored = any(holds(path, arrays) for path in paths)
+    if program_id and not is_stored and holds(unclaimed, arrays):
+        claim = folder / f".{unclaimed.stem}.program"
+        if create(claim, program_id.encode(), folder) or claim.read_text() == program_id:
+            return unclaimed, False
+    for path in sorted(paths, key=lambda path: not holds(path, arrays)):
         if not path.exists() and create(path, npz_bytes(arrays), folder):
             return path, True
-        if _holds(path, arrays):
+        if holds(path, arrays):
             return path, False
     raise TileAssetsError(f"{path} is there already, with other content. Move it away.")
 
 
-def _paths(name: str, is_unique: bool, arrays: Arrays, folder: AnyPath) -> Iterator[AnyPath]:
-    stem = re.sub(r"\.{2,}", ".", re.sub(r"[^\w.-]", "_", name, flags=re.A)).strip(".")[-120:]
-    if is_unique:
-        yield folder / f"{stem}.npz"
-        stem = stem.rpartition("_")[0]
+def _extras(name: str, arrays: Arrays) -> Arrays:
+    """The arrays that the user has added, in the order of their keys."""
+    extras = {}
+    for key in sorted(arrays.keys() - OFFICIAL, key=str):
+        try:
+            extras[key] = np.asarray(arrays[key])
+        except ValueError:  # Lists of different lengths.
+            extras[key] = np.empty(0, object)
+        if not isinstance(key, str) or extras[key].dtype.hasobject:
+            raise TileAssetsError(
+                f"The array {key!r} of {name} cannot be saved in an npz file. Give it a string as "
+                "its key, and numbers or text of a regular shape as its values."
+            )
+    return extras
+
+
+def _hash(arrays: Arrays, program_id: str | None) -> str:
     hasher = hashlib.sha256()
-    for array in arrays.values():
-        hasher.update(repr(array.shape).encode() + array.tobytes())
-    yield folder / f"{stem.lstrip('.') or 'module'}_{hasher.hexdigest()[:16]}.npz"
-
-
-def _holds(path: AnyPath, arrays: Arrays) -> bool:
-    with suppress(BadFileError, OSError), path.open("rb") as file:
-        archive = NpzFile(file)
-        return all(
-            key in archive and np.array_equal(archive.open(key).read(), array)
-            for key, array in arrays.items()
-        )
-    return False
+    for key, array in arrays.items():
+        label = "" if key in OFFICIAL else f"{key!r}{array.dtype}"
+        hasher.update(f"{label}{array.shape!r}".encode() + array.tobytes())
+    hasher.update((program_id or "").encode())
+    return hasher.hexdigest()[:16]
