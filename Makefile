@@ -29,7 +29,7 @@ bench: .venv/.bench  ## Measure. ARGS="--help" lists the choices
 
 docs: .venv/.extras  ## Write the references, from the schema and the docstrings
 	$(BIN)/python docs/write_api.py > docs/api.md
-	$(BIN)/python -m tile_assets._tables.reference > docs/tables.md
+	$(BIN)/python -m tile_assets._src.tables.reference > docs/tables.md
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "tile-assets needs Python 3.11 to 3.14. Try: make PYTHON=python3.11")'

@@ -7,8 +7,8 @@ from pathlib import Path
 from benchmarks.building import fresh
 from benchmarks.measure import Cost, markdown, measure, typical
 from tests.bucket_server import serving
-from tile_assets._buckets.client import ahead
-from tile_assets._files import located
+from tile_assets._src.storage.client import prefetch
+from tile_assets._src.storage.files import resolve_uri
 
 _DELAY = 0.02
 _KINDS = ("LIST", "HEAD", "GET", "PUT", "POST", "COPY", "DELETE")
@@ -29,13 +29,13 @@ def compare(corpus: Path, tables: Path, work: Path, repeats: int) -> str:
     with serving() as server:  # type: ignore[no-untyped-call]
         os.environ.update(server.environment)
         cache = work / "cache"
-        source = located(server.new_bucket()) / "npz"
+        source = resolve_uri(server.new_bucket()) / "npz"
         out = f"{source.parent}/tables"
 
         def upload(file: Path) -> None:
             (source / str(file.relative_to(corpus))).write_bytes(file.read_bytes())
 
-        list(ahead(upload, corpus.rglob("*.npz")))
+        list(prefetch(upload, corpus.rglob("*.npz")))
         server.behave()
         for name in ("A cold build", "An idle build"):
             runs[name].append(

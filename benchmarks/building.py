@@ -16,7 +16,7 @@ SAMPLE = Path(__file__).parent.parent / "data" / "sample"
 RELEASED = "00fd46b"
 _HISTORY = """
 import sys
-from tile_assets._query.opening import open_store
+from tile_assets._src.read.output import open_store
 store = open_store(sys.argv[1])
 while (latest := store.latest()).number < int(sys.argv[2]):
     store.commit(latest, changes=["Nothing."])

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tile_assets._sources.npz import npz_bytes
-from tile_assets._sources.synthetic import file_name, tile_file
-from tile_assets._sources.synthetic_graphs import GraphBuilder
+from tile_assets._src.sources.npz import npz_bytes
+from tile_assets._src.sources.synthetic import file_name, tile_file
+from tile_assets._src.sources.synthetic_graphs import GraphBuilder
 
 FILES = {"train": 5709, "valid": 676, "test": 844}
 _MEDIAN_CONFIGS, _MOST_CONFIGS = 842, 19_991

@@ -25,7 +25,7 @@ from tabulate import tabulate
 
 from benchmarks.measure import peak_bytes, training_files
 from tile_assets import TileAssetsError, tfrecord
-from tile_assets._query.opening import open_snapshot, open_store
+from tile_assets._src.read.output import open_snapshot, open_store
 
 COLLECTION, SPLIT = "tile_xla", "train"
 TENSORFLOW = "TensorFlow, `tf.train.Example` row by row"
@@ -77,8 +77,8 @@ def tensorflow_loop() -> Writer:
 
 
 def ours(workers: int | None = None, compression: str | None = None) -> Writer:
-    from tile_assets._engines.local import LocalEngine
-    from tile_assets._tfrecord.exporting import export_split
+    from tile_assets._src.engines.local_engine import LocalEngine
+    from tile_assets._src.tfrecord.exporter import export_split
 
     def write(out: Path, to: Path) -> int:
         return export_split(

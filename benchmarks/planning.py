@@ -11,17 +11,17 @@ from pathlib import Path
 
 from benchmarks.building import fresh
 from benchmarks.measure import markdown, measure
-from tile_assets._build.inspecting import split_statuses
-from tile_assets._build.listing import Scope
-from tile_assets._build.options import Options
-from tile_assets._build.pipeline import Pipeline
-from tile_assets._build.run import build_collection
-from tile_assets._build.task import ShardResult
-from tile_assets._files import digest
-from tile_assets._schema.graph import FileFacts
-from tile_assets._store.manifest import Part, compact
-from tile_assets._tables import tables_of
-from tile_assets._tables.table import files_identity
+from tile_assets._src.build.listing import Scope
+from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.build.run import build_collection
+from tile_assets._src.build.status import split_statuses
+from tile_assets._src.build.task import ShardResult
+from tile_assets._src.options import Options
+from tile_assets._src.schema.graph import FileMetadata
+from tile_assets._src.snapshots.manifest import Part, to_json_bytes
+from tile_assets._src.storage.files import digest
+from tile_assets._src.tables.registry import tables_of
+from tile_assets._src.tables.table import files_identity
 
 _CASES = {
     "plan": "Plan a first build",
@@ -41,13 +41,13 @@ class InstantExecutors:
     def _answer(self, writer, task):
         usual = (None, 36, 37, 1900, 1800, True)
         files = {
-            f.file_id: FileFacts(
+            f.file_id: FileMetadata(
                 f"sha256:{digest(f.name):0>64}", f.size, *usual, digest(f.name)[:20], 1 << 100
             )
             for f in task.read
         }
         data = writer.add(lambda path: path.write_text(task.shard), ".parquet")
-        facts = writer.add(lambda path: path.write_bytes(compact(files)), ".json")
+        facts = writer.add(lambda path: path.write_bytes(to_json_bytes(files)), ".json")
         parts, tables = dict(task.parts), tables_of(task.kind)
         for table in map(tables.get, task.make):
             inputs = [part.identity for name in table.inputs for part in parts[name]]

@@ -20,7 +20,7 @@ _EXAMPLE = Path(__file__).parent.parent / "examples/gnn.py"
 _VALID_SHARE, _DEALS = 0.2, 3
 
 
-def deal(path: Path, source: Path, seed: int) -> int:
+def iter_batches(path: Path, source: Path, seed: int) -> int:
     """Returns the number of distinct configs. Of identical ones, the first stands for all."""
     with np.load(path) as file:
         arrays = dict(file)
@@ -68,7 +68,7 @@ def compare(files: Sequence[Path], work: Path) -> str:
     for path in files:
         found = []
         for seed in range(_DEALS):
-            distinct = deal(path, source := fresh(work / "dealt"), seed)
+            distinct = iter_batches(path, source := fresh(work / "dealt"), seed)
             Project(source, out := fresh(work / "ranked")).build()
             found.append((*taus(out), example_tau(out)))
         cells = (f"{np.mean(t):.2f} ({min(t):.2f} to {max(t):.2f})" for t in np.transpose(found))

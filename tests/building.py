@@ -11,8 +11,11 @@ import polars as pl
 from polars.testing import assert_frame_equal
 
 from tile_assets import Project
-from tile_assets._buckets.client import ahead
-from tile_assets._files import located, signature
+from tile_assets._src.build.listing import Scope
+from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.build.run import build_collection
+from tile_assets._src.storage.client import prefetch
+from tile_assets._src.storage.files import resolve_uri, signature
 
 DAY = 86_400
 
@@ -20,8 +23,10 @@ DAY = 86_400
 def set_clocks(monkeypatch, seconds):
     """Move this machine's clock and the storage's ahead of the true time."""
     monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9 + seconds)
-    monkeypatch.setattr("tile_assets._store.disk.Disk.now", lambda _: time.time(), raising=False)
-    monkeypatch.setattr("tile_assets._store.lease._LASTS", 999 * DAY)
+    monkeypatch.setattr(
+        "tile_assets._src.snapshots.disk.Disk.now", lambda _: time.time(), raising=False
+    )
+    monkeypatch.setattr("tile_assets._src.snapshots.lease._LASTS", 999 * DAY)
 
 
 def build(source, out, *, force=False, prune=False, **options):
@@ -36,34 +41,15 @@ def stale(out, table="node", split="train", collection="tile_xla", **options):
     return status(out, **options)["collections"][collection]["tables"][table][split]["stale"]
 
 
-def materialize(
-    source, out, *keys, assets=None, job="tile_xla_tables", features=(), force=False, **settings
-):
-    """One run of the code location's assets, as the UI would start it."""
-    import dagster as dg
-
-    from tile_assets._dagster.code_location import own_location
-    from tile_assets._dagster.steps import range_tags
-
-    options = Project(source, out, features=features, **settings)._said
-    with dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
-        if job.endswith("_files"):
-            instance.add_dynamic_partitions(job, list(keys))
-        return (
-            own_location(options, {})
-            .resolve_job_def(job)
-            .execute_in_process(
-                {
-                    "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
-                    "resources": {"warehouse": {"config": {"force": force}}},
-                },
-                instance=instance,
-                tags=range_tags(keys),
-                asset_selection=assets
-                and [dg.AssetKey([job.rpartition("_")[0], name]) for name in assets],
-                raise_on_error=False,
-            )
-        )
+def build_part(source, out, *splits, tables=None, files=None, force=False, **options):
+    """Build some tables, or convert some files, as a run of those assets alone would."""
+    pipeline = Pipeline.open(Project(source, out, **options))
+    scope = Scope(tables and frozenset(tables), force=force)
+    if files:
+        scope = Scope(frozenset(["file"]), only=frozenset(files))
+        splits = sorted({key.partition("/")[0] for key in files})
+    outcome = build_collection(pipeline, "tile_xla", splits, scope)
+    outcome.require_success("tile_xla")
 
 
 def copy_output(out, to):
@@ -83,7 +69,7 @@ def copy_output(out, to):
 
 def files_in(folder):
     """Each with its signature, on disk or in a bucket."""
-    if isinstance(folder := located(folder), Path):
+    if isinstance(folder := resolve_uri(folder), Path):
         return {path: signature(path.stat()) for path in folder.rglob("*") if path.is_file()}
     return {path: signature(stat) for path, stat in folder.files().items()}
 
@@ -99,7 +85,11 @@ def copy_objects(folder, to):
         (target := to / str(path.relative_to(folder))).parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(_contents[version])
 
-    list(ahead(copy, (each for each in files_in(folder).items() if "dagster" not in each[0].parts)))
+    list(
+        prefetch(
+            copy, (each for each in files_in(folder).items() if "dagster" not in each[0].parts)
+        )
+    )
     return to
 
 
@@ -144,7 +134,7 @@ def run(*arguments, module="tile_assets", code=0, **options):
 
 
 def table_files(out):
-    out = located(out)
+    out = resolve_uri(out)
     top = out if isinstance(out, Path) else out.listed()
     return sorted(top.glob("[!_]*/*/split=*/*.parquet"))
 
@@ -153,7 +143,7 @@ def tables(out):
     """Every table as a plain reader sees it, by `<collection>/<table>/split=<split>`."""
     found = {}
     for path in table_files(out):
-        name = path.parent.relative_to(located(out)).as_posix()
+        name = path.parent.relative_to(resolve_uri(out)).as_posix()
         found.setdefault(name, []).append(pl.read_parquet(path.read_bytes()))
     return {name: pl.concat(frames) for name, frames in found.items()}
 

@@ -8,7 +8,7 @@ from tests import needs
 from tests.bucket_server import serving
 from tests.building import build
 from tests.needs import SAMPLE, real_files
-from tile_assets._files import locked
+from tile_assets._src.storage.files import locked
 
 _NOT_INHERITED = ("TILE_ASSETS_", "DAGSTER_HOME", "AWS_", "GOOGLE_", "AZURE_")
 
@@ -64,7 +64,7 @@ def out(tmp_path):
 @pytest.fixture
 def small_shards(monkeypatch):
     """Two files a shard, so that a handful of files make several."""
-    monkeypatch.setattr("tile_assets._store.sharding.SHARD_FILES", 2)
+    monkeypatch.setattr("tile_assets._src.snapshots.sharding.SHARD_FILES", 2)
 
 
 @pytest.fixture(scope="session")

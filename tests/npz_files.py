@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tile_assets._schema.names import OPCODES
-from tile_assets._sources.synthetic_graphs import GraphBuilder
+from tile_assets._src.schema.names import OPCODES
+from tile_assets._src.sources.synthetic_graphs import GraphBuilder
 
 
 def graph_arrays(opcodes, edges, roots):

@@ -15,7 +15,7 @@ import yaml
 from tests import needs
 from tests.building import copy_output
 from tests.needs import ROOT, SAMPLE
-from tile_assets._tables.reference import reference
+from tile_assets._src.tables.reference import reference
 from tile_assets.definitions import defs
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

@@ -1,9 +1,11 @@
 import ast
+import errno
 import json
 import os
 import pydoc
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from functools import partial
 
@@ -13,7 +15,10 @@ import tile_assets as ta
 from tests import needs
 from tests.building import run
 from tests.invoking import invoke
-from tests.npz_files import tile_source
+from tests.npz_files import layout_arrays, layout_path, save, tile_path, tile_source
+from tile_assets._src.build.task import make_shard
+from tile_assets._src.read.output import open_snapshot
+from tile_assets._src.report.page import report_page
 
 PROJECT = """
 import polars as pl
@@ -53,9 +58,9 @@ def test_a_result_and_a_status_read_well_and_hold_their_facts(source, out):
     [
         ({"source": 3}, "3 is not a path"),
         ({"max_configs": "all"}, "max_configs is 'all'"),
-        ({"max_configs": -1}, "at least 0"),
+        ({"max_configs": -1}, "greater than or equal to 0"),
         ({"seed": 1.5}, "seed is 1.5"),
-        ({"dedupe": "no"}, "True or False"),
+        ({"dedupe": "no"}, "dedupe is 'no'"),
         ({"on_bad_file": "ignore"}, "Use fail, skip"),
         ({"collections": ["mine"]}, "tile_<name>"),
         ({"splits": ["val"]}, "Did you mean valid"),
@@ -179,3 +184,54 @@ def test_the_other_public_functions_explain_a_wrong_argument_too(tmp_path, sampl
     ]:
         with pytest.raises(ta.TileAssetsError):
             mistake()
+
+
+def test_a_build_imports_no_dagster_and_leaves_its_process_as_it_was(source, out):
+    for index in range(12):  # Enough for worker processes.
+        save(layout_path(source, f"p{index}"), layout_arrays(index))
+    script = """
+import gc, os, sys
+import polars, tile_assets as ta
+gc.freeze()
+before = dict(os.environ), list(sys.path), gc.isenabled()
+ta.Project(*sys.argv[1:], workers=2).build()
+assert (dict(os.environ), list(sys.path), gc.isenabled()) == before
+assert gc.get_freeze_count() > 0 and "dagster" not in sys.modules and "loky" in sys.modules
+"""
+    environment = {k: v for k, v in os.environ.items() if k != "DAGSTER_DISABLE_TELEMETRY"}
+    subprocess.run([sys.executable, "-c", script, source, out], env=environment, check=True)
+    assert not (out / "_state/dagster").exists()
+
+
+@pytest.mark.parametrize("scope", [{"collections": ["tile_xla"]}, {"splits": ["valid"]}])
+def test_status_and_the_report_keep_to_the_projects_collections_and_splits(source, out, scope):
+    save(layout_path(tile_source(source, 2, 1), "a"), layout_arrays())
+    project = ta.Project(source, out, **scope)
+    project.build()
+    assert project.status()["current"]
+    assert "not up to date" not in report_page(open_snapshot(out, None), project)
+    assert not ta.Project(source, out).status()["current"]
+
+
+def test_a_bad_file_fails_its_own_collection_alone(source, out):
+    save(layout_path(source, "good"), layout_arrays())
+    tile_path(tile_source(source), "bad").touch()
+    with pytest.raises(ta.TileAssetsError, match=r"(?s)bad\.npz: it is empty.*on_bad_file='skip'"):
+        ta.Project(source, out).build()
+    assert ta.scan("training", None, "layout_xla_random", out).collect().height == 9
+
+
+def test_an_io_error_that_may_pass_is_retried_and_a_full_disk_is_not(source, out, monkeypatch):
+    def flaky(*arguments):
+        if errors:
+            raise OSError(errors.pop(), "trouble")
+        return make_shard(*arguments)
+
+    errors, waits = [errno.EIO, errno.EIO], []
+    monkeypatch.setattr("tile_assets._src.build.run.make_shard", flaky)
+    monkeypatch.setattr(time, "sleep", waits.append)
+    assert ta.Project(tile_source(source), out).build().snapshot == 1
+    errors.append(errno.ENOSPC)
+    with pytest.raises(ta.TileAssetsError, match="Finished shards are kept"):
+        ta.Project(source, out, seed=1).build()
+    assert waits == [1, 3]

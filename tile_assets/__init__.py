@@ -21,21 +21,21 @@ Names with a leading underscore are not.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from tile_assets._errors import TileAssetsError
-from tile_assets._version import __version__
+from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.version import __version__
 
 if _TYPE_CHECKING:
-    from tile_assets._batches.batches import Batches
-    from tile_assets._graph_batches.graph_batches import GraphBatches
-    from tile_assets._graph_batches.outputs_frame import to_predictions
-    from tile_assets._project import Project
-    from tile_assets._query.arrays import load_arrays
-    from tile_assets._query.folds import folds
-    from tile_assets._query.frames import feature_names, scan
-    from tile_assets._query.graphs import load_graph
-    from tile_assets._scoring.scores import score
-    from tile_assets._scoring.submission import write_submission
-    from tile_assets._tables.user_features import feature
+    from tile_assets._src.evaluation.folds import folds
+    from tile_assets._src.evaluation.scores import score
+    from tile_assets._src.evaluation.submission import write_submission
+    from tile_assets._src.loaders.graphs.graph_batches import GraphBatches
+    from tile_assets._src.loaders.graphs.outputs_frame import to_predictions
+    from tile_assets._src.loaders.rows.batches import Batches
+    from tile_assets._src.project import Project
+    from tile_assets._src.read.arrays import load_arrays
+    from tile_assets._src.read.graphs import load_graph
+    from tile_assets._src.read.scan import feature_names, scan
+    from tile_assets._src.tables.user_features import feature
 
 __all__ = [
     "Batches",
@@ -56,25 +56,25 @@ __all__ = [
 
 # Loaded on first use, so that importing the package costs next to nothing.
 _HOMES = {
-    "Batches": "_batches.batches",
-    "GraphBatches": "_graph_batches.graph_batches",
-    "Project": "_project",
-    "feature": "_tables.user_features",
-    "feature_names": "_query.frames",
-    "folds": "_query.folds",
-    "load_arrays": "_query.arrays",
-    "load_graph": "_query.graphs",
-    "scan": "_query.frames",
-    "score": "_scoring.scores",
-    "to_predictions": "_graph_batches.outputs_frame",
-    "write_submission": "_scoring.submission",
+    "Batches": "loaders.rows.batches",
+    "GraphBatches": "loaders.graphs.graph_batches",
+    "Project": "project",
+    "feature": "tables.user_features",
+    "feature_names": "read.scan",
+    "folds": "evaluation.folds",
+    "load_arrays": "read.arrays",
+    "load_graph": "read.graphs",
+    "scan": "read.scan",
+    "score": "evaluation.scores",
+    "to_predictions": "loaders.graphs.outputs_frame",
+    "write_submission": "evaluation.submission",
 }
 _SUBMODULES = ("baseline", "dagster", "features", "hlo", "spark", "tfrecord", "torch", "transforms")
 
 
 def __getattr__(name: str) -> object:
     if name in _HOMES:
-        return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(_import_module(f"{__name__}._src.{_HOMES[name]}"), name)
     if name in _SUBMODULES:
         return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,14 +7,14 @@ from typing import Any
 
 import polars as pl
 
-from tile_assets._baseline.kept import Baseline
-from tile_assets._baseline.model import Model, load
-from tile_assets._baseline.ranker import fit
-from tile_assets._baseline.recipe import ROUNDS, Recipe
-from tile_assets._errors import TileAssetsError
-from tile_assets._files import Location
-from tile_assets._query.opening import open_snapshot
-from tile_assets._query.selection import FileIds, Splits, file_ids
+from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.evaluation.baseline.model import Model, load
+from tile_assets._src.evaluation.baseline.model_store import ModelStore
+from tile_assets._src.evaluation.baseline.ranker import fit
+from tile_assets._src.evaluation.baseline.train_config import ROUNDS, TrainConfig
+from tile_assets._src.read.output import open_snapshot
+from tile_assets._src.read.selection import FileIds, Splits, file_ids
+from tile_assets._src.storage.files import Location
 
 __all__ = ["Model", "load", "predict", "train"]
 
@@ -42,7 +42,10 @@ def train(
         stop_on: The ids of those files. By default about a fifth of the training programs.
         snapshot: A number or a tag.
     """
-    recipe, opened = Recipe.checked(params, rounds, early_stopping), open_snapshot(out, snapshot)
+    recipe, opened = (
+        TrainConfig.checked(params, rounds, early_stopping),
+        open_snapshot(out, snapshot),
+    )
     if stop_on is not None and early_stopping is None:
         raise TileAssetsError("stop_on is only for early stopping. Pass early_stopping too.")
     booster = fit(opened, collection, recipe, file_ids(files), file_ids(stop_on))
@@ -58,4 +61,4 @@ def predict(
     snapshot: int | str | None = None,
 ) -> pl.DataFrame:
     """From the model that the output keeps, which is trained first if it is absent or behind."""
-    return Baseline(open_snapshot(out, snapshot), collection).model().predict(split, files=files)
+    return ModelStore(open_snapshot(out, snapshot), collection).model().predict(split, files=files)

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import dagster as dg
-from pydantic import Field
 
-from tile_assets._dagster.automation import Automation as _Automation
-from tile_assets._dagster.code_location import automation_from as _automation_from
-from tile_assets._dagster.code_location import definitions_for as _definitions_for
-from tile_assets._dagster.naming import Names as _Names
-from tile_assets._errors import TileAssetsError as _TileAssetsError
-from tile_assets._project import Project as _Project
-from tile_assets._project import load_project as _load_project
+from tile_assets._src.dagster.automation import Automation as _Automation
+from tile_assets._src.dagster.code_location import automation_from as _automation_from
+from tile_assets._src.dagster.code_location import definitions_for as _definitions_for
+from tile_assets._src.dagster.component import ComponentAttributes as _ComponentAttributes
+from tile_assets._src.dagster.naming import Names as _Names
+from tile_assets._src.errors import TileAssetsError as _TileAssetsError
+from tile_assets._src.project import Project as _Project
+from tile_assets._src.project import load_project as _load_project
 
 __all__ = ["TileAssetsComponent", "build_definitions"]
 
@@ -52,42 +52,15 @@ def build_definitions(
         timezone=timezone,
         settle_seconds=settle_seconds,
     )
-    return _definitions_for(_Names.embedded(key_prefix), project._said, automation)
+    return _definitions_for(_Names.embedded(key_prefix), project, automation)
 
 
-class TileAssetsComponent(dg.Component, dg.Model, dg.Resolvable):
+class TileAssetsComponent(dg.Component, _ComponentAttributes, dg.Resolvable):
     """TpuGraphs npz files as Parquet tables, with their checks, models and automation.
 
     The attributes are the arguments of `tile_assets.Project` and of `build_definitions`.
     A relative `source` or `out` starts at the root of the Dagster project.
     """
-
-    project: str | None = Field(
-        None, description="A Project, as module:name. The rest override it."
-    )
-    source: str | None = Field(None, description="The npz files.")
-    out: str | None = Field(None, description="The tables.")
-    features: list[str] = Field([], description="Built-in features, by name.")
-    collections: list[str] = Field([], description="Only these get assets.")
-    splits: list[str] = Field([], description="Automation builds only these.")
-    max_configs: int | None = Field(None, description="Configs a file in `training`, 0 for all.")
-    seed: int | None = Field(None, description="Seeds their draw.")
-    dedupe: bool | None = Field(None, description="Merge identical configs before the draw.")
-    on_bad_file: Literal["fail", "skip"] | None = Field(None, description="What a bad file does.")
-    engine: Literal["local", "spark"] | None = Field(None, description="Where shards are made.")
-    workers: int | None = Field(None, description="Shards to work on at once.")
-    memory: str | None = Field(None, description="A budget such as 1GB.")
-    master: str | None = Field(None, description="The Spark master's URL.")
-    spark_conf: list[str] = Field([], description="Spark settings, each as KEY=VALUE.")
-    plain_folders: bool | None = Field(None, description="Keep folders for other tools too.")
-    key_prefix: str | None = Field(None, description="Goes before every key and name.")
-    sensors: bool = Field(True, description="Whether to follow the source.")
-    schedules: bool = Field(True, description="Whether to backfill on a schedule.")
-    cron: str = Field(_Automation.cron, description="When the schedules run.")
-    timezone: str = Field(_Automation.timezone, description="Their time zone.")
-    settle_seconds: float = Field(
-        _Automation.settle_seconds, description="How long a file must be still before it is read."
-    )
 
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
         """Dagster calls it."""

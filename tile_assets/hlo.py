@@ -5,11 +5,11 @@ from __future__ import annotations  # So that `help` shows them as they are writ
 from collections.abc import Iterator
 from typing import Any
 
-from tile_assets._errors import TileAssetsError
-from tile_assets._files import Location, absolute
-from tile_assets._sources.hlo.module import Module
-from tile_assets._sources.hlo.protos import programs_in
-from tile_assets._sources.hlo.recognising import programs_of
+from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.sources.hlo.formats import programs_of
+from tile_assets._src.sources.hlo.module import Module
+from tile_assets._src.sources.hlo.protos import programs_in
+from tile_assets._src.storage.files import Location, resolve_local
 
 __all__ = ["Module", "from_jax", "read"]
 
@@ -20,7 +20,7 @@ def read(path: Location) -> Iterator[Module]:
     It may be HLO text, or a serialized `HloModuleProto`, `HloProto`, `TuningData` or
     `ModuleTuningData`. The last two bring their configs and runtimes.
     """
-    programs, warned = programs_of(absolute(path)), set[str]()
+    programs, warned = programs_of(resolve_local(path)), set[str]()
     return (Module._of(program, path, warned) for program in programs)
 
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from tile_assets._batches.batches import Batches
-from tile_assets._batches.catalog import Catalog
-from tile_assets._batches.outputs import name_outputs
-from tile_assets._errors import TileAssetsError, import_extra, name_some, suggest
+from tile_assets._src.errors import TileAssetsError, format_list, import_extra, suggest
+from tile_assets._src.loaders.rows.batches import Batches
+from tile_assets._src.loaders.rows.catalog import Catalog
+from tile_assets._src.loaders.rows.outputs import name_outputs
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -123,7 +123,7 @@ def _arranged(df: "DataFrame", options: Mapping[str, Any]) -> "DataFrame":
         if name not in types:
             raise TileAssetsError(
                 f"The frame has no column {name!r}.{suggest(name, types)} "
-                f"Its columns are {name_some(types)}."
+                f"Its columns are {format_list(types)}."
             )
         selected.append(_quoted(name))
     df = df.select(list(dict.fromkeys(selected)))

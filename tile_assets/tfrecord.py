@@ -5,17 +5,17 @@ from collections import abc as _abc
 from typing import Any as _Any
 from typing import Literal as _Literal
 
-from tile_assets._buckets.bucket_path import BucketPath as _BucketPath
-from tile_assets._errors import TileAssetsError as _TileAssetsError
-from tile_assets._files import Location as _Location
-from tile_assets._files import located as _located
-from tile_assets._tfrecord import folders as _folders
-from tile_assets._tfrecord import mixing as _mixing
-from tile_assets._tfrecord import reading as _reading
-from tile_assets._tfrecord import staging as _staging
-from tile_assets._tfrecord import writing as _writing
-from tile_assets._tfrecord.description import Feature
-from tile_assets._tfrecord.destination import Written
+from tile_assets._src.errors import TileAssetsError as _TileAssetsError
+from tile_assets._src.storage.bucket_path import BucketPath as _BucketPath
+from tile_assets._src.storage.files import Location as _Location
+from tile_assets._src.storage.files import resolve_uri as _located
+from tile_assets._src.tfrecord import folders as _folders
+from tile_assets._src.tfrecord import mixing as _mixing
+from tile_assets._src.tfrecord import reader as _reading
+from tile_assets._src.tfrecord import staging as _staging
+from tile_assets._src.tfrecord import writer as _writing
+from tile_assets._src.tfrecord.description import Feature
+from tile_assets._src.tfrecord.destination import Written
 
 __all__ = ["Feature", "Written", "dataset", "describe", "read", "write"]
 
@@ -111,7 +111,7 @@ def dataset(
             `<name>/shape` holds each record's shape before padding.
         drop_remainder: Leave out a last batch that is short.
     """
-    from tile_assets._tfrecord.datasets import build_dataset, without_auto_sharding
+    from tile_assets._src.tfrecord.datasets import build_dataset, without_auto_sharding
 
     plan = _mixing.plan_mix(source, collection, split, chain, weights, seed, rank, world_size)
     records = build_dataset(

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any
 
-from tile_assets._batches.batches import Batches
-from tile_assets._batches.finishing import Batch
-from tile_assets._batches.loader import Loader
-from tile_assets._batches.position import Position
-from tile_assets._errors import TileAssetsError, import_extra
+from tile_assets._src.errors import TileAssetsError, import_extra
+from tile_assets._src.loaders.loader import Loader
+from tile_assets._src.loaders.position import Position
+from tile_assets._src.loaders.rows.batches import Batches
+from tile_assets._src.loaders.rows.collate import Batch
 
 if TYPE_CHECKING:
     import torch
@@ -195,7 +195,7 @@ def to_pyg(batch: Mapping[str, Any]) -> Any:
     `node_feat` becomes `x`, `senders` and `receivers` become `edge_index`, and `node_config_ids`
     becomes `node_config_index`. The other arrays keep their names. Padding is left out.
     """
-    from tile_assets._graph_batches.collating import graphs_of
+    from tile_assets._src.loaders.graphs.graph_collate import graphs_of
 
     data = import_extra("torch_geometric.data", "pyg")
     if not isinstance(batch, Mapping) or "n_node" not in batch:

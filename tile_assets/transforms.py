@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tile_assets._errors import TileAssetsError
-from tile_assets._numbers import assign, limits
+from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.utils.numbers import assign, limits
 
 __all__ = ["BlockReduce", "Invert", "MinMax", "SignedLog", "Standardize", "Threshold"]
 

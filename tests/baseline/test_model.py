@@ -14,14 +14,14 @@ from tests import needs
 from tests.building import build, command, run, status
 from tests.invoking import invoke
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
-from tile_assets._baseline.kept import Baseline
-from tile_assets._query.opening import open_snapshot
+from tile_assets._src.evaluation.baseline.model_store import ModelStore
+from tile_assets._src.read.output import open_snapshot
 
 pytestmark = pytest.mark.slow
 
 
 def baseline(out):
-    return Baseline(open_snapshot(out, None), "tile_xla")
+    return ModelStore(open_snapshot(out, None), "tile_xla")
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.batches.writing import ids, write
 from tile_assets import Batches, TileAssetsError
-from tile_assets._batches import catalog, footers
+from tile_assets._src.loaders.rows import catalog, footers
 
 
 @pytest.fixture(params=["pyarrow", "polars", "duckdb"])

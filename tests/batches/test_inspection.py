@@ -5,7 +5,7 @@ import pyarrow as pa
 from click.testing import CliRunner
 
 from tests.batches.writing import write
-from tile_assets._cli.main import main
+from tile_assets._src.cli.main import main
 
 
 def inspect(*arguments):

@@ -44,7 +44,7 @@ def tables(tmp_path_factory):
         save(tile_path(folder, f"g{seed:02}"), tile_arrays(seed, configs=1 + seed * 37 % 120))
     save(tile_path(folder, f"g{GRAPHS - 1}", "valid"), tile_arrays(99))  # Next to its namesake.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tile_assets._store.sharding.SHARD_FILES", 2)
+        patch.setattr("tile_assets._src.snapshots.sharding.SHARD_FILES", 2)
         build(folder, folder / "out", features=[doubled])
     return folder / "out"
 

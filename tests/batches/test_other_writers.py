@@ -15,7 +15,7 @@ from tests import needs
 from tests.batches.writing import joined, write
 from tests.invoking import invoke
 from tile_assets import Batches, TileAssetsError
-from tile_assets._batches import catalog
+from tile_assets._src.loaders.rows import catalog
 
 
 def read(path, name="id", **options):

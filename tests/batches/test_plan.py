@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from tests.batches.writing import flat
 from tile_assets import TileAssetsError
-from tile_assets._batches.order import Order
-from tile_assets._batches.units import Packs, Rows
+from tile_assets._src.loaders.order import Order
+from tile_assets._src.loaders.units import Packs, Rows
 
 seeded = settings(max_examples=250, derandomize=True, deadline=None, database=None)
 seeds = st.none() | st.integers(0, 5)

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from tests import needs
-from tests.building import build, copy_output, files_in, forget_objects, materialize
+from tests.building import build, build_part, copy_output, files_in, forget_objects
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_source
 from tests.store.crashing import seen
@@ -20,8 +20,8 @@ from tile_assets import (
     scan,
     tfrecord,
 )
-from tile_assets._files import located
-from tile_assets._mirror import mirrored
+from tile_assets._src.storage.files import resolve_uri
+from tile_assets._src.storage.object_cache import mirrored
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,7 @@ def there(bucket, source, out):
     """The tables of `out`, built by another machine."""
     save(layout_path(tile_source(source, 4, 2, 1), "big"), layout_arrays(configs=3000))
     build(source, out)
-    build(str(copy_output(source, located(bucket) / "my npz")), f"{bucket}/my tables+é")
+    build(str(copy_output(source, resolve_uri(bucket) / "my npz")), f"{bucket}/my tables+é")
     forget_objects()
     return f"{bucket}/my tables+é"
 
@@ -56,7 +56,7 @@ def test_batches_fetch_ranges_within_a_budget_and_notice_a_replaced_object(bucke
     values = np.random.default_rng(0).random((4, 200_000))
     frame = pl.DataFrame(dict(zip("abcd", values, strict=True)))
     frame.write_parquet(tmp_path / "a.parquet", row_group_size=90_000)
-    (path := located(bucket) / "a.parquet").write_bytes(tmp_path / "a.parquet")
+    (path := resolve_uri(bucket) / "a.parquet").write_bytes(tmp_path / "a.parquet")
     for memory in ("300kB", "1GB"):
         batches = Batches(str(path), columns=["b", "d"], shuffle=False, memory=memory)
         found = np.concatenate([batch["d"] for batch in batches])
@@ -105,7 +105,7 @@ def test_a_model_and_its_submission(there, out, bucket, tmp_path):
     for place, to in ((there, f"{bucket}/s.csv"), (out, tmp_path / "s.csv")):
         invoke("train", "--out", place, "--collection", "tile_xla", "--rounds", 3)
         invoke("submit", "--out", place, "--to", to)
-    assert located(f"{bucket}/s.csv").read_bytes() == (tmp_path / "s.csv").read_bytes()
+    assert resolve_uri(f"{bucket}/s.csv").read_bytes() == (tmp_path / "s.csv").read_bytes()
     model = baseline.train("tile_xla", out=there, rounds=2)
     model.save(f"{bucket}/model")
     assert (
@@ -116,8 +116,8 @@ def test_a_model_and_its_submission(there, out, bucket, tmp_path):
 
 
 def test_dagster_builds_there_and_keeps_its_instance_away(there, source):
-    assert materialize(None, there, "train", assets=["training"], max_configs=2).success
-    assert materialize(None, there, "train/train_000", job="tile_xla_files").success
+    build_part(None, there, "train", tables=["training"], max_configs=2)
+    build_part(None, there, files=["train/train_000"])
     assert len(scan("training", "train", out=there).collect()) == 8
     assert not [path for path in files_in(there) if "dagster" in path.parts]
 

@@ -11,9 +11,9 @@ from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tests.store.crashing import seen
 from tile_assets import Batches, Project, TileAssetsError, scan
-from tile_assets._buckets import client
-from tile_assets._files import located
-from tile_assets._store import plain_folders
+from tile_assets._src.snapshots import plain_folders
+from tile_assets._src.storage import client
+from tile_assets._src.storage.files import resolve_uri
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +35,10 @@ def test_without_the_fixture_no_client_can_be_made(scheme):
 def test_an_idle_build_reads_no_file_and_a_changed_etag_is_read_again(
     bucket, bucket_server, source, tmp_path
 ):
-    remote, out = copy_output(tile_source(source, 150), located(bucket) / "npz"), f"{bucket}/out"
+    remote, out = (
+        copy_output(tile_source(source, 150), resolve_uri(bucket) / "npz"),
+        f"{bucket}/out",
+    )
     build(str(remote), out)
     bucket_server.behave(faults=[403], only=r"\.(npz|parquet)$")
     assert build(None, out).rebuilt == {}
@@ -51,7 +54,7 @@ def test_an_idle_build_reads_no_file_and_a_changed_etag_is_read_again(
 
 
 def test_a_listing_goes_on_past_a_thousand_keys(bucket, bucket_server, source, out):
-    remote = copy_output(tile_source(source, 2, 1), located(bucket))
+    remote = copy_output(tile_source(source, 2, 1), resolve_uri(bucket))
     list(client.ahead(lambda n: (remote / f"tile/xla/train/a{n}.txt").write_text(""), range(1001)))
     build(bucket, out)
     assert scan("file", out=out).collect()["split"].to_list() == ["train", "train", "valid"]
@@ -61,7 +64,7 @@ def test_a_listing_goes_on_past_a_thousand_keys(bucket, bucket_server, source, o
 def test_throttling_errors_and_lost_replies_change_nothing(
     bucket, bucket_server, source, out, faults
 ):
-    copy_output(tile_source(source), located(bucket) / "npz")
+    copy_output(tile_source(source), resolve_uri(bucket) / "npz")
     bucket_server.behave(faults=faults, every=7)
     assert build(f"{bucket}/npz", f"{bucket}/out").snapshot == 1
     rows = sum(len(batch["y"]) for batch in Batches.from_table(out=f"{bucket}/out"))
@@ -86,7 +89,7 @@ def test_a_commit_that_is_unanswered_or_meets_another_is_made_once(
 def test_a_build_that_is_cut_off_loses_nothing_and_gc_clears_what_it_left(
     bucket, bucket_server, source, out, impatient, cut
 ):
-    remote, there = copy_output(tile_source(source), located(bucket) / "npz"), f"{bucket}/out"
+    remote, there = copy_output(tile_source(source), resolve_uri(bucket) / "npz"), f"{bucket}/out"
     build(remote, there, on_bad_file="skip")
     before = seen(there)
     copy_output(tile_source(source, 5), remote)
@@ -151,7 +154,7 @@ def test_a_sample_whose_marker_cannot_be_read_never_passes_for_real(
 ):
     files = [str(path.relative_to(source)) for path in tile_source(source).rglob("*.npz")]
     (source / "SYNTHETIC.json").write_text(json.dumps({"files": files}))
-    there = str(copy_output(source, located(bucket) / "npz"))
+    there = str(copy_output(source, resolve_uri(bucket) / "npz"))
     build(there, out)
     bucket_server.behave(faults=[fault], only="SYNTHETIC")
     with pytest.raises((TileAssetsError, OSError), match="SYNTHETIC"):
@@ -185,4 +188,4 @@ def test_keys_that_only_read_are_enough_to_export(bucket, bucket_server, source,
 def test_a_key_with_two_slashes_is_named(bucket, bucket_server):
     bucket_server._ask("PUT", f"{bucket.removeprefix('s3://')}/npz/a//b", b"x")
     with pytest.raises(TileAssetsError, match=r"a//b.*Rename or remove"):
-        located(f"{bucket}/npz").listed()
+        resolve_uri(f"{bucket}/npz").listed()

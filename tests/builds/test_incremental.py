@@ -8,8 +8,8 @@ import pytest
 from tests.building import (
     assert_same_tables,
     build,
+    build_part,
     copy_output,
-    materialize,
     rewritten,
     stale,
     stamps,
@@ -20,7 +20,8 @@ from tests.building import (
 from tests.needs import SAMPLE
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import Project, TileAssetsError, scan
-from tile_assets._tables import BUILT_IN, _built_in, graph_features
+from tile_assets._src.tables import graph_features
+from tile_assets._src.tables.registry import BUILT_IN, _built_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_shards")]
 EVERY_TABLE = sorted(BUILT_IN)
@@ -46,7 +47,7 @@ def test_touching_and_copying_rebuild_nothing(source, out, tmp_path, before):
 
 def test_unchanged_files_are_not_opened(out, before, monkeypatch):
     build(None, out)  # Files that were hashed just as they were written are hashed once more.
-    monkeypatch.setattr("tile_assets._sources.discovery.SourceFile.opened", None)
+    monkeypatch.setattr("tile_assets._src.sources.discovery.SourceFile.opened", None)
     assert build(None, out).rebuilt == {}
 
 
@@ -166,10 +167,10 @@ def test_a_layout_file_is_a_shard_of_its_own(source, out):
 def test_a_single_file_converts_alone_and_a_later_table_completes_the_split(source, out, tmp_path):
     tile_source(source, 6)
     for name in ("train_002", "train_003"):
-        assert materialize(source, out, f"train/{name}", job="tile_xla_files").success
+        build_part(source, out, files=[f"train/{name}"])
         assert len(table_files(out)) == 5
     assert scan("file", out=out).collect()["file_id"].to_list() == ["train_002", "train_003"]
-    assert materialize(source, out, "train", assets=["column_stats"]).success
+    build_part(source, out, "train", tables=["column_stats"])
     build(source, tmp_path / "clean")
     assert_same_tables(out, tmp_path / "clean")
 

@@ -14,13 +14,13 @@ from tests.building import build, command, rewritten, run, stamps
 from tests.invoking import invoke
 from tests.npz_files import layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import __version__
-from tile_assets._cli.main import main
+from tile_assets._src.cli.main import main
 
 pytestmark = pytest.mark.slow
 
 
 def test_help_and_version_import_nothing_heavy():
-    script = "import sys, tile_assets._cli.main as m\n"
+    script = "import sys, tile_assets._src.cli.main as m\n"
     script += "m.main(['--help'], standalone_mode=False); print(*sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "Build the tables" in printed
@@ -56,7 +56,7 @@ def test_a_build_sums_up_quietly_and_remembers_its_source_and_settings(source, o
     )
     assert "tile_xla train: files added (1): new" in printed
     assert "--seed 7 --max-configs 4 --no-dedupe --on-bad-file fail" in printed
-    assert "STEP_SUCCESS" in printed
+    assert "tile_xla/training train: the tables it is made from changed" in printed
     assert len(rewritten(out, before)) == 10
 
 
@@ -97,7 +97,7 @@ def test_bad_files_in_every_collection_and_split_are_named_in_one_run(source, ou
 
 def test_an_output_whose_name_looks_like_a_url_keeps_its_history_inside(source, tmp_path):
     out, cache = tmp_path / "a?b%20c", {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    run("build", "--source", tile_source(source), "--out", out, env=os.environ | cache)
+    run("sync", "--source", tile_source(source), "--out", out, env=os.environ | cache)
     assert (out / "_state/dagster/history/runs.db").exists()
     assert sorted(os.listdir(tmp_path)) == [out.name, "cache", "source"]
 

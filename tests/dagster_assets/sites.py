@@ -1,8 +1,8 @@
 import dagster as dg
 
 from tile_assets import Project
-from tile_assets._dagster.code_location import own_location
-from tile_assets._dagster.steps import range_tags
+from tile_assets._src.dagster.code_location import own_location
+from tile_assets._src.dagster.steps import range_tags
 
 QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
@@ -21,7 +21,7 @@ class Site:
 
     def define(self, settle_seconds=0, **options):
         environment = {"TILE_ASSETS_SETTLE_SECONDS": str(settle_seconds)}
-        self.defs = own_location(Project(self.source, self.out, **options)._said, environment)
+        self.defs = own_location(Project(self.source, self.out, **options), environment)
 
     def run(self, job, tags, assets=None, checks=None, **config):
         job = self.defs.resolve_job_def(job)

@@ -15,10 +15,9 @@ from tests.building import assert_same_tables, build, flip_a_bit, stamps, status
 from tests.dagster_assets.sites import key
 from tests.npz_files import save, tile_arrays, tile_path, tile_source, worked_example
 from tile_assets import scan, tfrecord
-from tile_assets._build import run, task
-from tile_assets._dagster.launchpad import for_the_ui
-from tile_assets._schema.collections import OFFICIAL
-from tile_assets._tables.inputs import Shard
+from tile_assets._src.build import run, task
+from tile_assets._src.schema.collections import OFFICIAL
+from tile_assets._src.tables.inputs import Shard
 from tile_assets.definitions import defs
 
 pytestmark = pytest.mark.slow
@@ -364,25 +363,23 @@ def test_an_error_names_the_launchpads_key(site, source):
     tile_path(tile_source(source), "a --force b").touch()
     told = failure(site.materialize("train"))
     assert "train/a --force b.npz" in told
-    assert "or set `on_bad_file: skip` in the Launchpad to build without it" in told
+    assert "or use `on_bad_file: skip` in the Launchpad to build without it" in told
     assert "max_configs is 'ten'" in failure(site.materialize("train", max_configs="ten"))
 
 
-def test_no_message_that_a_step_can_raise_keeps_a_flag_that_the_ui_lacks():
+def test_no_message_that_a_step_can_raise_spells_a_flag_by_itself():
     package = Path(run.__file__).parent.parent
-    folders = ("_build", "_engines", "_store", "_tables", "_tfrecord", "_baseline", "_dagster")
-    paths = [
-        package / "_sources/discovery.py",
-        *(p for f in folders for p in (package / f).glob("*.py")),
-    ]
+    folders = ("build", "engines", "snapshots", "tables", "tfrecord", "evaluation", "dagster")
+    paths = [package / "sources/discovery.py"]
+    paths += [path for folder in folders for path in (package / folder).rglob("*.py")]
     texts = [
-        re.sub("`[^`]*`", "", for_the_ui(node.value))
+        re.sub("`[^`]*`|`tile-assets .*", "", node.value)  # A quoted command is right anywhere.
         for path in paths
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
-    flags = {flag for text in texts for flag in re.findall(r"(?<!\S)--[a-z-]+", text)}
-    assert flags == {"--project", "--verbose", "--delete"}  # The last is in a quoted command.
+    assert len(texts) > 1000
+    assert [text for text in texts if re.search(r"(?<!\S)--[a-z-]+", text)] == []
 
 
 @pytest.mark.parametrize("splits", [["train"], ["train", "valid"]])

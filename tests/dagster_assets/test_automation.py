@@ -7,15 +7,14 @@ from unittest.mock import Mock
 import dagster as dg
 import pytest
 
-from tests.building import build, materialize
+from tests.building import build
 from tests.dagster_assets.sites import Site, key
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, feature, features, scan
-from tile_assets._build.options import Options
-from tile_assets._dagster import automation, liveness, sensors, states, steps
-from tile_assets._dagster.code_location import own_location
-from tile_assets._machine import this_process
+from tile_assets._src.dagster import automation, liveness, sensors, states, steps
+from tile_assets._src.dagster.code_location import own_location
+from tile_assets._src.options import Options
 
 pytestmark = pytest.mark.slow
 
@@ -311,7 +310,7 @@ def test_a_vanished_source_or_split_is_left_as_it_was(site, source, out, on_disk
 
 
 def test_the_schedule_backfills_what_is_missing_or_stale_and_then_skips(site, source, out, on_disk):
-    materialize(tile_source(source, 2, 1), out, "train", "valid")  # On another instance.
+    build(tile_source(source, 2, 1), out)
     tick = site.nightly()
     assert spans(tick) == [("tile_xla_tables", "train", "valid")]
     assert site.obey(tick) == [True]
@@ -336,17 +335,29 @@ def test_the_schedule_takes_its_cron_and_zone_from_the_environment():
             own_location(Options(), {name: "soon"})
 
 
-def test_the_sensor_waits_for_a_live_build_and_clears_away_a_killed_one(site, source):
+def test_the_sensor_waits_for_a_live_build_but_not_for_a_killed_one(site, source, out):
     tile_source(source)
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as build:
-        tags = {liveness.PROCESS_TAG: f"{this_process().rpartition(':')[0]}:{build.pid}"}
-        run = site.instance.add_run(
-            dg.DagsterRun("tile_xla_tables", tags=tags, status=dg.DagsterRunStatus.STARTED)
-        )
+    script = (
+        "import sys; from tile_assets._src.read.output import open_store\n"
+        "from tile_assets._src.snapshots.lease import leased\n"
+        "with leased(open_store(sys.argv[1]), 'tile_xla'): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, out], **pipes) as build:
+        build.stdout.readline()
         assert site.tick().run_requests == []
         build.kill()
     assert len(site.tick().run_requests) == 1
-    assert site.instance.get_run_by_id(run.run_id).is_failure
+
+
+def test_the_ui_shows_only_the_collections_that_the_project_names(site, source, out):
+    save(layout_path(tile_source(source), "x"), layout_arrays())
+    build(source, out)
+    site.define(collections=["tile_xla"])
+    keys = {spec.key.path[0] for spec in site.defs.resolve_all_asset_specs()}
+    assert keys == {"tile_xla", "submission"}
+    site.settle("table_states")
+    assert {each.path[0] for each in site.instance.all_asset_keys()} == {"tile_xla"}
 
 
 def test_a_silent_run_of_ours_is_failed_but_not_a_beating_one_or_a_hosts(site, source, monkeypatch):

@@ -12,7 +12,8 @@ import pytest
 from tests.building import assert_same_tables, build
 from tests.needs import SAMPLE
 from tile_assets import TileAssetsError
-from tile_assets._engines.local import LocalEngine
+from tile_assets._src.engines.local_engine import LocalEngine
+from tile_assets._src.utils.machine import available_cores
 
 
 def test_running_tasks_stay_within_the_budget_and_an_oversized_one_runs_alone():
@@ -35,14 +36,15 @@ def test_running_tasks_stay_within_the_budget_and_an_oversized_one_runs_alone():
 @pytest.fixture
 def engine():
     with closing(LocalEngine(2)) as engine:
-        engine.expect(100, "os")
+        engine.start_processes()
         yield engine
 
 
 @pytest.mark.slow
 def test_worker_processes_build_the_same_tables_as_threads(out, sample_out, monkeypatch):
-    monkeypatch.setattr("tile_assets._engines.local._MANY_TASKS", 0)
-    monkeypatch.setattr("tile_assets._build.task._Worker", None)  # In this process alone.
+    monkeypatch.setattr("tile_assets._src.engines.local_engine._MANY_TASKS", 0)
+    monkeypatch.setattr("tile_assets._src.engines.local_engine._MUCH_MEMORY", 0)
+    monkeypatch.setattr("tile_assets._src.build.task._Worker", None)  # In this process alone.
     build(SAMPLE, out, workers=2)
     assert_same_tables(out, sample_out)
 
@@ -59,8 +61,10 @@ def test_a_workers_error_and_its_death_both_reach_the_caller(engine):
 
 
 def test_workers_end_when_their_parent_is_killed():
-    script = "from tile_assets._engines.local import LocalEngine; engine = LocalEngine(2)\n"
-    script += "engine.expect(100, 'os'); list(engine.map(abs, [1])); print(flush=True); input()"
+    script = (
+        "from tile_assets._src.engines.local_engine import LocalEngine; engine = LocalEngine(2)\n"
+    )
+    script += "engine.start_processes(); list(engine.map(abs, [1])); print(flush=True); input()"
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
         parent.stdout.readline()
@@ -68,3 +72,10 @@ def test_workers_end_when_their_parent_is_killed():
         parent.kill()
         # The workers share its pipes, so this returns only once they have gone too.
         assert parent.communicate(timeout=60) == (b"", b"")
+
+
+def test_the_default_number_of_workers_keeps_to_a_cpu_limit(monkeypatch):
+    """loky reads this variable where it reads a container's quota, and affinity shows neither."""
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    threads = LocalEngine().map(lambda _: threading.get_ident(), range(200))
+    assert available_cores() == len({thread for _, thread in threads}) == 1

@@ -24,7 +24,7 @@ from tests.building import (
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_path, tile_source
 from tile_assets import scan
-from tile_assets._engines.local import LocalEngine
+from tile_assets._src.engines.local_engine import LocalEngine
 
 pytestmark = pytest.mark.slow
 

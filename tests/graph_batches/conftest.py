@@ -46,6 +46,6 @@ def odd(tmp_path_factory):
     save(layout_path(source, "other", "valid"), layout_arrays(20))
     save(tile_path(source, "hidden", "test"), tile_arrays(21, labelled=False))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tile_assets._store.sharding.SHARD_FILES", 5)
+        patch.setattr("tile_assets._src.snapshots.sharding.SHARD_FILES", 5)
         build(source, source / "out", features=[nodes, halves], max_configs=3, dedupe=True)
     return source, source / "out"

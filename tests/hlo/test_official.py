@@ -6,8 +6,8 @@ import pytest
 from tests import needs
 from tests.invoking import invoke
 from tile_assets import hlo
-from tile_assets._sources.hlo.instructions import PRIMITIVE_TYPES
-from tile_assets._sources.hlo.protos import MESSAGES
+from tile_assets._src.sources.hlo.instructions import PRIMITIVE_TYPES
+from tile_assets._src.sources.hlo.protos import MESSAGES
 
 GRAPH = ("node_feat", "node_opcode", "edge_index")
 

@@ -10,9 +10,9 @@ from tests import needs
 from tests.building import build
 from tests.invoking import invoke
 from tile_assets import TileAssetsError, hlo, scan
-from tile_assets._schema.names import NODE_FEATURES, OPCODES
-from tile_assets._sources.hlo import hlo_text
-from tile_assets._sources.hlo.protos import MESSAGES
+from tile_assets._src.schema.names import NODE_FEATURES, OPCODES
+from tile_assets._src.sources.hlo import hlo_text
+from tile_assets._src.sources.hlo.protos import MESSAGES
 
 needs.extra("jaxlib")
 

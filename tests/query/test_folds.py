@@ -26,7 +26,7 @@ def out(tmp_path_factory):
         save(tile_path(source, name, "valid" if at % 3 else "train"), arrays)
     save(tile_path(source, "hidden", "test"), tile_arrays(99, labelled=False))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tile_assets._store.sharding.SHARD_FILES", 6)
+        patch.setattr("tile_assets._src.snapshots.sharding.SHARD_FILES", 6)
         build(source, source / "out")
     return source / "out"
 

@@ -3,7 +3,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tests.building import build, materialize
+from tests.building import build, build_part
 from tests.needs import real_files
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import Batches, TileAssetsError, load_arrays, load_graph, scan
@@ -44,7 +44,7 @@ def test_a_preview_and_a_lookup_read_one_shard(source, out, small_shards):
 
 @pytest.mark.slow
 def test_chosen_configs_come_in_the_order_given(source, out, monkeypatch):
-    monkeypatch.setattr("tile_assets._sources.layout_stream.BATCH_BYTES", 54 * 4)
+    monkeypatch.setattr("tile_assets._src.sources.layout_stream.BATCH_BYTES", 54 * 4)
     layouts, tiles = layout_arrays(configs=12), tile_arrays(5)
     save(layout_path(source, "x"), layouts)
     save(tile_path(tile_source(source), "x"), tiles)
@@ -116,6 +116,6 @@ def test_mistakes_get_a_way_out(source, out, tmp_path):
         with pytest.raises(TileAssetsError, match=message):
             mistake()
     save(tile_path(source, "train_001"), tile_arrays(nodes=9))
-    assert materialize(None, out, "train", assets=["node"]).success
+    build_part(None, out, "train", tables=["node"])
     with pytest.raises(TileAssetsError, match="behind the tables before"):
         scan("examples", "train", out=out)

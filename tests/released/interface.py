@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from click.testing import CliRunner
 
 import tile_assets
-from tile_assets._cli.main import main
+from tile_assets._src.cli.main import main
 
 SAMPLE = Path(tile_assets.__file__).parent.parent / "data" / "sample"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests import needs
-from tests.building import build, files_in, status
+from tests.building import build, copy_output, files_in, status
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import Project, TileAssetsError, tfrecord
@@ -110,11 +110,14 @@ def test_a_folder_with_only_other_collections_of_another_output_is_refused(two_o
     )
 
 
-@pytest.mark.slow
-def test_an_output_knows_its_export_after_a_move_and_a_gc(source, out, tmp_path):
-    build(tile_source(source), out)
+def test_an_output_knows_its_export_after_a_gc_and_a_twin_does_not_take_it(source, out, tmp_path):
+    build(tile_source(source, 3, 1), out)
     invoke("export", "--out", out, "--to", tmp_path / "to")
-    build(source, out, max_configs=2)
+    copy = copy_output(out, tmp_path / "copy")
+    build(source, twin := tmp_path / "twin")
+    for each in (out, copy, twin):
+        build(source, each, max_configs=2)
+    for other in (copy, twin):
+        invoke("export", "--out", other, "--to", tmp_path / "to", "--split", "train", code=1)
     Project(out=out).gc("0s")
-    moved = out.rename(tmp_path / "moved"), (tmp_path / "to").rename(tmp_path / "moved_to")
-    assert "6 records" in invoke("export", "--out", moved[0], "--to", moved[1])
+    assert "6 records" in invoke("export", "--out", out, "--to", tmp_path / "to")

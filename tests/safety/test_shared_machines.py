@@ -23,7 +23,7 @@ WORK = """
 import sys
 import polars as pl
 import tile_assets as ta
-from tile_assets._cli.main import main
+from tile_assets._src.cli.main import main
 
 @ta.feature(per="graph")
 def nodes(node):

@@ -15,7 +15,7 @@ from tests.building import DAY, build, files_in, set_clocks, table_files
 from tests.invoking import invoke
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets import Batches, GraphBatches, Project, TileAssetsError, feature, scan
-from tile_assets._store import plain_folders
+from tile_assets._src.snapshots import plain_folders
 
 pytestmark = pytest.mark.slow
 
@@ -243,3 +243,20 @@ def test_the_storages_clock_overrules_a_wrong_one(source, out, monkeypatch, days
             build(tile_source(source), out, seed=seed)
     monkeypatch.setattr(time, "time", lambda: real_time() + max(days, 0) * DAY)
     assert Project(out=out).gc()["snapshots"] == []
+
+
+def test_one_date_in_the_future_does_not_stop_collection(tagged, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        set_clocks(patch, 365 * DAY)
+        build(None, out, seed=1)
+    for seed in (2, 3):
+        build(None, out, seed=seed)
+    set_clocks(monkeypatch, 8 * DAY)
+    assert Project(out=out).gc()["snapshots"] == [2, 3]
+
+
+def test_gc_keeps_a_store_folder_that_was_moved_behind_a_link(tagged, out, tmp_path):
+    (folder,) = (out / "_state/files").iterdir()
+    folder.symlink_to(folder.rename(tmp_path / "larger_disk"))
+    Project(out=out).gc("0s")
+    assert rows(out, "first").equals(tagged)

@@ -52,12 +52,15 @@ def test_programs_with_equal_arrays_become_two_files(
     first, second = (module_of(each, tmp_path) for each in (text, text.replace(old, new)))
     assert all(np.array_equal(first.arrays[key], second.arrays[key]) for key in first.arrays)
     if was_saved_by_its_arrays:
-        hlo.Module(first.name, first.arrays).save(source, "tile_mine", "test")
+        hlo.Module(first.name, dict(first.arrays)).save(source, "tile_mine", "test")
 
     paths = [each.save(source, "tile_mine", "test") for each in (first, second)]
     assert sorted(source.rglob("*.npz")) == sorted(paths)
     before = files_in(source)
     assert [each.save(source, "tile_mine", "test") for each in (second, first)] == paths[::-1]
+    assert [
+        hlo.Module(*each).save(source, "tile_mine", "test") for each in (first, second)
+    ] == paths
     assert files_in(source) == before
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tile_assets._kinds import KINDS
-from tile_assets._scoring.metrics import expected_best, graph_scores, kendall_tau
+from tile_assets._src.evaluation.metrics import expected_best, graph_scores, kendall_tau
+from tile_assets._src.kinds import KINDS
 
 
 def test_tile_scores_on_a_worked_example():

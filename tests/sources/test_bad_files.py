@@ -12,9 +12,9 @@ import pytest
 from tests.building import assert_same_tables, build, rewritten, stamps, status, tables
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, load_arrays, scan
-from tile_assets._kinds import KINDS as KIND
-from tile_assets._kinds import read_graph
-from tile_assets._sources import npz
+from tile_assets._src.kinds import KINDS as KIND
+from tile_assets._src.kinds import read_graph
+from tile_assets._src.sources import npz
 
 
 def packed(arrays, compressed=True):
@@ -263,7 +263,7 @@ def test_a_tile_file_with_far_more_configs_than_any_real_one_is_refused_unread(s
 
 def test_a_size_just_over_its_limit_is_told_from_it(source, out, monkeypatch):
     save(tile_path(source, "a"), tile_arrays(nodes=6))
-    monkeypatch.setattr("tile_assets._sources.npz.ARRAY_LIMIT", 6 * 140 * 4 - 1)
+    monkeypatch.setattr("tile_assets._src.sources.npz.ARRAY_LIMIT", 6 * 140 * 4 - 1)
     with pytest.raises(
         TileAssetsError, match="declares 3,360 bytes, over the limit of 3,359 bytes"
     ):

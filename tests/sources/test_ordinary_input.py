@@ -6,9 +6,9 @@ import pytest
 from tests.building import assert_same_tables, build
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, load_arrays, scan
-from tile_assets._kinds import KINDS
-from tile_assets._sources.discovery import Source
-from tile_assets._tables.file import program_of
+from tile_assets._src.kinds import KINDS
+from tile_assets._src.sources.discovery import Source
+from tile_assets._src.tables.file import program_of
 
 pytestmark = pytest.mark.slow
 
@@ -96,8 +96,8 @@ RESAVED = {
 
 @pytest.mark.parametrize("form", RESAVED)
 def test_storage_does_not_change_the_tables(tmp_path, form, monkeypatch):
-    monkeypatch.setattr("tile_assets._sources.layout_stream.BATCH_BYTES", 200)
-    monkeypatch.setattr("tile_assets._sources.npz._BLOCK", 101)
+    monkeypatch.setattr("tile_assets._src.sources.layout_stream.BATCH_BYTES", 200)
+    monkeypatch.setattr("tile_assets._src.sources.npz._BLOCK", 101)
     for path_of, arrays in ((tile_path, tile_arrays()), (layout_path, layout_arrays(configs=90))):
         save(path_of(tmp_path / "a", "x"), arrays)
         resaved = {key: RESAVED[form](array) for key, array in arrays.items()}

@@ -5,7 +5,7 @@ import pytest
 from tests.needs import SAMPLE
 from tests.npz_files import tile_source
 from tile_assets import TileAssetsError, scan
-from tile_assets._sources.synthetic import write_sample
+from tile_assets._src.sources.synthetic import write_sample
 
 
 def contents(folder):

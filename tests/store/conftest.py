@@ -1,6 +1,6 @@
 import pytest
 
-from tile_assets._files import located
+from tile_assets._src.storage.files import resolve_uri
 
 
 def pytest_generate_tests(metafunc):
@@ -13,4 +13,4 @@ def pytest_generate_tests(metafunc):
 def out(request, tmp_path):
     if request.param == "disk":
         return tmp_path / "out"
-    return located(request.getfixturevalue("bucket")) / "out"
+    return resolve_uri(request.getfixturevalue("bucket")) / "out"

@@ -10,9 +10,9 @@ import pytest
 
 from tests.building import copy_output
 from tile_assets import TileAssetsError, scan
-from tile_assets._buckets.bucket_path import BucketPath
-from tile_assets._store import plain_folders
-from tile_assets._tables import BUILT_IN
+from tile_assets._src.snapshots import plain_folders
+from tile_assets._src.storage.bucket_path import BucketPath
+from tile_assets._src.tables.registry import BUILT_IN
 
 
 @contextmanager

@@ -26,8 +26,8 @@ from tests.building import (
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tests.store.crashing import at_every_step, seen
 from tile_assets import Batches, Project, TileAssetsError, feature, scan
-from tile_assets._files import remove_folder
-from tile_assets._store import plain_folders
+from tile_assets._src.snapshots import plain_folders
+from tile_assets._src.storage.files import remove_folder
 
 pytestmark = pytest.mark.slow
 

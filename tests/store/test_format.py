@@ -16,7 +16,7 @@ from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tests.store.crashing import at_every_step, seen
 from tile_assets import Batches, Project, TileAssetsError, baseline, load_arrays, load_graph, scan
-from tile_assets._store.store import FORMAT_VERSION
+from tile_assets._src.snapshots.store import FORMAT_VERSION
 
 pytestmark = pytest.mark.disk_only  # Format 1 knew no buckets.
 

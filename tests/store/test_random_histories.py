@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.building import assert_same_tables, build, materialize, table_files
+from tests.building import assert_same_tables, build, build_part, table_files
 from tests.npz_files import save, tile_arrays, tile_path
 from tests.store.crashing import as_if_killed, before_every_step, seen
 from tile_assets import Project, TileAssetsError
@@ -46,7 +46,7 @@ class History:
 
     def convert_one_file(self):
         name = self.random.choice(sorted(self.source.rglob("*.npz"))).stem
-        materialize(None, self.out, f"train/{name}", job="tile_xla_files")
+        build_part(None, self.out, files=[f"train/{name}"])
 
     def stop_at_bad_files(self):
         with suppress(TileAssetsError):

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tile_assets._store.sharding import redraw
+from tile_assets._src.snapshots.sharding import redraw
 
 
 def sizes(start, count):

@@ -7,11 +7,11 @@ import pytest
 from tests.building import (
     DAY,
     build,
+    build_part,
     copy_output,
     files_in,
     flip_a_bit,
     forget_objects,
-    materialize,
     set_clocks,
     stamps,
     status,
@@ -20,8 +20,8 @@ from tests.invoking import invoke
 from tests.needs import SAMPLE
 from tests.npz_files import layout_arrays, save, tile_arrays, tile_path, tile_source
 from tile_assets import Batches, Project, TileAssetsError, load_arrays, load_graph, scan
-from tile_assets._store import stored_file
-from tile_assets._store.store import Store
+from tile_assets._src.snapshots import stored_file
+from tile_assets._src.snapshots.store import Store
 
 pytestmark = pytest.mark.slow
 
@@ -207,7 +207,7 @@ def test_a_stop_at_a_bad_file_leaves_later_tables_behind_and_unjoined(source, ou
 
 
 def test_statistics_of_another_sample_never_scale_it(copied):
-    assert materialize(None, copied, "train", assets=["training"], seed=7).success
+    build_part(None, copied, "train", tables=["training"], seed=7)
     with pytest.raises(TileAssetsError, match="column_stats missing, or behind"):
         Batches.from_table(out=copied, scale="standard")
 
@@ -249,7 +249,9 @@ def test_a_flipped_bit_is_named_by_every_reader_and_mended_by_a_build(copied):
 @pytest.mark.disk_only
 def test_rot_that_no_time_stamp_shows_is_found_by_verify_and_then_mended(copied, monkeypatch):
     for module in ("cache", "stored_file"):
-        monkeypatch.setattr(f"tile_assets._store.{module}.signature", lambda stat: f"{stat.st_ino}")
+        monkeypatch.setattr(
+            f"tile_assets._src.snapshots.{module}.signature", lambda stat: f"{stat.st_ino}"
+        )
     build(None, copied)
     flip_a_bit(path := next(copied.glob("tile_xla/edge/split=train/*")))
     assert status(copied)["current"]
@@ -297,7 +299,8 @@ def test_a_sample_that_loses_a_race_does_not_replace_real_tables(source, out, mo
     overtaken_by(monkeypatch, lambda: build(tile_source(source), out))
     with pytest.raises(TileAssetsError, match="never mix"):
         build(SAMPLE, out, collections="tile_xla", splits="valid")
-    assert not materialize(SAMPLE, out, "train", assets=["training"]).success
+    with pytest.raises(TileAssetsError):
+        build_part(SAMPLE, out, "train", tables=["training"])
     assert scan("file", out=out).collect()["file_id"].to_list() == [
         "train_000",
         "train_001",
@@ -313,7 +316,7 @@ def test_a_build_whose_lease_was_collected_starts_again(source, out, monkeypatch
         Project(out=out).gc()
         return lease.put(content)
 
-    monkeypatch.setattr("tile_assets._store.lease.Lease.put", put_after_a_long_sleep)
+    monkeypatch.setattr("tile_assets._src.snapshots.lease.Lease.put", put_after_a_long_sleep)
     assert build(tile_source(source), out).snapshot == 1
     assert Project(out=out).status(verify=True)["current"]
 
@@ -324,7 +327,8 @@ def test_a_damaged_record_never_costs_rows(source, out, small_shards):
     before, records = stamps(out), list(out.glob("_state/files/*/*.json"))
     flip_a_bit(next(path for path in records if b'"train_002":' in path.read_bytes()))
     moved = source.rename(source.with_name("moved"))
-    assert not materialize(None, out, "train", assets=["training"], force=True).success
+    with pytest.raises(TileAssetsError):
+        build_part(None, out, "train", tables=["training"], force=True)
 
     manifest = json.loads((out / "_state/snapshots/00000001.json").read_text())["manifests"]
     flip_a_bit(out / "_state" / manifest["tile_xla"]["valid"][0])

@@ -4,8 +4,8 @@ import pytest
 from tests.building import build
 from tests.npz_files import graph_arrays, save, tile_path, worked_example
 from tile_assets import load_graph, scan
-from tile_assets._schema.graph import Graph
-from tile_assets._tables.call_tree import find_computations
+from tile_assets._src.schema.graph import Graph
+from tile_assets._src.tables.call_tree import find_computations
 
 
 def graph(opcodes, edges, roots, splits=()):

@@ -10,9 +10,9 @@ import pytest
 import tile_assets as ta
 from tests.building import build, run, status
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
-from tile_assets._schema.names import NODE_FEATURES
-from tile_assets._sources.synthetic_graphs import GraphBuilder
-from tile_assets._tables.costs import COSTS
+from tile_assets._src.schema.names import NODE_FEATURES
+from tile_assets._src.sources.synthetic_graphs import GraphBuilder
+from tile_assets._src.tables.costs import COSTS
 from tile_assets.features import layout_costs, tile_costs
 
 LAYOUT = "layout_xla_random"
@@ -159,7 +159,7 @@ def test_nonsense_gives_numbers_and_the_reference_explains_every_column(costs, n
 
 
 def test_layouts_cost_the_same_in_batches_of_any_size_and_beside_other_files(costs, monkeypatch):
-    monkeypatch.setattr("tile_assets._tables.layout_costs._BYTES_AT_ONCE", 0)
+    monkeypatch.setattr("tile_assets._src.tables.layout_costs._BYTES_AT_ONCE", 0)
     names = ["garbage", "program"]
     frames = (costs(names, LAYOUT, table) for table in ("node", "edge", "config"))
     assert layout_costs(*frames).equals(costs(names, LAYOUT))

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.npz_files import graph_arrays
-from tile_assets._kinds import KINDS
-from tile_assets._schema.graph import FileFacts, Graph
-from tile_assets._schema.settings import Settings
-from tile_assets._tables import graph_features as graph_stats
-from tile_assets._tables import tables_of
-from tile_assets._tables.inputs import Graphs, Shard
+from tile_assets._src.kinds import KINDS
+from tile_assets._src.schema.graph import FileMetadata, Graph
+from tile_assets._src.schema.settings import Settings
+from tile_assets._src.tables import graph_features as graph_stats
+from tile_assets._src.tables.inputs import Graphs, Shard
+from tile_assets._src.tables.registry import tables_of
 
 
 def features(*shapes):
@@ -18,7 +18,7 @@ def features(*shapes):
         str(index): Graph(**graph_arrays(["add"] * count, edges, [count - 1]))
         for index, (count, edges) in enumerate(shapes)
     }
-    kind, files = KINDS["tile"], dict.fromkeys(graphs, FileFacts(None, 0))
+    kind, files = KINDS["tile"], dict.fromkeys(graphs, FileMetadata(None, 0))
     tables = tables_of(kind)
     frames = {name: tables[name](Graphs(kind, graphs)) for name in ("node", "edge", "computation")}
     shard = Shard(kind, tables, Settings(), "train", {}, files, frames)

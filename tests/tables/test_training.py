@@ -7,8 +7,8 @@ from tests.building import build
 from tests.needs import real_files
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import scan
-from tile_assets._kinds import tile
-from tile_assets._tables.sampling import draw
+from tile_assets._src.kinds import tile
+from tile_assets._src.tables.sampling import draw
 
 pytestmark = pytest.mark.slow
 
@@ -108,8 +108,8 @@ def test_layout_features_on_a_worked_example(source, out):
 
 @pytest.mark.parametrize("room", [300, 10**6], ids=["read back", "kept"])
 def test_a_streamed_files_draw_is_the_same_kept_or_read_back(source, out, monkeypatch, room):
-    monkeypatch.setattr("tile_assets._sources.layout_stream.BATCH_BYTES", 54 * 7)
-    monkeypatch.setattr("tile_assets._tables.inputs._MOST_KEPT", room)
+    monkeypatch.setattr("tile_assets._src.sources.layout_stream.BATCH_BYTES", 54 * 7)
+    monkeypatch.setattr("tile_assets._src.tables.inputs._MOST_KEPT", room)
     arrays = layout_arrays(configs=100)
     arrays["node_config_feat"][arrays["node_config_feat"][:, :, 0] < 3] = -1
     save(layout_path(source, "a"), arrays)

@@ -10,7 +10,7 @@ from tests import needs
 from tests.building import (
     assert_same_tables,
     build,
-    materialize,
+    build_part,
     run,
     stale,
     stamps,
@@ -20,6 +20,7 @@ from tests.building import (
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError
+from tile_assets._src.tables.user_features import with_fingerprint
 
 pytestmark = pytest.mark.slow
 
@@ -62,7 +63,7 @@ def featured(tmp_path_factory):
     tile_path(source, "b_bad").touch()
     save(layout_path(source, "x"), layout_arrays())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tile_assets._store.sharding.SHARD_FILES", 2)
+        patch.setattr("tile_assets._src.snapshots.sharding.SHARD_FILES", 2)
         build(source, folder / "out", features=FEATURES, max_configs=8, on_bad_file="skip")
     return source, folder / "out"
 
@@ -200,9 +201,7 @@ def test_forcing_a_feature_whose_outside_code_changed_rebuilds_what_follows(sour
     build(tile_source(source), out, features=[constant])
     outside["value"] = 2
     assert build(source, out, features=[constant]).rebuilt == {}
-    assert materialize(
-        source, out, "train", assets=["constant"], features=[constant], force=True
-    ).success
+    build_part(source, out, "train", tables=["constant"], features=[constant], force=True)
     build(source, out, features=[constant])
     assert set(ta.scan("training", out=out).collect()["constant"]) == {2}
 
@@ -338,7 +337,8 @@ def test_an_output_with_features_is_built_only_with_them_or_when_told_to_drop_th
     assert "lacks: widest, tiles" in invoke("build", "--out", out, code=1)
     with pytest.raises(TileAssetsError, match=r"lacks: tiles.*--project.*--prune"):
         build(source, out, features=[widest])
-    assert not materialize(source, out, "train", assets=["training"]).success
+    with pytest.raises(TileAssetsError):
+        build_part(source, out, "train", tables=["training"])
     assert stamps(out) == before
     assert status(out)["current"]
     assert "a build needs their project" in repr(status(out))
@@ -381,11 +381,7 @@ def test_what_counts_as_an_edit(edit):
     def version(number):
         names = {"ta": ta, "pl": pl, "np": np, "functools": functools, "around": lambda f: f}
         exec(f"{edit.format(number)}\n@around\ndef mine(node): return {EDITS[edit]}", names)
-        return (
-            ta.Project(features=[ta.feature(per="graph")(names["mine"])])
-            ._options.features[0]
-            .version
-        )
+        return with_fingerprint(ta.feature(per="graph")(names["mine"])).version
 
     assert version(1) == version(1) != version(2)
 

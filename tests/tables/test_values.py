@@ -13,8 +13,8 @@ import pytest
 
 from tests.needs import ROOT, SAMPLE, real_files
 from tile_assets import load_arrays, scan
-from tile_assets._kinds import kind_of
-from tile_assets._tables import tables_of
+from tile_assets._src.kinds import kind_of
+from tile_assets._src.tables.registry import tables_of
 
 with (ROOT / "tile_assets/_schema/names.csv").open() as listing:
     NAMES = {}

@@ -6,9 +6,9 @@ import polars as pl
 import pytest
 
 from tile_assets import scan
-from tile_assets._kinds import kind_of
-from tile_assets._tables import tables_of
-from tile_assets._tables.costs import COSTS
+from tile_assets._src.kinds import kind_of
+from tile_assets._src.tables.costs import COSTS
+from tile_assets._src.tables.registry import tables_of
 
 COLLECTIONS = ("tile_xla", "layout_xla_random")
 GOLDEN = {

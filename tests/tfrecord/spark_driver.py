@@ -10,7 +10,7 @@ from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
 from tile_assets import TileAssetsError, tfrecord
-from tile_assets._cli.main import main
+from tile_assets._src.cli.main import main
 
 MASTER = "local-cluster[2,1,1024]"
 SETTINGS = {

@@ -10,16 +10,16 @@ import pytest
 from click.testing import CliRunner
 
 from tests import needs
-from tests.building import build, copy_output, flip_a_bit, materialize, status
+from tests.building import build, build_part, copy_output, flip_a_bit, status
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tests.tfrecord.compare import contents, plainly, stamps
 from tile_assets import TileAssetsError, tfrecord
-from tile_assets._cli.main import main
-from tile_assets._kinds import KINDS
-from tile_assets._query.opening import open_snapshot
-from tile_assets._schema.collections import OFFICIAL, SPLITS
-from tile_assets._tfrecord import graph_records, row_records
-from tile_assets._tfrecord.exporting import export_split
+from tile_assets._src.cli.main import main
+from tile_assets._src.kinds import KINDS
+from tile_assets._src.read.output import open_snapshot
+from tile_assets._src.schema.collections import OFFICIAL, SPLITS
+from tile_assets._src.tfrecord import graph_records, row_records
+from tile_assets._src.tfrecord.exporter import export_split
 
 pytestmark = pytest.mark.slow
 
@@ -295,7 +295,7 @@ def test_shards_never_land_among_the_tables(tables):
 def test_tables_of_different_ages_are_not_joined(source, out, tmp_path):
     build(tile_source(source), out)
     save(tile_path(source, "train_000"), tile_arrays(7))
-    assert materialize(source, out, "train", assets=["config"]).success
+    build_part(source, out, "train", tables=["config"])
     assert "cannot be joined" in export(out, tmp_path / "to", "--records", "graphs", fails=True)
     assert "36 records" in export(out, tmp_path / "to")
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.tfrecord.compare import plainly
 from tile_assets import TileAssetsError, tfrecord
-from tile_assets._tfrecord.framing import frame
+from tile_assets._src.tfrecord.framing import frame
 
 
 @pytest.fixture

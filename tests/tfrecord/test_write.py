@@ -12,10 +12,10 @@ import pytest
 from tests.building import flip_a_bit
 from tests.tfrecord.compare import contents, plainly, stamps
 from tile_assets import TileAssetsError, tfrecord
-from tile_assets._tfrecord import example
+from tile_assets._src.tfrecord import example
 
 
-def numbered(count, start=0):
+def factorize(count, start=0):
     return ({"id": index} for index in range(start, start + count))
 
 
@@ -83,7 +83,7 @@ def test_float64_and_null_are_stored_as_the_description_states(tmp_path):
     ],
 )
 def test_a_bad_record_is_named_and_what_was_there_stays(tmp_path, bad, cause):
-    tfrecord.write(numbered(3), tmp_path)
+    tfrecord.write(factorize(3), tmp_path)
     before = contents(tmp_path)
     with pytest.raises(TileAssetsError, match=re.escape(cause)) as raised:
         tfrecord.write([{"x": [1]}, {"x": [2, 3]}, bad], tmp_path, examples_per_file=1)
@@ -105,7 +105,7 @@ def test_a_bad_record_is_named_and_what_was_there_stays(tmp_path, bad, cause):
 )
 def test_bad_options_are_named(tmp_path, options):
     with pytest.raises(TileAssetsError, match=next(iter(options))):
-        tfrecord.write(numbered(1), tmp_path, **options)
+        tfrecord.write(factorize(1), tmp_path, **options)
     assert contents(tmp_path) == {}
 
 
@@ -137,12 +137,12 @@ def test_no_records_make_a_complete_empty_split(tmp_path):
 
 
 def test_current_output_is_left_alone_and_a_smaller_one_leaves_no_old_shards(tmp_path):
-    tfrecord.write(numbered(3), tmp_path, split="train_1")
-    tfrecord.write(numbered(9), tmp_path, examples_per_file=2)
+    tfrecord.write(factorize(3), tmp_path, split="train_1")
+    tfrecord.write(factorize(9), tmp_path, examples_per_file=2)
     before = stamps(tmp_path)
-    assert not tfrecord.write(numbered(9), tmp_path, examples_per_file=2).changed
+    assert not tfrecord.write(factorize(9), tmp_path, examples_per_file=2).changed
     assert stamps(tmp_path) == before
-    assert tfrecord.write(numbered(3), tmp_path, examples_per_file=2).shards_written == 1
+    assert tfrecord.write(factorize(3), tmp_path, examples_per_file=2).shards_written == 1
     assert len(list(tmp_path.glob("train_0*"))) == 2
     assert ids(tmp_path) == ids(tmp_path, split="train_1") == [0, 1, 2]
 
@@ -151,14 +151,14 @@ def test_current_output_is_left_alone_and_a_smaller_one_leaves_no_old_shards(tmp
 @pytest.mark.parametrize("name", ["train_00007.tfrecord", "train_feature_desc.json"])
 def test_files_of_others_need_replace(tmp_path, name, ours_too):
     if ours_too:
-        tfrecord.write(numbered(1), tmp_path)
+        tfrecord.write(factorize(1), tmp_path)
     (tmp_path / name).write_text("{}")
     (tmp_path / "notes.txt").write_text("mine")
     before = contents(tmp_path)
     with pytest.raises(TileAssetsError, match=f"{name}.*replace=True"):
-        tfrecord.write(numbered(1), tmp_path)
+        tfrecord.write(factorize(1), tmp_path)
     assert contents(tmp_path) == before
-    tfrecord.write(numbered(1), tmp_path, replace=True)
+    tfrecord.write(factorize(1), tmp_path, replace=True)
     assert set(contents(tmp_path)) == {
         "notes.txt",
         "train_00000.tfrecord",
@@ -168,7 +168,7 @@ def test_files_of_others_need_replace(tmp_path, name, ours_too):
 
 @pytest.mark.parametrize("step", range(9))
 def test_an_interruption_at_any_step_never_looks_complete(tmp_path, monkeypatch, step):
-    tfrecord.write(numbered(8), tmp_path, examples_per_file=2)
+    tfrecord.write(factorize(8), tmp_path, examples_per_file=2)
     steps = iter(range(100))
 
     def interruptible(action):
@@ -183,13 +183,13 @@ def test_an_interruption_at_any_step_never_looks_complete(tmp_path, monkeypatch,
         patch.setattr(Path, "replace", interruptible(Path.replace))
         patch.setattr(Path, "unlink", interruptible(Path.unlink))
         with pytest.raises(KeyboardInterrupt):
-            tfrecord.write(numbered(4, 100), tmp_path, examples_per_file=2)
+            tfrecord.write(factorize(4, 100), tmp_path, examples_per_file=2)
     if (tmp_path / "train_feature_desc.json").exists():
         assert ids(tmp_path) in ([*range(8)], [*range(100, 104)])
     else:
         with pytest.raises(TileAssetsError, match="interrupted"):
             ids(tmp_path)
-    tfrecord.write(numbered(1), tmp_path)
+    tfrecord.write(factorize(1), tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["train_00000.tfrecord", "train_feature_desc.json"]
 
 
@@ -205,13 +205,13 @@ tfrecord.write(({"id": i if i < 5 else os._exit(9)} for i in range(9)), sys.argv
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 9
     with pytest.raises(TileAssetsError, match="interrupted"):
         ids(tmp_path)
-    tfrecord.write(numbered(2), tmp_path)
+    tfrecord.write(factorize(2), tmp_path)
     assert not list(tmp_path.glob(".*"))
 
 
 def test_writers_of_one_split_take_turns(tmp_path):
     def write(start):
-        return tfrecord.write(numbered(200, start), tmp_path, examples_per_file=10)
+        return tfrecord.write(factorize(200, start), tmp_path, examples_per_file=10)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(0, 8000, 1000)))
@@ -222,14 +222,14 @@ def test_writers_of_one_split_take_turns(tmp_path):
 def test_a_url_is_not_mistaken_for_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(TileAssetsError, match="not a known scheme"):
-        tfrecord.write(numbered(1), "nosuch://bucket/records")
+        tfrecord.write(factorize(1), "nosuch://bucket/records")
     assert os.listdir(tmp_path) == []
 
 
 def test_writing_again_mends_a_flipped_bit(tmp_path):
-    tfrecord.write(numbered(50), tmp_path, examples_per_file=np.int64(30))
+    tfrecord.write(factorize(50), tmp_path, examples_per_file=np.int64(30))
     flip_a_bit(tmp_path / "train_00001.tfrecord")
-    assert tfrecord.write(numbered(50), tmp_path, examples_per_file=30).shards_written == 1
+    assert tfrecord.write(factorize(50), tmp_path, examples_per_file=30).shards_written == 1
     assert ids(tmp_path) == list(range(50))
 
 
@@ -240,7 +240,7 @@ def test_names_may_come_from_a_generator(tmp_path):
 
 
 def test_a_pattern_goes_to_any_depth_and_a_file_is_not_called_a_missing_folder(tmp_path):
-    tfrecord.write(numbered(3), tmp_path / "a/b")
+    tfrecord.write(factorize(3), tmp_path / "a/b")
     assert len(ids(tmp_path / "**/*.tfrecord")) == 3
     with pytest.raises(TileAssetsError, match="it is a file"):
         tfrecord.describe(tmp_path / "a/b/train_00000.tfrecord")

@@ -18,9 +18,9 @@ from click.testing import CliRunner
 from tests import needs
 from tests.building import flip_a_bit
 from tests.sources.download.server import npz, serving, tar
-from tile_assets._cli.main import main
-from tile_assets._sources.download import transfer
-from tile_assets._sources.download.archives import BASE_URL
+from tile_assets._src.cli.main import main
+from tile_assets._src.sources.download import transfer
+from tile_assets._src.sources.download.archives import BASE_URL
 
 TRAIN = "npz_tile_xla_train.tar"
 CUT = 3 * 2**16

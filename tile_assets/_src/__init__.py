@@ -1,0 +1,1 @@
+"""The private implementation. Each folder is one part of the product."""

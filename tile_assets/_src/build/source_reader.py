@@ -1,0 +1,63 @@
+"""Reading one source file: its facts, and its graph if it is good."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from tile_assets._src.kinds import read_graph
+from tile_assets._src.kinds.kind import Kind, Sink
+from tile_assets._src.schema.graph import FileMetadata, Graph
+from tile_assets._src.sources.discovery import SourceFile, prefetch_files
+from tile_assets._src.sources.npz import BadFileError, NpzFile
+from tile_assets._src.tables.config import is_implausible
+
+STREAMING_MEMORY = 250 * 10**6
+"""What a file whose configs are streamed needs, however many it has."""
+
+
+def _discard(batches: Iterable[object], _: int) -> None:
+    deque(batches, maxlen=0)
+
+
+def read_file(
+    file: SourceFile, kind: Kind, split: str, sink: Sink = _discard
+) -> tuple[FileMetadata, Graph | None]:
+    facts = FileMetadata(None, file.size)
+    try:
+        with file.opened() as (content, content_hash, size):
+            facts = FileMetadata(content_hash, size)
+            archive = NpzFile(content)
+            graph = read_graph(archive, kind, measured=split != "test")
+            distinct = kind.read_configs(file.file_id, archive, graph, sink)
+    except BadFileError as error:
+        return facts._replace(error=str(error)), None
+    runtime = graph.config_runtime
+    labelled = bool(len(runtime) and runtime[0])
+    return facts._replace(
+        nodes=len(graph.node_opcode),
+        edges=len(graph.edge_index),
+        configs=len(runtime),
+        distinct_configs=distinct,
+        labelled=labelled,
+        graph_hash=_graph_hash(graph),
+        opcodes=sum(1 << opcode for opcode in set(graph.node_opcode.tolist())),
+        implausible=labelled and is_implausible(runtime),
+    ), graph
+
+
+def hash_files(files: Sequence[SourceFile]) -> dict[str, FileMetadata]:
+    """Without parsing them. One that cannot be opened is left out."""
+    found = {}
+    for file in prefetch_files(files):
+        with suppress(BadFileError), file.opened() as (_, content_hash, size):
+            found[file.file_id] = FileMetadata(content_hash, size)
+    return found
+
+
+def _graph_hash(graph: Graph) -> str:
+    """The same for two files that hold one graph, whatever their configs and storage."""
+    hasher = hashlib.sha256(len(graph.node_opcode).to_bytes(8))
+    for array in (graph.node_feat, graph.node_opcode, graph.edge_index):
+        hasher.update(array.tobytes())
+    return hasher.hexdigest()[:20]

@@ -1,0 +1,139 @@
+"""Events that are made whole here, one for each partition.
+
+A step's result would give all the partitions of a range one data version, and a check one verdict.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args, get_type_hints
+
+import dagster as dg
+
+from tile_assets._src.dagster.liveness import OUT_TAG
+from tile_assets._src.dagster.metadata import LISTED
+from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.storage.files import digest
+
+DATA_VERSION_TAG = "dagster/data_version"
+NO_DATA = "empty"
+"""The data version of a partition that the output has nothing for."""
+
+# The UI counts a partition's verdict only if it points at a materialization. Dagster exports the
+# evaluation, but not the type of that argument.
+_Target = get_args(get_type_hints(dg.AssetCheckEvaluation.__new__)["target_materialization_data"])[
+    0
+]
+
+
+@dataclass
+class History:
+    """The latest materializations in an instance."""
+
+    instance: dg.DagsterInstance
+    _found: dict[tuple[dg.AssetKey, str | None], dg.EventLogRecord | None] = field(
+        default_factory=dict
+    )
+
+    def latest(self, key: dg.AssetKey, partition: str | None = None) -> dg.EventLogRecord | None:
+        """Asked for once, so report an asset before you look it up."""
+        if (key, partition) not in self._found:
+            wanted = dg.AssetRecordsFilter(key, [partition] if partition else None)
+            records = self.instance.fetch_materializations(wanted, limit=1).records
+            self._found[key, partition] = records[0] if records else None
+        return self._found[key, partition]
+
+    def tags(self, key: dg.AssetKey, partition: str) -> Mapping[str, str]:
+        record = self.latest(key, partition)
+        return (record and record.asset_materialization and record.asset_materialization.tags) or {}
+
+
+def version_tags(
+    snapshot: Snapshot,
+    data_version: str,
+    code_version: str | None = None,
+    inputs: Iterable[tuple[dg.AssetKey, dg.EventLogRecord | None]] = (),
+) -> dict[str, str]:
+    """What Dagster would attach to a result, and tells from it whether an asset is unsynced.
+
+    An input counts as changed once its data version is not what it was at the given event.
+    """
+    tags = {
+        DATA_VERSION_TAG: data_version,
+        "dagster/data_version_is_user_provided": "true",
+        OUT_TAG: out_id(snapshot),
+    }
+    if code_version:
+        tags["dagster/code_version"] = code_version
+    for key, record in inputs:
+        name = key.to_user_string()
+        tags[f"dagster/input_data_version/{name}"] = "INITIAL"
+        tags[f"dagster/input_event_pointer/{name}"] = str(record.storage_id) if record else "NULL"
+    return tags
+
+
+def out_id(snapshot: Snapshot) -> str:
+    """Tells our events from another output's. A tag cannot hold a path."""
+    return digest(str(snapshot.root))
+
+
+def _awaited_outputs(context: dg.AssetExecutionContext) -> set[str]:
+    """Those that later steps of this run depend on. Without them, those steps are skipped."""
+    return {
+        output.output
+        for inputs in context.job_def.dependencies.values()
+        for dependency in inputs.values()
+        for output in dependency.get_node_dependencies()
+        if output.node == context.op_def.name
+    }
+
+
+def materialized(
+    context: dg.AssetExecutionContext, events: Sequence[dg.AssetMaterialization]
+) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult[None]]:
+    """One asset's events, after the result that a later step may be waiting for."""
+    key = events[0].asset_key
+    if key in context.selected_asset_keys and context.output_for_asset_key(key) in _awaited_outputs(
+        context
+    ):
+        is_alone = len(events) == 1
+        tags = events[0].tags or {}
+        yield dg.MaterializeResult(
+            asset_key=key,
+            metadata=events[0].metadata if is_alone else {"note": "The next event has the facts."},
+            data_version=dg.DataVersion(tags[DATA_VERSION_TAG] if is_alone else "pending"),
+            tags={name: value for name, value in tags.items() if name.startswith("tile_assets/")},
+        )
+        if is_alone:
+            return
+    yield from events
+
+
+def evaluation(
+    key: dg.AssetCheckKey,
+    split: str,
+    findings: Mapping[str, str],
+    checked: Mapping[str, int],
+    target: dg.EventLogRecord | None,
+    *,
+    blocking: bool,
+) -> dg.AssetCheckEvaluation:
+    """`findings` has each offending `<split>/<file_id>`, with any detail."""
+    listed = list(findings)[:LISTED]
+    metadata: dict[str, Any] = {
+        "offending_files": len(findings),
+        **checked,
+        "file_ids": dg.MetadataValue.json(listed),
+    }
+    if details := {name: findings[name] for name in listed if findings[name]}:
+        metadata["details"] = dg.MetadataValue.json(details)
+    return dg.AssetCheckEvaluation(
+        key.asset_key,
+        key.name,
+        passed=not findings,
+        metadata=metadata,
+        target_materialization_data=target
+        and _Target(storage_id=target.storage_id, run_id=target.run_id, timestamp=target.timestamp),
+        severity=dg.AssetCheckSeverity.ERROR if blocking else dg.AssetCheckSeverity.WARN,
+        blocking=blocking,
+        partition=split,
+    )

@@ -1,0 +1,107 @@
+"""The Dagster instance that commands and the UI share."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import dagster as dg
+import psutil
+
+from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.snapshots.store import Store
+from tile_assets._src.storage.files import atomic_write, digest, locked, make_folder, resolve_local
+from tile_assets._src.utils.machine import available_cores, own_folder
+
+_SETTINGS = """\
+# Written once by tile-assets. Edit it freely.
+telemetry:
+  enabled: false
+nux:
+  enabled: false
+concurrency:
+  runs:
+    max_concurrent_runs: {runs}
+run_monitoring:
+  enabled: true
+retention:
+  sensor:
+    purge_after_days:
+      skipped: 1
+"""
+_NETWORK = re.compile(
+    r"nfs|cifs|smb|afs|lustre|gpfs|beegfs|ceph|gluster|panfs|9p|sshfs|gcsfuse|s3fs"
+)
+
+
+def instance_home(store: Store) -> Path:
+    """DAGSTER_HOME, or else a folder for the output. Its settings are made if it has none."""
+    given = os.environ.get("DAGSTER_HOME")
+    home = resolve_local(given) if given else store.disk.path("dagster")
+    if not given and isinstance(home, Path) and _has_another_users_files(home):
+        # SQLite and Dagster make files that only their owner can write.
+        home = home.with_name(f"dagster-{os.getuid()}")
+    if not isinstance(home, Path) or (not given and not home.exists() and _is_on_network(home)):
+        home = own_folder() / f"dagster-{digest(str(store.root))}"
+    make_folder(home.parent)
+    home.mkdir(exist_ok=True)
+    if not given and not (settings := home / "dagster.yaml").exists():
+        # Each run keeps every core busy. A few at once let small ones overtake a large one.
+        with atomic_write(settings) as draft:
+            draft.write_text(_SETTINGS.format(runs=min(max(2, available_cores() // 2), 6)))
+    return _alias(home) if re.search(r"\?|%[0-9a-fA-F]{2}", str(home)) else home
+
+
+def _has_another_users_files(home: Path) -> bool:
+    paths = [home, *home.glob("*/*.db*")]
+    with suppress(FileNotFoundError):
+        return any(path.stat().st_uid != os.getuid() for path in paths)
+    return False
+
+
+def _is_on_network(path: Path) -> bool:
+    mounts = [
+        m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m.mountpoint)
+    ]
+    # Of two mounts at one point, such as autofs and what it mounted, the later is on top.
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return bool(nearest and _NETWORK.search(nearest.fstype))
+
+
+def _alias(home: Path) -> Path:
+    """Dagster pastes this path into database URLs, where `?` and `%20` mean something else."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tile-assets"
+    cache.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        (cache / digest(str(home))).symlink_to(home)
+    return cache / digest(str(home))
+
+
+def open_instance(store: Store, note: Callable[[str], None]) -> dg.DagsterInstance:
+    if (
+        not os.environ.get("DAGSTER_HOME")
+        and isinstance(store.root, Path)
+        and not store.disk.is_writable()
+    ):
+        return dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}})
+    # Two processes that create one SQLite database at once can each fail.
+    with locked((home := instance_home(store)) / ".opening"):
+        try:
+            instance = dg.DagsterInstance.from_config(str(home))
+        except OSError:
+            raise
+        except Exception as error:  # Each storage has errors of its own.
+            cause = getattr(error, "orig", error)
+            raise TileAssetsError(
+                f"The Dagster instance in {home} cannot be opened: {cause}. "
+                "Check its dagster.yaml, its database and the room on its disk. "
+                "Deleting the folder loses the run history, and no table."
+            ) from error
+    if (home / "history").is_dir() and _is_on_network(home):
+        note(
+            f"Warning: Dagster's history is in SQLite files in {home}, on a network file system, "
+            "where they can be corrupted. The tables are safe. Set DAGSTER_HOME to a folder on a "
+            "local disk, or keep the instance in PostgreSQL."
+        )
+    return instance

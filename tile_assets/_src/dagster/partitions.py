@@ -1,0 +1,35 @@
+"""Which file partitions an instance should gain and lose."""
+
+import json
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.schema.collections import SPLITS
+from tile_assets._src.snapshots.manifest import to_json_bytes
+
+
+def can_be_partition(key: str) -> bool:
+    """Dagster reserves `...` for ranges, and refuses control characters."""
+    return "..." not in key and key.isprintable()
+
+
+def partition_changes(
+    pipeline: Pipeline, collection: str, name: str, files: Collection[str], known: Iterable[str]
+) -> tuple[list[str], list[str]]:
+    """The keys to add to the `known` partitions of this `name`, and those to remove.
+
+    Another output may share the instance, so each notes its own keys, and removes no others.
+    """
+    disk, note, known = pipeline.store.disk, f"cache/partitions.{name}.json", set(known)
+    noted: set[str] = set()
+    with suppress(ValueError, TypeError):
+        noted = set(json.loads(disk.get(note) or "[]"))
+    wanted = list(filter(can_be_partition, files))
+    if (ours := (noted & known).union(wanted)) != noted:
+        disk.put(note, to_json_bytes(sorted(ours)))
+    # A split that has vanished whole may only be unmounted, and keeps its tables too.
+    start = pipeline.starting_point(pipeline.store.latest())
+    spared = tuple(f"{split}/" for _, split in pipeline.gone(start, [collection], SPLITS))
+    gone = sorted(key for key in ours if key not in files and not key.startswith(spared))
+    return [key for key in wanted if key not in known], gone

@@ -1,0 +1,100 @@
+"""The project as two resources, whose config is the Launchpad's form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dagster as dg
+
+from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.dagster.naming import Names
+from tile_assets._src.errors import Option, TileAssetsError, render_message
+from tile_assets._src.options import (
+    FIELDS,
+    Options,
+    describe_option,
+    read_variables,
+    variable_of,
+    with_overrides,
+)
+from tile_assets._src.schema.settings import Settings
+
+# The form hides a null. A number would be out of date as soon as another build changed it.
+_REMEMBERED = "remembered"
+_REMEMBERED_NOTE = (
+    " A new value applies to every collection and split, unless the project has its own. "
+    f"`{_REMEMBERED}` keeps the present one."
+)
+
+
+@dataclass(frozen=True)
+class ProjectResource:
+    project: Options
+    given: Mapping[str, Any]
+    """The run config, which overrides the project."""
+    force: bool
+
+    def open(self, *, is_automated: bool = False) -> Pipeline:
+        options = with_overrides(self.project, **self.given)
+        options = read_variables(options, ["collections", "splits", *self.given])
+        is_automated = is_automated and self.project.source is None
+        return replace(Pipeline.open(options), is_automated=is_automated)
+
+
+def resources_for(names: Names, options: Options) -> dict[str, dg.ResourceDefinition]:
+    force = dg.Field(bool, False, description="Rebuild the selected assets even if current.")
+
+    @dg.resource(_config_fields(options, "warehouse") | {"force": force})
+    def warehouse(context: dg.InitResourceContext) -> ProjectResource:
+        """Where the npz files and the tables are, and the settings that shape the tables."""
+        given = {name: _from_config(value) for name, value in context.resource_config.items()}
+        force = given.pop("force")
+        return ProjectResource(options, given, force)
+
+    @dg.resource(_config_fields(options, "engine"))
+    def engine(context: dg.InitResourceContext) -> dict[str, Any]:
+        """Where shards are worked on: this machine, or a Spark cluster."""
+        return {name: _from_config(value) for name, value in context.resource_config.items()}
+
+    return {names.warehouse: warehouse, names.engine: engine}
+
+
+def launchpad_message(error: TileAssetsError) -> str:
+    """Return an error's message for people in the UI, who have run config and no flags."""
+    return render_message(error, _as_config_key)
+
+
+def _as_config_key(option: Option) -> str:
+    is_project_option = option.name in FIELDS and not FIELDS[option.name].metadata["resource"]
+    if is_project_option or option.name in ("prune", "collection"):  # No run config has these.
+        return f"`tile-assets build {option.as_flag()}`"
+    value = "" if option.value is None else f": {str(option.value).lower()}"
+    return f"`{option.name}{value}` in the Launchpad"
+
+
+def _config_fields(options: Options, resource: str) -> dict[str, dg.Field]:
+    config = {}
+    for name, declared in FIELDS.items():
+        if declared.metadata["resource"] == resource:
+            default, description = _as_config(getattr(options, name)), describe_option(name)
+            if name == "source" or hasattr(Settings, name):
+                default = _REMEMBERED if default is None else default
+                description += _REMEMBERED_NOTE
+            config[name] = dg.Field(dg.Any, default, description=description)
+    return config
+
+
+def _as_config(value: object) -> object:
+    if variable := variable_of(value):
+        return {"env": variable}
+    if isinstance(value, tuple):
+        return [_as_config(each) for each in value]
+    return value if isinstance(value, int | None) else str(value)
+
+
+def _from_config(value: Any) -> Any:
+    if isinstance(value, dict) and value.keys() == {"env"}:
+        return dg.EnvVar(str(value["env"]))
+    if isinstance(value, list):
+        return tuple(map(_from_config, value))
+    return None if value == _REMEMBERED else value

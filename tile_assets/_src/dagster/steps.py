@@ -1,0 +1,139 @@
+"""What every asset's step has in common: partitions, retries, logging and failure."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import dagster as dg
+
+from tile_assets._src.build.builder import io_error
+from tile_assets._src.build.listing import Scope
+from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.dagster.liveness import heartbeat
+from tile_assets._src.dagster.naming import Names
+from tile_assets._src.dagster.resources import ProjectResource, launchpad_message
+from tile_assets._src.engines.factory import open_engine
+from tile_assets._src.errors import TileAssetsError, is_transient
+from tile_assets._src.options import Options, chosen_settings, read_variables
+from tile_assets._src.snapshots.snapshot import Snapshot
+
+RETRIES = dg.RetryPolicy(max_retries=3, delay=1, backoff=dg.Backoff.EXPONENTIAL)
+SINGLE_RUN = dg.BackfillPolicy.single_run()
+SNAPSHOT_TAG = "tile_assets/snapshot"
+"""Makes the models and exports of a run take this snapshot, and not the latest."""
+SETTLE_TAG = "tile_assets/settle_seconds"
+"""Marks a run that automation asked for, and says how long a file must have been still."""
+
+
+def range_tags(keys: Sequence[str]) -> dict[str, str]:
+    """The tags of one run over consecutive partitions."""
+    if len(keys) == 1:
+        return {"dagster/partition": keys[0]}
+    return {
+        "dagster/asset_partition_range_start": keys[0],
+        "dagster/asset_partition_range_end": keys[-1],
+    }
+
+
+def project_of(context: object, names: Names) -> ProjectResource:
+    """For the context of a step, a sensor or a schedule."""
+    project: ProjectResource = getattr(getattr(context, "resources"), names.warehouse)  # noqa: B009
+    return project
+
+
+@dataclass
+class _RunLog:
+    """Reports a build's notes and progress in the run's log."""
+
+    context: dg.AssetExecutionContext
+    _logged_at: float = field(default_factory=time.monotonic)
+
+    def note(self, message: str) -> None:
+        self.context.log.info(message)
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        if time.monotonic() - self._logged_at > 10:
+            self._logged_at = time.monotonic()
+            self.context.log.info(f"{label}: {done:,} of {total:,} shards done.")
+
+
+@contextmanager
+def open_step(
+    context: dg.AssetExecutionContext, names: Names, engine_for: str | None = None
+) -> Iterator[Pipeline]:
+    """Open the pipeline for a step, and turn its errors into failures.
+
+    Only I/O errors that may pass are left to the retry policy. The engine, which may be a cluster,
+    is opened only if the collection `engine_for` is in the source or the output.
+    """
+    project = project_of(context, names)
+    try:
+        with heartbeat(context.instance, context.run.run_id), ExitStack() as stack:
+            pipeline = project.open(is_automated=SETTLE_TAG in context.run.tags)
+            if engine_for in (*pipeline.source.folders, *pipeline.store.latest().collections):
+                options = read_variables(Options(**getattr(context.resources, names.engine)))
+                pipeline = replace(pipeline, engine=stack.enter_context(open_engine(options)))
+            stack.enter_context(_logging_new_settings(context, pipeline, project.project))
+            yield replace(pipeline, reporter=_RunLog(context))
+    except TileAssetsError as error:
+        raise dg.Failure(launchpad_message(error), allow_retries=False) from None
+    except OSError as error:
+        if is_transient(error) and context.retry_number < RETRIES.max_retries:
+            context.log.info(f"Trying again after: {error}")
+            raise
+        message = str(io_error(context.op_def.name.replace("__", " "), error))
+        raise dg.Failure(message, allow_retries=False) from error
+    except Exception as error:
+        message = f"Unexpected {type(error).__name__}: {error}. The run's log has the traceback."
+        raise dg.Failure(message, allow_retries=False) from error
+
+
+@contextmanager
+def _logging_new_settings(
+    context: dg.AssetExecutionContext, pipeline: Pipeline, project: Options
+) -> Iterator[None]:
+    """Warn if the step changes a setting, since the output remembers that for all later runs."""
+    store = pipeline.store
+    old, number = store.defaults().settings, max(store.numbers(), default=0)
+    try:
+        yield
+    finally:
+        new = vars(store.defaults().settings)
+        changed = [
+            name
+            for name, value in chosen_settings(pipeline.options).items()
+            if value == new[name] and value != getattr(old, name)
+        ]
+        if changed and number:
+            own = chosen_settings(read_variables(project, changed))
+            restored = [name for name in changed if name in own and own[name] != new[name]]
+            stale = _tables_with_other_settings(store.latest(), new)
+            lines = [
+                *(f"{name} is now {new[name]}, and was {getattr(old, name)}." for name in changed),
+                "The output remembers that, for every collection and split.",
+                f"Now stale: {stale}." if stale else "No other table became stale.",
+                f"Snapshot {number} has the old tables: `tile-assets tag NAME {number}` keeps it.",
+                f"The project has its own {' and '.join(restored)}, which its next run restores."
+                if restored
+                else "Automation, if it is on, rebuilds what is stale.",
+            ]
+            context.log.warning(" ".join(lines))
+
+
+def _tables_with_other_settings(snapshot: Snapshot, settings: dict[str, Any]) -> str:
+    snapshot, splits_by_table = snapshot.readable(*snapshot.collections), defaultdict(list)
+    for collection in snapshot.collections:
+        for split in snapshot.splits(collection):
+            for name, table in snapshot.manifest(collection, split).tables.items():
+                if not table.settings.items() <= settings.items():
+                    splits_by_table[f"{collection}/{name}"].append(split)
+    return "; ".join(f"{name} of {', '.join(each)}" for name, each in splits_by_table.items())
+
+
+def scope_of(context: dg.AssetExecutionContext, names: Names) -> Scope:
+    settle = context.run.tags.get(SETTLE_TAG)
+    settled_by = None if settle is None else time.time() - float(settle)
+    return Scope(settled_by=settled_by, force=project_of(context, names).force)

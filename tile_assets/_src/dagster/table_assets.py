@@ -1,0 +1,190 @@
+"""A collection's tables, partitioned by split. One step makes all those that are selected."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import dagster as dg
+
+from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.build.planner import describe
+from tile_assets._src.build.run import Outcome, bad_files_error, build_collection
+from tile_assets._src.build.status import bad_files, split_statuses
+from tile_assets._src.build.stored_checks import check_stored
+from tile_assets._src.dagster import metadata
+from tile_assets._src.dagster.events import History, materialized
+from tile_assets._src.dagster.naming import SPLIT_PARTITIONS, Names
+from tile_assets._src.dagster.resources import launchpad_message
+from tile_assets._src.dagster.steps import RETRIES, SINGLE_RUN, open_step, scope_of
+from tile_assets._src.dagster.table_events import TableEvents
+from tile_assets._src.errors import Option, TileAssetsError, format_list
+from tile_assets._src.read.output import stored_tables
+from tile_assets._src.schema.collections import SPLITS
+from tile_assets._src.tables.checks import checks_of
+from tile_assets._src.tables.table import Table, Tables
+
+Context = dg.AssetExecutionContext
+
+
+def table_assets(names: Names, collection: str, tables: Tables) -> dg.AssetsDefinition:
+    @dg.multi_asset(
+        name=names.of(f"{collection}__tables"),
+        specs=[_spec(names, collection, table) for table in tables.values()],
+        check_specs=_check_specs(names, collection, tables),
+        can_subset=True,
+        backfill_policy=SINGLE_RUN,
+        retry_policy=RETRIES,
+        required_resource_keys={names.warehouse, names.engine},
+    )
+    def step(context: Context) -> Iterator[Any]:
+        is_partitioned = context.has_partition_key or context.has_partition_key_range
+        chosen = context.partition_keys if is_partitioned else SPLITS
+        with open_step(context, names, collection) as pipeline:
+            run = _build if context.selected_asset_keys else _check
+            yield from run(context, names, pipeline, collection, chosen)
+
+    return step
+
+
+def _spec(names: Names, collection: str, table: Table) -> dg.AssetSpec:
+    deps = [dg.AssetDep(names.key(collection, name)) for name in table.inputs]
+    files = dg.AssetDep(
+        names.key(collection, "converted_npz"), partition_mapping=dg.AllPartitionMapping()
+    )
+    return dg.AssetSpec(
+        names.key(collection, table.name),
+        description=table.description,
+        deps=deps or [files],
+        group_name=names.of(collection),
+        partitions_def=SPLIT_PARTITIONS,
+        code_version=table.version,
+        kinds={"parquet"},
+        metadata=metadata.column_metadata(names, collection, table),
+    )
+
+
+def _check_specs(names: Names, collection: str, tables: Tables) -> list[dg.AssetCheckSpec]:
+    checks = [
+        (table.name, *check)
+        for table in tables.values()
+        for check in (
+            *((each.__name__, each.__doc__, True) for each in checks_of(table)),
+            *((each.name, each.description, False) for each in table.warnings),
+        )
+    ]
+    with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
+        return [
+            dg.AssetCheckSpec(
+                name,
+                asset=names.key(collection, table),
+                description=description,
+                blocking=blocking,
+                partitions_def=SPLIT_PARTITIONS,
+            )
+            for table, name, description, blocking in checks
+        ]
+
+
+def _build(
+    context: Context, names: Names, pipeline: Pipeline, collection: str, splits: Sequence[str]
+) -> Iterator[Any]:
+    selected = frozenset(key.path[-1] for key in context.selected_asset_keys)
+    scope = replace(scope_of(context, names), tables=selected)
+    if collection in pipeline.source.folders:
+        for note in pipeline.source.notes():
+            context.log.warning(note)
+    outcome = build_collection(pipeline, collection, splits, scope)
+    _explain(context, pipeline, collection, outcome)
+    yield from built_events(context, names, collection, outcome, splits)
+    outcome.require_success(collection)
+
+
+def built_events(
+    context: Context, names: Names, collection: str, outcome: Outcome, splits: Sequence[str]
+) -> Iterator[Any]:
+    """For whatever the run changed, and for these splits of the tables that are selected."""
+    failures = {check: dict.fromkeys(files, "") for check, files in outcome.failures.items()}
+    history, snapshot = History(context.instance), outcome.snapshot.readable(collection)
+    events = TableEvents(names, history, snapshot, collection, outcome.bad, failures)
+    # A materialization would show a split as sound that has just failed.
+    failed = {key.partition("/")[0] for key in outcome.bad if outcome.stopped} & set(splits)
+    for name, table in outcome.tables.items():
+        key = events.key(name)
+        due = [
+            split
+            for split in SPLITS
+            if (
+                (split in splits and key in context.selected_asset_keys)
+                or (split, name) in outcome.changed
+            )
+            and not (failures or split in failed)
+        ]
+        checks = [each for each in context.selected_asset_check_keys if each.asset_key == key]
+        is_checked = len(checks) == len(checks_of(table)) + len(table.warnings)
+        if due:
+            each = [
+                events.materialization(table, s, outcome, checked=is_checked and s in splits)
+                for s in due
+            ]
+            yield from each if failed else materialized(context, each)
+        for split in splits if checks else ():
+            for check_result in events.check_results(table, split):
+                if check_result.asset_check_key in checks and not (
+                    failures and check_result.passed
+                ):
+                    yield check_result
+    if not (failures or failed):
+        yield from _passed(context)
+
+
+def _passed(context: Context) -> Iterator[dg.Output[None]]:
+    """The checks' outputs, which later steps wait for, and whose lack Dagster would log."""
+    assets = {context.output_for_asset_key(key) for key in context.selected_asset_keys}
+    for name in sorted(context.op_execution_context.selected_output_names - assets):
+        yield dg.Output(None, name)
+
+
+def _check(
+    context: Context, names: Names, pipeline: Pipeline, collection: str, splits: Sequence[str]
+) -> Iterator[Any]:
+    """A run of checks alone reads the tables again, and builds nothing."""
+    snapshot, checks = pipeline.store.latest(), context.selected_asset_check_keys
+    built = [split for split in snapshot.splits(collection) if split in splits]
+    wanted = {key.asset_key.path[-1] for key in checks}
+    failures = check_stored(pipeline, snapshot, collection, built, wanted)
+    bad = bad_files(split_statuses(pipeline, snapshot, [collection], built))
+    events = TableEvents(names, History(context.instance), snapshot, collection, bad, failures)
+    for name, table in stored_tables(snapshot, collection).items():
+        for split in built if name in wanted else ():
+            is_expected = table.whole_split in (None, split)
+            if not (is_expected and snapshot.manifest(collection, split).is_behind(name)):
+                yield from (
+                    v for v in events.check_results(table, split) if v.asset_check_key in checks
+                )
+            else:
+                context.log.info(f"{name} is not built for {split}, or is behind its inputs.")
+    if not built:
+        context.log.info(f"Nothing of {collection} is built, so there is nothing to check.")
+    chosen = sorted(f"{key.asset_key.path[-1]}/{key.name}" for key in checks)
+    if failed := [check for check in chosen if check in failures]:
+        raise TileAssetsError(
+            f"{collection} fails {format_list(failed)}. Each check names its files. "
+            "To write them anew, materialize the table with ",
+            Option("force", True),
+            ".",
+        )
+    yield from _passed(context)
+
+
+def _explain(context: Context, pipeline: Pipeline, collection: str, outcome: Outcome) -> None:
+    present = (*pipeline.source.splits(collection), *outcome.snapshot.splits(collection))
+    for split, reasons in outcome.reasons.items():
+        if why := reasons.get("file"):
+            context.log.info(f"{split}: {describe(why, metadata.LISTED)}")
+        elif present and split not in present:
+            pipeline.reporter.note(f"Skipped {collection} {split}: the source has no files for it.")
+    if not present:
+        context.log.info(f"Skipped {collection}: the source has no files for it.")
+    if outcome.bad and not outcome.stopped:
+        context.log.warning(launchpad_message(bad_files_error(collection, outcome.bad)))

@@ -1,0 +1,97 @@
+"""A collection's tables in one snapshot, as materializations and verdicts."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import dagster as dg
+
+from tile_assets._src.build.run import Outcome
+from tile_assets._src.dagster.events import NO_DATA, History, evaluation, version_tags
+from tile_assets._src.dagster.metadata import partition_metadata
+from tile_assets._src.dagster.naming import Names
+from tile_assets._src.read.output import warnings_of
+from tile_assets._src.schema.graph import FileMetadata
+from tile_assets._src.snapshots.manifest import StoredTable
+from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.storage.files import digest
+from tile_assets._src.tables.checks import Findings, checks_of
+from tile_assets._src.tables.table import Table
+
+CHECK_RESULTS_TAG = "tile_assets/verdicts"
+"""On a materialization whose verdicts came with it: their digest."""
+
+
+@dataclass
+class TableEvents:
+    names: Names
+    history: History
+    snapshot: Snapshot
+    collection: str
+    bad: Mapping[str, FileMetadata] = field(default_factory=dict)
+    failures: Mapping[str, Findings] = field(default_factory=dict)
+    """By `table/check`. A shard is checked as it is written, so most runs have none."""
+
+    def key(self, table: str) -> dg.AssetKey:
+        return self.names.key(self.collection, table)
+
+    def stored(self, table: str, split: str) -> StoredTable | None:
+        return self.snapshot.manifest(self.collection, split).tables.get(table)
+
+    def data_version(self, table: str, split: str) -> str:
+        return stored.content if (stored := self.stored(table, split)) else NO_DATA
+
+    def materialization(
+        self, table: Table, split: str, outcome: Outcome | None = None, *, checked: bool = False
+    ) -> dg.AssetMaterialization:
+        """Without an outcome it is a sensor's, and its inputs' events may not be stored yet."""
+        # A split reads the source itself, so no later mark of a file makes it unsynced.
+        inputs = [
+            (key, self.history.latest(key) if outcome else None)
+            for key in map(self.key, table.inputs)
+        ] or [(self.key("converted_npz"), None)]
+        stored = self.stored(table.name, split)
+        code_version = stored.version if stored else table.version
+        tags = version_tags(
+            self.snapshot, self.data_version(table.name, split), code_version, inputs
+        )
+        if checked:
+            tags[CHECK_RESULTS_TAG] = self.check_results_id(table, split)
+        metadata = partition_metadata(self.snapshot, self.collection, table.name, split, outcome)
+        return dg.AssetMaterialization(
+            self.key(table.name), partition=split, metadata=metadata, tags=tags
+        )
+
+    def check_results_id(self, table: Table, split: str) -> str:
+        return digest(self._findings(table, split))
+
+    def check_results(self, table: Table, split: str) -> Iterator[dg.AssetCheckEvaluation]:
+        key, stored = self.key(table.name), self.stored(table.name, split)
+        files = self.stored("file", split)
+        checked = {"files": files.rows if files else 0, "rows": stored.rows if stored else 0}
+        warnings = [check.name for check in table.warnings]
+        for name, findings in self._findings(table, split).items():
+            if findings or self.collection in self.snapshot.collections:
+                yield evaluation(
+                    dg.AssetCheckKey(key, name),
+                    split,
+                    findings,
+                    checked | {"snapshot": self.snapshot.number},
+                    self.history.latest(key, split),
+                    blocking=name not in warnings,
+                )
+
+    def _findings(self, table: Table, split: str) -> dict[str, Findings]:
+        found = {
+            check.__name__: self.failures.get(f"{table.name}/{check.__name__}", {})
+            for check in checks_of(table)
+        } | {check.name: self._warnings[check.name] for check in table.warnings}
+        return {
+            name: {key: detail for key, detail in each.items() if key.startswith(f"{split}/")}
+            for name, each in found.items()
+        }
+
+    @cached_property
+    def _warnings(self) -> dict[str, Findings]:
+        found = warnings_of(self.snapshot, self.collection, self.bad)
+        return {check.name: findings for check, findings in found.items()}

@@ -1,0 +1,1 @@
+"""Folds, scores, submissions and the baseline model."""

@@ -1,0 +1,79 @@
+"""The rows that the baseline takes: those of `training` or `examples`, with the built-in costs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tile_assets._src.errors import TileAssetsError, format_list
+from tile_assets._src.kinds import kind_of
+from tile_assets._src.parquet.polars_io import read_parquet, read_rows, scan_parquet
+from tile_assets._src.read.examples import example_batches, example_tables
+from tile_assets._src.read.selection import StoredShard
+from tile_assets._src.tables.costs import COSTS
+
+_KEYS = ["file_id", "config_id"]
+_LAYOUTS_AT_ONCE = 1024
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def matrix(rows: pl.DataFrame, features: Sequence[str]) -> NDArray[np.float32]:
+    values = rows.select(pl.col(features).cast(pl.Float32)).to_numpy(order="c", writable=True)
+    return values.clip(-_FLOAT32_MAX, _FLOAT32_MAX, out=values)
+
+
+def labelled_rows(shard: StoredShard, features: Sequence[str]) -> pl.DataFrame:
+    """Of `training`."""
+    path = shard.file("training").verified()
+    stored = scan_parquet(path).collect_schema()
+    _require(shard, features, stored)
+    rows = read_parquet(path, [*_KEYS, "label", *(name for name in features if name in stored)])
+    rows = _chosen(shard, rows).drop_nulls("label")
+    if rows.is_empty() or set(features) <= set(stored):
+        return rows
+    return _joined(rows, _costs(shard, rows["config_id"].to_numpy().astype(np.int64)))
+
+
+def every_row(shard: StoredShard, features: Sequence[str]) -> Iterator[pl.DataFrame]:
+    """Of `examples`, in batches."""
+    place = shard.snapshot, shard.collection, shard.split
+    stored = example_tables(*place)["training"].schema
+    _require(shard, features, stored)
+    costs = None
+    for rows in example_batches(*place, shard.name)([*_KEYS, *filter(stored.get, features)]):
+        if (rows := _chosen(shard, rows)).is_empty():
+            continue
+        if costs is None and not set(features) <= set(stored):
+            costs = _costs(shard, None)
+        yield rows if costs is None else _joined(rows, costs)
+
+
+def _require(shard: StoredShard, features: Sequence[str], stored: Iterable[str]) -> None:
+    known = {*stored, *COSTS[kind_of(shard.collection).name].columns}
+    if lacking := [name for name in features if name not in known]:
+        raise TileAssetsError(
+            f"The model takes {format_list(lacking)}, which {shard.collection} {shard.split} "
+            "lacks. Name a collection of the kind that it was trained on, and build that with "
+            "the same features."
+        )
+
+
+def _chosen(shard: StoredShard, rows: pl.DataFrame) -> pl.DataFrame:
+    return rows if shard.only is None else rows.filter(pl.col("file_id").is_in(list(shard.only)))
+
+
+def _costs(shard: StoredShard, config_ids: NDArray[np.int64] | None) -> pl.DataFrame:
+    """Of at least these configs, for an output that was built without them."""
+    kind, path = kind_of(shard.collection), shard.file("config").verified()
+    node, edge = (read_parquet(shard.file(table).verified()) for table in ("node", "edge"))
+    parts: Iterable[pl.LazyFrame] = [scan_parquet(path)]
+    if kind.streams and config_ids is not None:
+        chunks = np.split(config_ids, range(_LAYOUTS_AT_ONCE, len(config_ids), _LAYOUTS_AT_ONCE))
+        parts = (pl.concat(read_rows(path, ids)).lazy() for ids in chunks)
+    costs: list[pl.DataFrame] = [COSTS[kind.name].feature(node, edge, each) for each in parts]
+    return pl.concat(costs)
+
+
+def _joined(rows: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
+    return rows.join(costs, _KEYS, "left", maintain_order="left")

@@ -1,0 +1,116 @@
+"""A trained ranker, and its file."""
+
+from __future__ import annotations  # So that `help` shows them as they are written.
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import polars as pl
+
+from tile_assets._src.errors import TileAssetsError, import_extra, plural
+from tile_assets._src.evaluation.baseline.feature_rows import every_row, matrix
+from tile_assets._src.evaluation.baseline.ranker import negate_leaves
+from tile_assets._src.evaluation.baseline.train_config import MAX_RELEVANCE
+from tile_assets._src.evaluation.predictions import PREDICTIONS
+from tile_assets._src.read.output import open_snapshot
+from tile_assets._src.read.selection import FileIds, Splits, StoredShard, file_ids, select
+from tile_assets._src.schema.collections import TILE_XLA
+from tile_assets._src.storage.files import Location, atomic_write, bytes_hash, resolve_uri
+
+# LightGBM passes over lines of the header that it does not know.
+_HEADER = re.compile(r"tree\ncollection=(\w+)\nchecksum=(\S+)\n")
+
+
+class Model:
+    """A LightGBM ranker, from `train` or `load`. For it and its `booster`, lower is faster."""
+
+    def __init__(
+        self, booster: Any, collection: str, out: Location | None, snapshot: int | str | None
+    ) -> None:
+        self.booster, self.collection = booster, collection
+        self._out, self._snapshot = out, snapshot
+
+    def __repr__(self) -> str:
+        trees, features = self.booster.num_trees(), self.booster.num_feature()
+        return f"<Model of {self.collection}: {plural(trees, 'tree')} over {features:,} features>"
+
+    def predict(
+        self,
+        split: Splits = "valid",
+        collection: str | None = None,
+        out: Location | None = None,
+        *,
+        files: FileIds | None = None,
+        snapshot: int | str | None = None,
+    ) -> pl.DataFrame:
+        """`collection`, `file_id`, `config_id` and `prediction`, for every config.
+
+        `files` takes those ids, from whichever split has them. The collection, the output and the
+        snapshot are by default those that `train` or `load` was given.
+        """
+        if out is None:
+            out, snapshot = self._out, self._snapshot if snapshot is None else snapshot
+        opened, name = open_snapshot(out, snapshot), collection or self.collection
+        shards = select(opened, [name], split, file_ids(files), "config")
+        return pl.concat([PREDICTIONS.to_frame(), *self._predicted(shards)], rechunk=True)
+
+    def _predicted(self, shards: Sequence[StoredShard]) -> Iterator[pl.DataFrame]:
+        features = self.booster.feature_name()
+        for shard in shards:
+            for rows in every_row(shard, features):
+                yield rows.select(
+                    pl.lit(shard.collection).alias("collection"),
+                    "file_id",
+                    "config_id",
+                    prediction=pl.Series(self.booster.predict(matrix(rows, features))),
+                )
+
+    def importances(self) -> pl.DataFrame:
+        """Each `feature` and its `share_of_gain`, largest first."""
+        gains = self.booster.feature_importance("gain")
+        shares = {
+            "feature": self.booster.feature_name(),
+            "share_of_gain": gains / (gains.sum() or 1),
+        }
+        return pl.DataFrame(shares).sort("share_of_gain", descending=True, maintain_order=True)
+
+    def save(self, path: Location) -> None:
+        """As LightGBM's own text, which `load` and `lightgbm.Booster` both read."""
+        try:
+            with atomic_write(resolve_uri(path)) as draft:
+                draft.write_text(self._text())
+        except OSError as error:
+            raise TileAssetsError(
+                f"{path} cannot be written: {error}. Name another file."
+            ) from None
+
+    def _text(self) -> str:
+        body = self.booster.model_to_string().removeprefix("tree\n")
+        return f"tree\ncollection={self.collection}\nchecksum={bytes_hash(body.encode())}\n{body}"
+
+
+def load(
+    path: Location, out: Location | None = None, *, snapshot: int | str | None = None
+) -> Model:
+    """A model that `save` or `tile-assets train` wrote. It will predict from `out`."""
+    lightgbm, way_out = import_extra("lightgbm", "model"), "Give a file that `save` wrote."
+    try:
+        text = resolve_uri(path).read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise TileAssetsError(f"{path} cannot be read as a model: {error}. {way_out}") from None
+    # LightGBM aborts the process over some damage, so it is shown none.
+    header = _HEADER.match(text)
+    is_whole = text.startswith("tree\n") and "\nend of parameters\n" in text
+    if not is_whole or (header and bytes_hash(text[header.end() :].encode()) != header[2]):
+        raise TileAssetsError(f"{path} is not a model, or is damaged. {way_out}")
+    booster = lightgbm.Booster(model_str=text)
+    if not any(name.startswith("cost_") for name in booster.feature_name()):
+        if booster.params.get("label_gain") != list(range(MAX_RELEVANCE + 1)):
+            raise TileAssetsError(f"{path} is a LightGBM model that is not the baseline. {way_out}")
+        booster = negate_leaves(booster)  # The rankers of format 1 scored faster configs higher.
+    folder = resolve_uri(path).parent
+    unnamed = folder.name if folder.parent.name == "models" else TILE_XLA
+    if snapshot is not None:
+        snapshot = open_snapshot(out, snapshot).reference
+    return Model(booster, header[1] if header else unnamed, out and resolve_uri(out), snapshot)

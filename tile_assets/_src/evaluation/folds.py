@@ -1,0 +1,110 @@
+"""`folds`: cross-validation that keeps programs, and identical graphs, on one side."""
+
+from __future__ import annotations  # So that `help` shows them as they are written.
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from networkx.utils import UnionFind
+
+from tile_assets._src.errors import TileAssetsError, plural
+from tile_assets._src.read.output import open_snapshot
+from tile_assets._src.read.selection import StoredShard, select
+from tile_assets._src.schema.collections import Collection
+from tile_assets._src.storage.files import Location
+from tile_assets._src.utils.arguments import as_tuple, check_int
+
+_MOST_UNEVEN = 1.5
+"""How much larger than it need be a fold may get, for the sake of keeping every file."""
+
+
+class Fold(NamedTuple):
+    """File ids, for the `files` of any reader."""
+
+    train: list[str]
+    valid: list[str]
+
+    def __repr__(self) -> str:
+        return f"<Fold of {len(self.train):,} files to train on, and {len(self.valid):,} to score>"
+
+
+def folds(
+    k: int = 5,
+    collection: str | Sequence[str] = "tile_xla",
+    out: Location | None = None,
+    *,
+    seed: int = 0,
+    snapshot: int | str | None = None,
+) -> list[Fold]:
+    """`k` folds of the files in train and valid. Each file is in the `valid` of one.
+
+    No program is on both sides of a fold, and neither are identical graphs. Within that, the
+    folds have about as many files each. Where shared graphs tie too many programs together for
+    that, a fold's `train` leaves out the graphs that its `valid` has.
+    """
+    k, seed, opened = check_int("k", k, 2), check_int("seed", seed, 0), open_snapshot(out, snapshot)
+    shards = []
+    for name in as_tuple(collection) or [collection]:
+        built = opened.splits(Collection(name).name, "file")  # type: ignore[arg-type]
+        splits = [split for split in built if split != "test"] or "train"
+        shards += select(opened, [str(name)], splits, None)
+    return group_k_fold(shards, k, seed)
+
+
+def programs_of(shards: Sequence[StoredShard]) -> dict[str, list[tuple[str, str]]]:
+    """Each one's files, with their graphs' hashes."""
+    programs = defaultdict(list)
+    for shard in shards:
+        listed = shard.listed()
+        for file_id, facts in shard.facts().items():
+            programs[listed[file_id]["program"] or file_id].append((file_id, facts.graph_hash))
+    return dict(sorted(programs.items()))
+
+
+def group_k_fold(shards: Sequence[StoredShard], k: int, seed: int) -> list[Fold]:
+    programs = programs_of(shards)
+    if len(programs) < k:
+        raise TileAssetsError(
+            f"{k} folds need as many programs, and {shards[0].collection} has "
+            f"{plural(len(programs), 'program')} in train and valid. Use fewer folds, or "
+            "another collection."
+        )
+    ids = {program: {name for name, _ in files} for program, files in programs.items()}
+    ties: UnionFind[tuple[str, str]] = UnionFind()
+    for program, files in programs.items():
+        ties.union(("program", program), *(("graph", graph) for _, graph in files))
+    tied = sorted(sorted(n for what, n in each if what == "program") for each in ties.to_sets())
+    parts = _parts([set().union(*map(ids.__getitem__, each)) for each in tied], k, seed)
+    loose = _parts(list(ids.values()), k, seed)
+    if not all(parts) or max(map(len, parts)) > _MOST_UNEVEN * max(map(len, loose)):
+        parts = loose
+    files, found = [pair for own in programs.values() for pair in own], []
+    for part in parts:
+        graphs = {graph for name, graph in files if name in part}
+        barred = {name for name, graph in files if graph in graphs}
+        found.append(Fold(sorted({name for name, _ in files} - barred), sorted(part)))
+    if not all(fold.train for fold in found):
+        raise TileAssetsError(
+            "These programs have the same graphs, so a fold would leave nothing to train on. Add "
+            "other programs."
+        )
+    if most := sum(map(len, parts)) - min(len(fold.train) + len(fold.valid) for fold in found):
+        logging.getLogger("tile_assets").warning(
+            "tile-assets: many programs share graphs, so each fold's train leaves out those that "
+            f"its valid has: up to {plural(most, 'file')}."
+        )
+    return found
+
+
+def _parts(groups: Sequence[set[str]], k: int, seed: int) -> list[set[str]]:
+    """Each group joins the smallest part, roughly the largest first, so small ones even it out."""
+    # NumPy freezes RandomState's algorithms and not Generator's, and folds must last.
+    random = np.random.RandomState(np.random.PCG64(seed))
+    weights = np.array(list(map(len, groups))) * random.uniform(1, 2, len(groups))
+    parts: list[set[str]] = [set() for _ in range(k)]
+    for group in np.argsort(-weights, kind="stable"):
+        min(parts, key=len).update(groups[group])
+    return parts

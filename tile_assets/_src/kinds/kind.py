@@ -1,0 +1,154 @@
+"""All that the rest of the package may ask of a kind of collection."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tile_assets._src.schema.columns import Column
+from tile_assets._src.schema.graph import Graph
+from tile_assets._src.schema.names import NODE_FEATURES
+from tile_assets._src.sources.npz import NpzFile
+from tile_assets._src.utils.numbers import Arrays, Ints
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Sink = Callable[[Iterator["pa.Table"], int], None]
+"""Takes a file's `config` rows in batches, and how many there will be."""
+Scale = Callable[[NDArray[np.float32]], NDArray[np.float32]]
+
+
+class NpzArray(NamedTuple):
+    dtype: Literal["float32", "int64"]
+    shape: tuple[int | None, ...]
+    """None for each dimension that varies."""
+    description: str
+    names: tuple[str, ...] | None = None
+    """The name of each position along the last dimension."""
+
+
+@dataclass(frozen=True)
+class Kind(ABC):
+    name: ClassVar[str]
+    arrays: ClassVar[Mapping[str, NpzArray]]
+    config_array: ClassVar[str]
+    """The array that has the configs, by which a file of this kind is known."""
+    config_names: ClassVar[Sequence[str]]
+    """Those along that array's last axis."""
+    choice_width: ClassVar[int]
+    """A config is a few choices of this many values each, out of few distinct ones."""
+    config_padding: ClassVar[int | None] = None
+    has_config_nodes: ClassVar[bool] = False
+    streams: ClassVar[bool]
+    """Whether one file's configs may not fit in memory. Such a file is a shard of its own."""
+
+    file_columns: ClassVar[Sequence[Column]] = ()
+    node_columns: ClassVar[Sequence[Column]] = ()
+    config_columns: ClassVar[Sequence[Column]]
+    feature_columns: ClassVar[Sequence[Column]]
+    """The built-in columns of `training` that differ between the configs of one graph."""
+    label_divisor: ClassVar[str]
+
+    scores: ClassVar[Sequence[str]]
+    """A graph is judged by the first."""
+    configs_submitted: ClassVar[int | None]
+    """How many of a graph's configs a ranking needs to name. None means all."""
+    ranker_parameters: ClassVar[Mapping[str, Any]]
+    relevance: ClassVar[pl.Expr]
+    """What the baseline learns to rank by: from 0 to 1, over the labels of one graph."""
+
+    @property
+    def measurements(self) -> list[str]:
+        """The columns of `config`, and the arrays, that labels are made from."""
+        return [column.name for column in self.config_columns if column.measured]
+
+    @abstractmethod
+    def program_of(self, file_id: str) -> str:
+        """The model that a file is from."""
+
+    @abstractmethod
+    def read(self, archive: NpzFile, structure: Graph) -> Graph:
+        """Add this kind's arrays, validated. Absent runtimes become placeholders."""
+
+    @abstractmethod
+    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> int:
+        """How many are distinct. A kind that streams hands its `config` rows to `sink`."""
+
+    def file_values(self, graph: Graph) -> dict[str, Any]:
+        return {}
+
+    def node_values(self, graphs: Sequence[Graph]) -> dict[str, pl.Series]:
+        return {}
+
+    def config_values(self, graphs: Sequence[Graph]) -> dict[str, Any]:
+        """The `config_columns` of the graphs' configs, unless they were streamed."""
+        return {}
+
+    @abstractmethod
+    def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
+        """For one file's `config` rows, numbers from 0 up that only identical configs share."""
+
+    @abstractmethod
+    def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
+        """What runtimes are divided by, for all the `config` rows of a shard."""
+
+    def labels(self, config: pl.DataFrame) -> pl.Series:
+        measurements = {name: config[name].to_numpy() for name in self.measurements}
+        labels = ratios(measurements["config_runtime"], self.divisors(measurements))
+        return pl.Series("label", labels, nan_to_null=True)
+
+    @abstractmethod
+    def features(
+        self, node: Callable[[Sequence[str]], pl.DataFrame]
+    ) -> Callable[[pl.DataFrame], pl.DataFrame]:
+        """A function from a shard's `config` rows to their `feature_columns`."""
+
+    @abstractmethod
+    def config_matrix(self, config: "pa.Table") -> NDArray[Any]:
+        """One flat row for each of these `config` rows."""
+
+    @abstractmethod
+    def choices_a_config(self, node: "pa.Table") -> int:
+        """For the file that has these `node` rows."""
+
+    @abstractmethod
+    def arrays_of(
+        self, file: Mapping[str, Any], graph: Arrays, values: NDArray[Any], divisors: Ints
+    ) -> Arrays:
+        """This kind's own npz arrays again. `values` has those of each config, in any shape."""
+
+    @abstractmethod
+    def batch_configs(
+        self,
+        coded: Iterable[Arrays],
+        config_nodes: Ints,
+        mask: NDArray[np.bool_],
+        scale: Scale | None,
+    ) -> NDArray[np.float32]:
+        """A batch's `config_array`, from each graph's `choices` and its `codes` for `mask`."""
+
+
+def choices_of(coded: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
+    return coded["values"].take(coded["choices"])
+
+
+def ratios(runtimes: NDArray[Any], divisors: NDArray[Any]) -> NDArray[np.float64]:
+    """Labels, and NaN for placeholders. Polars may multiply by a reciprocal, which rounds."""
+    labels = np.full(runtimes.shape, np.nan)
+    np.divide(runtimes, divisors, out=labels, where=runtimes > 0)
+    return labels
+
+
+SHARED_ARRAYS = {
+    "node_feat": NpzArray(
+        "float32", (None, len(NODE_FEATURES)), "Each node's features.", NODE_FEATURES
+    ),
+    "node_opcode": NpzArray("int64", (None,), "Each node's operation."),
+    "edge_index": NpzArray("int64", (None, 2), "Each row is a consumer and its operand."),
+    "config_runtime": NpzArray("int64", (None,), "Each config's runtime in nanoseconds."),
+}

@@ -1,0 +1,211 @@
+"""Layout collections: whole programs, whose configs choose layouts for some of their nodes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
+
+from tile_assets._src.kinds.kind import SHARED_ARRAYS, Kind, NpzArray, Scale, Sink, choices_of
+from tile_assets._src.kinds.layout_summary import SUMMARY, summarise_layouts
+from tile_assets._src.kinds.shapes import TENSOR_COLUMNS
+from tile_assets._src.schema.columns import BOOLEAN, INT32, RUNTIME, Column, from_npz
+from tile_assets._src.schema.graph import Graph
+from tile_assets._src.schema.names import LAYOUT_SLOTS
+from tile_assets._src.schema.runs import positions, repeated
+from tile_assets._src.sources.layout_stream import stream_layouts
+from tile_assets._src.sources.npz import ARRAY_LIMIT, BadFileError, NpzFile
+from tile_assets._src.sources.validation import (
+    as_integers,
+    read_runtimes,
+    read_vector,
+    require_nodes,
+)
+from tile_assets._src.utils.numbers import Arrays, Ints
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_BOUNDARIES = "The boundaries of the major computations."
+_IDS = from_npz("node_config_ids")
+
+
+class Layout(Kind):
+    name = "layout"
+    arrays = SHARED_ARRAYS | {
+        "node_config_feat": NpzArray(
+            "float32", (None, None, len(LAYOUT_SLOTS)), "Each config's layouts.", LAYOUT_SLOTS
+        ),
+        "node_config_ids": NpzArray("int64", (None,), "The configurable nodes."),
+        "node_splits": NpzArray("int64", (1, None), _BOUNDARIES),
+    }
+    config_array = "node_config_feat"
+    config_names = LAYOUT_SLOTS
+    choice_width = len(LAYOUT_SLOTS)
+    config_padding = -1
+    has_config_nodes = True
+    streams = True
+
+    file_columns = (Column("node_splits", pl.List(INT32), _BOUNDARIES, from_npz("node_splits")),)
+    node_columns = (
+        Column("is_configurable", BOOLEAN, "True for the nodes in `node_config_ids`.", _IDS),
+        Column("layout_index", INT32, "The node's row in a config's `layouts`, else null.", _IDS),
+    )
+    config_columns = (
+        RUNTIME,
+        Column(
+            "layouts",
+            pl.Binary(),
+            "The config's slice of `node_config_feat`: 18 int8 values for each configurable "
+            "node, in `layout_index` order.",
+            from_npz("node_config_feat"),
+        ),
+    )
+    feature_columns = SUMMARY
+    label_divisor = "the file's smallest"
+
+    # What counts is the whole order.
+    scores = ("kendall_tau", "top_1_slowdown")
+    configs_submitted = None
+    # Its few graphs are soon overfitted.
+    ranker_parameters = MappingProxyType(
+        {"objective": "l2", "num_leaves": 7, "learning_rate": 0.05, "feature_fraction": 0.5}
+    )
+    relevance = 1 - (pl.col("label").rank() - 1) / pl.len()
+
+    def program_of(self, file_id: str) -> str:
+        return file_id
+
+    def read(self, archive: NpzFile, structure: Graph) -> Graph:
+        nodes = len(structure.node_opcode)
+        return replace(
+            structure,
+            config_runtime=_runtimes(archive),
+            node_config_ids=_configurable_ids(archive, nodes),
+            node_splits=_splits(archive, nodes),
+        )
+
+    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> int:
+        import pyarrow as pa
+
+        digests, counts = set[bytes](), [len(graph.config_runtime)]
+        rows = pl.DataFrame(
+            {
+                "file_id": repeated([file_id], counts),
+                "config_id": positions(counts),
+                "config_runtime": graph.config_runtime,
+            }
+        )
+
+        def batches() -> Iterator[pa.Table]:
+            end, keys = 0, rows.to_arrow()
+            for batch in stream_layouts(archive, graph):
+                first, end = end, end + len(batch)
+                digests.update(map(xxh3_128_digest, batch))
+                edges = np.arange(len(batch) + 1, dtype=np.int64) * batch.shape[1]
+                buffers = [None, pa.py_buffer(edges), pa.py_buffer(batch.reshape(-1))]
+                layouts = pa.Array.from_buffers(pa.large_binary(), len(batch), buffers)
+                yield keys[first:end].append_column("layouts", layouts)
+
+        sink(batches(), len(rows))
+        return len(digests)
+
+    def file_values(self, graph: Graph) -> dict[str, Any]:
+        return {"node_splits": graph.node_splits.tolist()}
+
+    def node_values(self, graphs: Sequence[Graph]) -> dict[str, pl.Series]:
+        indices = [np.full(len(graph.node_opcode), -1, np.int32) for graph in graphs]
+        for graph, index in zip(graphs, indices, strict=True):
+            index[graph.node_config_ids] = np.arange(len(graph.node_config_ids))
+        column = pl.Series(np.concatenate(indices))
+        return {"is_configurable": column >= 0, "layout_index": column.replace(-1, None)}
+
+    def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
+        # Sixteen bytes for each config, so that identical ones are found without keeping any.
+        digests = b"".join(xxh3_128_digest(each) for rows in batches for each in rows["layouts"])
+        return np.unique(np.frombuffer(digests, "V16"), return_inverse=True)[1]
+
+    def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
+        runtimes = measurements["config_runtime"]
+        return np.full_like(runtimes, runtimes.min() if len(runtimes) else 0)
+
+    def features(
+        self, node: Callable[[Sequence[str]], pl.DataFrame]
+    ) -> Callable[[pl.DataFrame], pl.DataFrame]:
+        nodes = _configurable(node((*TENSOR_COLUMNS, "is_configurable", "layout_index")))
+        return lambda config: summarise_layouts(nodes, _layout_array(config, len(nodes)))
+
+    def config_matrix(self, config: "pa.Table") -> NDArray[Any]:
+        flat = np.frombuffer(b"".join(config["layouts"].to_pylist()), np.int8)
+        return flat.reshape(len(config), len(flat) // max(len(config), 1))
+
+    def choices_a_config(self, node: "pa.Table") -> int:
+        return int(len(node) - node["layout_index"].null_count)
+
+    def arrays_of(
+        self, file: Mapping[str, Any], graph: Arrays, values: NDArray[Any], divisors: Ints
+    ) -> Arrays:
+        ids = graph["node_config_ids"].astype(np.int64)
+        shape = (len(values), len(ids), len(LAYOUT_SLOTS))
+        return {
+            "node_config_feat": values.reshape(shape).astype(np.float32, copy=False),
+            "node_config_ids": ids,
+            "node_splits": np.array([file["node_splits"]], np.int64),
+        }
+
+    def batch_configs(
+        self,
+        coded: Iterable[Arrays],
+        config_nodes: Ints,
+        mask: NDArray[np.bool_],
+        scale: Scale | None,
+    ) -> NDArray[np.float32]:
+        no_choices = np.zeros((0, self.choice_width), np.float32)
+        width = (scale(no_choices) if scale else no_choices).shape[1]
+        batch = np.empty((config_nodes.sum(), mask.shape[1], width), np.float32)
+        for rows, graph in zip(np.split(batch, np.cumsum(config_nodes)[:-1]), coded, strict=True):
+            choices, count = choices_of(graph), len(graph["codes"])
+            choices = scale(choices) if scale else choices
+            choices.take(graph["codes"].T, 0, rows[:, :count], "clip")
+            rows[:, count:] = self.config_padding
+        return batch
+
+
+def _runtimes(archive: NpzFile) -> Ints:
+    if "config_runtime" in archive:
+        return read_runtimes(archive, None)
+    configs, *_ = *archive.open("node_config_feat").shape, 0
+    if configs * np.int64().itemsize > ARRAY_LIMIT:
+        raise BadFileError(f"node_config_feat declares {configs:,} configs, which is too many")
+    return np.zeros(configs, np.int64)
+
+
+def _configurable_ids(archive: NpzFile, nodes: int) -> Ints:
+    ids = read_vector(archive, "node_config_ids", None)
+    require_nodes("node_config_ids", ids, nodes)
+    if len(ids) and (counts := np.bincount(ids)).max() > 1:
+        raise BadFileError(f"node_config_ids lists node {counts.argmax()} more than once")
+    return ids
+
+
+def _splits(archive: NpzFile, nodes: int) -> Ints:
+    member = archive.open("node_splits")
+    if not member.shape or member.shape[:-1] not in ((), (1,)):
+        raise BadFileError(f"node_splits has shape {member.shape}, but needs a single row")
+    splits = as_integers("node_splits", member.read().reshape(-1))
+    require_nodes("node_splits", splits, nodes, ends=True)
+    return splits
+
+
+def _configurable(node: pl.DataFrame) -> pl.DataFrame:
+    """One file's configurable nodes, in the order that its layouts list them."""
+    return node.filter("is_configurable").sort("layout_index")
+
+
+def _layout_array(config: pl.DataFrame, nodes: int) -> NDArray[np.int8]:
+    flat = np.frombuffer(b"".join(config["layouts"].to_list()), np.int8)
+    return flat.reshape(len(config), nodes, len(LAYOUT_SLOTS))

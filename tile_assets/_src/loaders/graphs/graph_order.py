@@ -1,0 +1,69 @@
+"""What a step is made of: entries, each a graph or one chunk of its configs, dealt by `Order`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tile_assets._src.errors import TileAssetsError, plural
+from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog
+from tile_assets._src.loaders.graphs.graph_collate import Sizes
+from tile_assets._src.loaders.order import Order
+from tile_assets._src.loaders.ranges import Ranges
+from tile_assets._src.loaders.units import Packs, Rows
+from tile_assets._src.utils.numbers import Ints, offsets
+
+
+class Entries:
+    def __init__(
+        self, catalog: GraphCatalog, chunk: int | None, most: int | None, max_nodes: int | None
+    ) -> None:
+        """`chunk` is the configs of an entry when all are wanted. `most` entries make a batch."""
+        counts = -(-catalog.candidates // chunk) if chunk else np.ones(len(catalog), np.int64)
+        self.graphs = np.repeat(np.arange(len(catalog)), counts)
+        self.first_configs = Ranges(np.zeros_like(counts), counts).numbers() * (chunk or 0)
+        self._catalog, self._most, self._max_nodes = catalog, most, max_nodes
+        # With this least weight, one entry more than `most` never fits.
+        least = (max_nodes or 0) // (most + 1) + 1 if most else 1
+        self._weights = np.maximum(catalog.nodes[self.graphs], least)
+        if not len(self.graphs):
+            raise TileAssetsError("None of these graphs has a config. Turn every_config off.")
+
+    def order(self, world_size: int, seed: int | None) -> Order:
+        count = len(self.graphs)
+        try:
+            if self._max_nodes:
+                packs = Packs(None, self._max_nodes, world_size, offsets(self._weights))
+                return Order(packs, world_size, int(self._weights.sum()), seed)
+            rows = Rows(np.arange(count + 1), self._most or 1, world_size, False)
+            return Order(rows, world_size, count, seed)
+        except TileAssetsError:
+            larger = f", or a larger {'max_nodes' if self._max_nodes else 'number of graphs'}"
+            raise TileAssetsError(
+                f"Equal steps are impossible: {plural(count, 'graph')} cannot give "
+                f"{plural(world_size, 'rank')} the same number of batches. Use fewer ranks"
+                f"{larger if count >= world_size else ', or world_size=1 to read all on each'}."
+            ) from None
+
+    def steps(self, order: Order, epoch: int, rank: int, steps: range) -> Iterator[Ints]:
+        for pool in order.pools(epoch, rank, steps):
+            for window in pool:
+                held = None if self._max_nodes else window.rows.numbers()
+                for step in order.iter_batches(epoch, rank, window, steps):
+                    yield np.asarray(step.groups) if held is None else held[step.positions]
+
+    def largest(self) -> Sizes:
+        """No batch of any epoch has more."""
+        catalog = self._catalog
+        counts = (np.ones(len(catalog), np.int64), catalog.nodes, catalog.edges)
+        return Sizes(*(self._bound(each[self.graphs]) for each in (*counts, catalog.config_nodes)))
+
+    def _bound(self, values: Ints) -> int:
+        bound = int(np.sort(values)[::-1][: self._most].sum())
+        if self._max_nodes:
+            # The densest entries first, and a fraction of the one that no longer fits.
+            order = np.argsort(-values / self._weights)
+            filled = np.interp(
+                self._max_nodes, offsets(self._weights[order]), offsets(values[order])
+            )
+            bound = min(bound, max(int(filled + 1e-6), int(values.max())))
+        return bound

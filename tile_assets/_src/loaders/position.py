@@ -1,0 +1,105 @@
+"""How far an epoch has come, and the saved form of that."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
+
+from tile_assets._src.errors import TileAssetsError
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Position:
+    """The steps before `step` are done. Of the rest, `workers` have delivered `taken`, in turn."""
+
+    epoch: int = 0
+    step: int = 0
+    workers: int = 1
+    taken: int = 0
+
+    def after(self, steps: int, workers: int) -> "Position":
+        if workers == 1:
+            return Position(self.epoch, self.step + steps)
+        return Position(self.epoch, self.step, workers, self.taken + steps)
+
+    def remaining(self, total: int, worker: int = 0, workers: int = 1) -> range:
+        """A worker's steps. They are consecutive, so that workers read different rows."""
+        if self.step + self.taken >= total:
+            return range(0)
+        self.check_workers(total, workers)
+        # A DataLoader asks worker 0 first, so it takes over from the one whose turn it was.
+        done, lane = divmod(self.taken + worker, workers)
+        size, longer = divmod(total - self.step, workers)
+        start = self.step + lane * size + min(lane, longer)
+        return range(start + done, start + size + (lane < longer))
+
+    def check_workers(self, total: int, workers: int) -> None:
+        if 0 < self.taken < total - self.step and workers != self.workers:
+            raise TileAssetsError(
+                f"The state was saved from a DataLoader with {self.workers} workers. "
+                f"Finish its epoch with num_workers={self.workers}."
+            )
+
+
+class SharedPosition(Protocol):
+    """Keeps other processes' copies of a loader up to date."""
+
+    def publish(self, position: Position, snapshot: int | None, graphs_once: bool) -> None: ...
+
+    def check_counted(self) -> None:
+        """Raise if those processes have moved on by an unknown number of steps."""
+
+
+class Data(Protocol):
+    @property
+    def stamp(self) -> str:
+        """Equal while these very files are untouched."""
+
+    @property
+    def digest(self) -> str:
+        """Equal for a copy of them."""
+
+    def check_unchanged(self) -> None: ...
+
+
+def save(position: Position, catalog: Data, settings: Mapping[str, Any]) -> dict[str, Any]:
+    data = {"stamp": catalog.stamp, "digest": catalog.digest}
+    return {"version": _VERSION, **asdict(position), **settings, **data}
+
+
+def restore(
+    state: Mapping[str, Any], catalog: Data, settings: Mapping[str, Any], steps: int
+) -> Position:
+    numbers = list(asdict(Position()))
+    if (
+        not isinstance(state, Mapping)
+        or state.get("version") != _VERSION
+        or not {*settings, "stamp", "digest"} <= set(state)
+        or not all(type(state.get(key)) is int and state[key] >= 0 for key in numbers)
+    ):
+        raise TileAssetsError(
+            "This is not a state that this version of tile-assets can resume. "
+            "Pass what state_dict() returned, or upgrade if a newer version saved it."
+        )
+    catalog.check_unchanged()
+    if state["stamp"] != catalog.stamp and state["digest"] != catalog.digest:
+        raise TileAssetsError(
+            "The data has changed since the state was saved, so resuming would repeat or miss "
+            "rows. Restore the files, or start an epoch afresh with set_epoch."
+        )
+    for key, value in settings.items():
+        if state[key] != value:
+            arguments = "memory, columns and dtype" if key == "window_rows" else key
+            raise TileAssetsError(
+                f"The state was saved with {key}={state[key]!r}, and now it is {value!r}, which "
+                f"gives another order. Use the same {arguments}, or start an epoch afresh with "
+                "set_epoch."
+            )
+    position = Position(*(state[key] for key in numbers))
+    if position.step + position.taken > steps:
+        raise TileAssetsError(
+            f"The state is at step {position.step + position.taken:,} of an epoch that has "
+            f"{steps:,}. Pass what state_dict() returned."
+        )
+    return position

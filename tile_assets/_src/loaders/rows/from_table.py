@@ -1,0 +1,165 @@
+"""What `Batches.from_table` fills in: a table's files, its features, and their scaling."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.loaders.rows.collate import as_list
+from tile_assets._src.loaders.rows.outputs import name_outputs
+from tile_assets._src.loaders.rows.subset import PartOfFile, TableFiles
+from tile_assets._src.loaders.scaling import METHODS, Moments, Scaling, fit_columns, given_scaling
+from tile_assets._src.parquet.arrow_io import file_rows, matrix_of, read_arrow, row_groups
+from tile_assets._src.read.output import stored_tables
+from tile_assets._src.read.selection import Splits, StoredShard, named_splits, require_ids, select
+from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.snapshots.stored_file import StoredFile
+from tile_assets._src.tables.training import NOT_FEATURES, per_graph_columns
+from tile_assets._src.utils.arguments import check_choice
+from tile_assets._src.utils.numbers import Array
+from tile_assets.transforms import Standardize
+
+Stats = dict[str, dict[str, Any]]
+"""Rows of `column_stats`, by feature."""
+
+
+def table_arguments(
+    snapshot: Snapshot,
+    table: str,
+    split: Splits,
+    collection: str,
+    ids: Sequence[str] | None,
+    scale: Any,
+    drop_constant: bool,
+    options: Mapping[str, Any],
+) -> tuple[TableFiles, dict[str, Any], Scaling | None]:
+    """The files and the options for `Batches`, and the scaling that is among those."""
+    declared = stored_tables(snapshot, collection)
+    check_choice("table", table, declared)
+    if scale is not None and not isinstance(scale, Mapping):
+        check_choice("scale", scale, METHODS)
+    if (scale is not None or drop_constant) and table != "training":
+        raise TileAssetsError(
+            f"scale and drop_constant go by column_stats, which describes training and not "
+            f"{table}. Leave them out, or pass transforms with statistics of your own."
+        )
+    if ids is None:
+        shards, splits = None, named_splits(split)
+        files = [f for s in splits for f in snapshot.files(collection, table, s).values()]
+    else:
+        require_ids(declared[table])
+        shards = select(snapshot, [collection], split, ids, table)
+        files = [_part(shard, table) for shard in shards]
+    filled, names = dict(options), column_names(files[0])
+    features = [name for name in names if name not in NOT_FEATURES]
+    if filled.get("columns") is None:
+        if table == "training":
+            filled["columns"] = {"x": features, "y": "label"}
+        elif "layout_index" in names:  # It is null for most nodes.
+            filled.setdefault("dtype", {"layout_index": "float32"})
+        elif declared[table].is_feature:  # Any of them may have nulls.
+            filled.setdefault("dtype", dict.fromkeys(features, "float64"))
+    scaling = given_scaling(scale, {"training": features})
+    if not scaling and (scale or drop_constant):
+        stats = training_stats(snapshot, collection, shards)
+        # Another split may be ahead of train by a feature, which is then left as it is.
+        pairs = {name: [0.0, 1.0] for name in features if name not in stats}
+        pairs |= fit_columns({n: stats[n] for n in features if n in stats}, scale, drop_constant)
+        scaling = {"method": scale, "columns": {"training": pairs}}
+    if scaling:
+        kept = scaling["columns"]["training"]
+        filled["columns"] = _without(name_outputs(filled["columns"]), set(features) - set(kept))
+        if scaling["method"]:
+            filled["transforms"] = _with_scaling(filled, kept)
+    stored = TableFiles(files)
+    if table == "training":
+        stored.features = frozenset(features)
+        # Until `training` has caught up, a feature's name may stand for other rows in it.
+        manifests = [snapshot.manifest(collection, s) for s in snapshot.splits(collection, table)]
+        is_behind = any(each.is_behind(table) for each in manifests)
+        tables = [each for each in declared.values() if not (is_behind and each.is_feature)]
+        stored.per_graph = frozenset({"file_id", *per_graph_columns(tables)})
+    return stored, filled, scaling
+
+
+def column_names(file: StoredFile) -> list[str]:
+    return list(pq.read_schema(file.verified()).names)
+
+
+def _part(shard: StoredShard, table: str) -> PartOfFile:
+    file = shard.file(table)
+    places = file_rows(read_arrow(file.verified(), ["file_id"]))
+    rows = tuple((at.start, at.stop) for name, at in places.items() if shard.has(name))
+    return PartOfFile(**vars(file), rows=rows)
+
+
+def training_stats(
+    snapshot: Snapshot, collection: str, shards: Sequence[StoredShard] | None
+) -> Stats:
+    """Of these files' rows of `training`, or else of the train split."""
+    if shards is None:
+        (stored,) = snapshot.files(collection, "column_stats", "train").values()
+        snapshot.require_joinable(collection, ["column_stats"], "train", directly=True)
+        rows = read_arrow(stored.verified()).to_pylist()
+        return {row["column"]: row for row in rows if row["column"] not in NOT_FEATURES}
+    names = [n for n in column_names(shards[0].file("training")) if n not in NOT_FEATURES]
+    same = per_graph_columns(stored_tables(snapshot, collection).values())
+    per_graph, per_config = ([n for n in names if (n in same) == flag] for flag in (True, False))
+    graphs, configs = (Moments.of(np.zeros((0, len(each)))) for each in (per_graph, per_config))
+    for shard in shards:
+        for group in row_groups(shard.file("training").verified(), ["file_id", *names]):
+            places = [at for name, at in file_rows(group).items() if shard.has(name)]
+            if not places:
+                continue
+            firsts = matrix_of(group, per_graph, "f8", np.array([at.start for at in places]))
+            weights = np.array([at.stop - at.start for at in places], np.float64)
+            graphs = graphs.merged(Moments.of(firsts, weights))
+            values = matrix_of(group, per_config, "f8", np.r_[tuple(places)])
+            configs = configs.merged(Moments.of(values))
+    stats = graphs.described(per_graph) | configs.described(per_config)
+    return {name: stats[name] for name in names}
+
+
+def _without(
+    columns: Mapping[str, str | list[str]], constant: set[str]
+) -> dict[str, str | list[str]]:
+    kept: dict[str, str | list[str]] = {}
+    for output, names in columns.items():
+        if isinstance(names, str):
+            if names not in constant:
+                kept[output] = names
+        elif varying := [name for name in names if name not in constant]:
+            kept[output] = varying
+        else:
+            raise TileAssetsError(
+                f"Every column of {output!r} is constant in train, so drop_constant leaves none. "
+                "Choose other columns, or turn it off."
+            )
+    return kept
+
+
+def _arranged(row: Array, output: str, options: Mapping[str, Any]) -> Array:
+    """As the output's rows will be. `Batches` explains a `shape` or `axes` that does not fit."""
+    with suppress(AttributeError, TypeError, ValueError):
+        row = row.reshape((options.get("shape") or {}).get(output, row.shape))
+        row = row.transpose((options.get("axes") or {}).get(output, range(row.ndim)))
+    return row
+
+
+def _with_scaling(options: Mapping[str, Any], pairs: Mapping[str, Sequence[float]]) -> Any:
+    """Scaling comes before the user's transforms, since the statistics are of the stored values."""
+    transforms = options.get("transforms") or {}
+    if not isinstance(transforms, Mapping):
+        return transforms
+    scaled = dict(transforms)
+    for output, names in name_outputs(options["columns"]).items():
+        listed = [names] if isinstance(names, str) else names
+        if any(name in pairs for name in listed):
+            # With 0 and 1, a key or the label stays as it is.
+            stats = np.array([pairs.get(name, (0, 1)) for name in listed]).T
+            scaling = Standardize(*(_arranged(each, output, options) for each in stats))
+            scaled[output] = [scaling, *as_list(transforms.get(output, []))]
+    return scaled

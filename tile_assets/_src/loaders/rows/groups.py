@@ -1,0 +1,56 @@
+"""Finds where the groups of `group_by` start, from that one column."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.loaders.rows.casting import dtype_of, require_whole_numbers_kept, view
+from tile_assets._src.loaders.rows.catalog import Catalog
+from tile_assets._src.loaders.rows.lists import is_list, plain
+from tile_assets._src.loaders.rows.outputs import common_type
+from tile_assets._src.utils.numbers import Ints
+
+_CHUNK_ROWS = 65_536
+
+
+def group_edges(catalog: Catalog, name: str, *, may_repeat: bool = False) -> Ints:
+    """The first row of each group, and the row count. Nulls are a group like any other."""
+    key_type = common_type(catalog, name)
+    if is_list(key_type):
+        raise TileAssetsError(f"Column {name!r} holds lists. Group by a column of single values.")
+    if pa.types.is_decimal32(key_type) or pa.types.is_decimal64(key_type):
+        key_type = pa.decimal128(key_type.precision, key_type.scale)  # These cannot be counted.
+    starts, keys, row = [], [], 0
+    last_key = None
+    for chunk in catalog.chunks(name, _CHUNK_ROWS):
+        if (dtype := dtype_of(key_type)) is not None:
+            require_whole_numbers_kept(plain(chunk), dtype, name)
+        runs = pc.run_end_encode(
+            plain(chunk).cast(key_type, safe=dtype is None), run_end_type=pa.int64()
+        )
+        if not may_repeat:
+            _refuse_repeats(name, runs.values)
+        continued = int(last_key is not None and _is_one_run(last_key, runs.values[:1]))
+        starts.append(row + np.r_[0, view(runs.run_ends)[:-1]][continued:])
+        keys.append(runs.values[continued:])
+        last_key = runs.values[-1:]
+        row += len(chunk)
+    if keys and not may_repeat:
+        _refuse_repeats(name, pa.concat_arrays(keys))
+    return np.concatenate([*starts, [row]]).astype(np.int64)
+
+
+def _is_one_run(*keys: pa.Array) -> bool:
+    """`equals` would tell one NaN from the next."""
+    return len(pc.run_end_encode(pa.concat_arrays(keys)).values) == 1
+
+
+def _refuse_repeats(name: str, keys: pa.Array) -> None:
+    counted = pc.value_counts(keys)
+    if len(counted) < len(keys):
+        key = counted.field("values")[int(view(counted.field("counts")).argmax())].as_py()
+        raise TileAssetsError(
+            f"The rows with {name} = {key!r} are not next to each other, so they cannot be read "
+            f"as one group. Sort the data by {name}, or read fewer files at once."
+        )

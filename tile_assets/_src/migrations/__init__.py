@@ -1,0 +1,1 @@
+"""Converts data that earlier releases stored. No other package knows an old format."""

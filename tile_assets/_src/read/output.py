@@ -1,0 +1,79 @@
+"""Opening an output, and seeing a snapshot's tables as they were declared."""
+
+import os
+from collections.abc import Mapping
+
+from tile_assets._src.errors import Option, TileAssetsError
+from tile_assets._src.kinds import kind_of
+from tile_assets._src.migrations.format_1 import as_format_2
+from tile_assets._src.schema.graph import FileMetadata
+from tile_assets._src.snapshots.bucket import Bucket
+from tile_assets._src.snapshots.disk import Disk
+from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.snapshots.store import STATE, Store
+from tile_assets._src.storage.bucket_path import BucketPath
+from tile_assets._src.storage.files import Location, resolve_uri
+from tile_assets._src.tables.checks import Findings, WarningCheck
+from tile_assets._src.tables.file import NO_SKIPPED_FILES
+from tile_assets._src.tables.registry import tables_of
+from tile_assets._src.tables.table import Table
+from tile_assets._src.tables.user_features import from_record
+
+
+def open_store(out: Location | None) -> Store:
+    """It writes nothing, whatever the format."""
+    root = resolve_uri(
+        os.environ.get("TILE_ASSETS_OUT") or "data/tables" if out in (None, "") else out
+    )
+    if isinstance(root, BucketPath):
+        store = Store(Bucket(root / STATE))
+        if store.defaults().format_version == 1:
+            raise TileAssetsError(
+                f"{root} is a copy of an output of format 1, which cannot be migrated in a bucket. "
+                "Run `tile-assets build` on the original, and copy that."
+            )
+        return store
+    if root.exists() and not root.is_dir():
+        raise TileAssetsError(f"The output {root} is a file. Give ", Option("out"), " a folder.")
+    store = Store(Disk(root / STATE))
+    store.defaults()  # Refuses a newer format.
+    return store if store.numbers() else as_format_2(store)
+
+
+def open_snapshot(out: Location | None, snapshot: int | str | None) -> Snapshot:
+    return open_store(out).snapshot(snapshot)
+
+
+def stored_features(snapshot: Snapshot, collection: str) -> list[Table]:
+    return [from_record(record) for record in snapshot.features.get(collection, ())]
+
+
+def stored_tables(snapshot: Snapshot, collection: str) -> dict[str, Table]:
+    """With the features that the snapshot has, which need no project to be read."""
+    return tables_of(kind_of(collection), stored_features(snapshot, collection))
+
+
+def file_metadata(snapshot: Snapshot, collection: str, split: str) -> dict[str, FileMetadata]:
+    if "file" not in snapshot.manifest(collection, split).tables:
+        return {}
+    summaries = snapshot.summaries(collection, "file", split)
+    return {name: FileMetadata(*facts) for summary in summaries for name, facts in summary.items()}
+
+
+def warnings_of(
+    snapshot: Snapshot, collection: str, bad: Mapping[str, FileMetadata] | None = None
+) -> dict[WarningCheck, Findings]:
+    """`bad` has the source's bad files, which the snapshot may be too old to know of."""
+    files = {
+        (split, file_id): facts
+        for split in snapshot.splits(collection)
+        for file_id, facts in file_metadata(snapshot, collection, split).items()
+    }
+    tables = tables_of(kind_of(collection)).values()
+    found = {check: check.find(files) for table in tables for check in table.warnings}
+    found[NO_SKIPPED_FILES] |= {
+        f"{split}/{file_id}": error
+        for split in snapshot.splits(collection)
+        for file_id, error in snapshot.manifest(collection, split).left_out.items()
+    } | {key: str(file.error) for key, file in (bad or {}).items()}
+    return found

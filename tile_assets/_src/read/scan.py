@@ -1,0 +1,142 @@
+"""Any table as a lazy frame, and the names of its features."""
+
+from __future__ import annotations  # So that `help` shows them as they are written.
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from tile_assets._src.parquet.polars_io import scan_parquet
+from tile_assets._src.read.examples import scan_examples
+from tile_assets._src.read.output import open_snapshot, stored_tables
+from tile_assets._src.read.selection import (
+    FileIds,
+    Splits,
+    file_ids,
+    named_splits,
+    require_ids,
+    select,
+)
+from tile_assets._src.snapshots.cache import Cache
+from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.snapshots.stored_file import StoredFile
+from tile_assets._src.storage.bucket_path import BucketPath
+from tile_assets._src.storage.client import AT_ONCE, prefetch
+from tile_assets._src.storage.files import Location
+from tile_assets._src.tables.training import NOT_FEATURES
+from tile_assets._src.utils.arguments import check_choice
+
+_POINTERS = ("computation_id", "first_node", "root_node", "layout_index", "from", "to")
+
+
+def scan(
+    table: str,
+    split: Splits | None = None,
+    collection: str = "tile_xla",
+    out: Location | None = None,
+    *,
+    files: FileIds | None = None,
+    snapshot: int | str | None = None,
+) -> pl.LazyFrame:
+    """A table or a feature as a lazy frame, which stays on the snapshot that it opened.
+
+    `examples` is `training` over every config, joined as it is read. `split` is one, several, or
+    None for all that are built. Unless it is one, the frame has a `split` column. `files` takes
+    those ids, from whichever split has them. `snapshot` is a number or a tag.
+    """
+    opened, ids = open_snapshot(out, snapshot), file_ids(files)
+    declared = stored_tables(opened, collection)
+    check_choice("table", table, [*declared, "examples"])
+    stored = "config" if table == "examples" else table
+    splits = opened.splits(collection, stored) if split is None else named_splits(split)
+    if not splits:
+        raise opened.not_built(collection, stored, None)
+    chosen: dict[str, list[str]] = {name: [] for name in splits}
+    if ids is not None:
+        require_ids(declared[stored])
+        chosen = {}
+        for shard in select(opened, [collection], splits, ids):
+            chosen.setdefault(shard.split, []).extend(shard.only or ())
+    frames = []
+    for name, only in chosen.items():
+        rows = scan_table(opened, collection, table, name)
+        rows = rows.filter(pl.col("file_id").is_in(only)) if only else rows
+        frames.append(rows if isinstance(split, str) else rows.with_columns(split=pl.lit(name)))
+    return pl.concat(frames, parallel=False) if len(frames) > 1 else frames[0]
+
+
+def feature_names(
+    table: str = "training",
+    collection: str = "tile_xla",
+    out: Location | None = None,
+    *,
+    snapshot: int | str | None = None,
+) -> list[str]:
+    """A table's numeric columns that a model may take: no key, no runtime and no label."""
+    opened = open_snapshot(out, snapshot)
+    declared = stored_tables(opened, collection)
+    name = check_choice("table", "training" if table == "examples" else table, declared)
+    if not opened.splits(collection, name):
+        raise opened.not_built(collection, name, None)
+    columns = (c for c in declared[name].values if c.dtype.is_numeric() and not c.measured)
+    return [c.name for c in columns if c.name not in (*NOT_FEATURES, *_POINTERS)]
+
+
+def scan_table(snapshot: Snapshot, collection: str, table: str, split: str) -> pl.LazyFrame:
+    if table == "examples":
+        return scan_examples(snapshot, collection, split)
+    files = list(snapshot.files(collection, table, split).values())
+    cache = Cache(snapshot.disk, collection, split)
+    schema = scan_parquet(files[0].verified()).collect_schema()
+    if isinstance(files[0].path, BucketPath):
+        return register_io_source(partial(_as_they_arrive, files), schema=schema)
+    if files[0].unmigrated:
+        return register_io_source(partial(_wherever_they_are, files), schema=schema)
+
+    def guard(*_: object) -> Iterator[pl.DataFrame]:
+        """It has no rows. It runs first, whenever the frame is collected."""
+        cache.require_intact(files)
+        yield from ()
+
+    rows = scan_parquet(*(cast(Path, file.path) for file in files), schema=schema)
+    return pl.concat([register_io_source(guard, schema=schema), rows], parallel=False)
+
+
+def _narrowed(
+    rows: pl.LazyFrame, columns: list[str] | None, predicate: pl.Expr | None
+) -> pl.LazyFrame:
+    rows = rows if predicate is None else rows.filter(predicate)
+    return rows if columns is None else rows.select(columns)
+
+
+def _as_they_arrive(
+    files: list[StoredFile],
+    columns: list[str] | None,
+    predicate: pl.Expr | None,
+    limit: int | None,
+    _: int | None,
+) -> Iterator[pl.DataFrame]:
+    """So that the first rows of a table in a bucket cost only its first files."""
+    for path in prefetch(StoredFile.verified, files, AT_ONCE if limit is None else 1):
+        rows = scan_parquet(path) if limit is None else scan_parquet(path).head(limit)
+        limit = None if limit is None else limit - rows.select(pl.len()).collect().item()
+        yield _narrowed(rows, columns, predicate).collect()
+        if limit == 0:
+            return
+
+
+def _wherever_they_are(
+    files: list[StoredFile],
+    columns: list[str] | None,
+    predicate: pl.Expr | None,
+    limit: int | None,
+    _: int | None,
+) -> Iterator[pl.DataFrame]:
+    """The files of format 1 move when it is migrated, which may happen before this is called."""
+    rows = scan_parquet(*(file.verified() for file in files))
+    rows = rows if limit is None else rows.head(limit)
+    yield from _narrowed(rows, columns, predicate).collect_batches()

@@ -1,0 +1,141 @@
+"""Which files of which shards a reader takes: whole splits, or files by id across them."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from tile_assets._src.errors import TileAssetsError, format_list, plural, suggest
+from tile_assets._src.parquet.arrow_io import read_arrow
+from tile_assets._src.schema.collections import SPLITS
+from tile_assets._src.schema.graph import FileMetadata
+from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.snapshots.stored_file import StoredFile
+from tile_assets._src.tables.table import Table
+from tile_assets._src.utils.arguments import as_tuple, check_choice
+
+Splits = str | Sequence[str]
+FileIds = Iterable[str]
+
+
+@dataclass(frozen=True)
+class StoredShard:
+    snapshot: Snapshot
+    collection: str
+    split: str
+    name: str
+    only: frozenset[str] | None = None
+    """The files that are chosen, unless all are."""
+
+    def has(self, file_id: str) -> bool:
+        return self.only is None or file_id in self.only
+
+    def file(self, table: str) -> StoredFile:
+        return self.snapshot.shard_file(self.collection, table, self.split, self.name)
+
+    def listed(self) -> Mapping[str, Mapping[str, Any]]:
+        """All its rows of `file`, by id."""
+        file = self.file("file")
+        return _rows_by_id(file.verified(), file.hash)
+
+    def facts(self) -> dict[str, FileMetadata]:
+        """Of the chosen files that are good."""
+        blob = self.snapshot.table(self.collection, "file", self.split).parts[self.name].summary
+        summary = self.snapshot.summary(blob) if blob else {}
+        if not summary and self.listed():
+            raise TileAssetsError(
+                f"{self.snapshot.root} has lost its record of {self.file('file').label}. "
+                "Run `tile-assets build`."
+            )
+        chosen = filter(self.has, summary)
+        return {name: facts for name in chosen if not (facts := FileMetadata(*summary[name])).error}
+
+
+@lru_cache(256)
+def _rows_by_id(path: Path, _: str) -> dict[str, dict[str, Any]]:
+    return {row["file_id"]: row for row in read_arrow(path).to_pylist()}
+
+
+def named_splits(split: object) -> list[str]:
+    """One or several, each once."""
+    names = as_tuple(split) or [split]
+    return list(dict.fromkeys(check_choice("split", name, SPLITS) for name in names))
+
+
+def file_ids(files: object) -> list[str] | None:
+    """`files=` as a list, so that it can be gone through again."""
+    if files is None:
+        return None
+    ids = as_tuple(files)
+    if not ids or not all(isinstance(name, str) for name in ids):
+        raise TileAssetsError(
+            f'files is {reprlib.repr(files)}. Pass one or more file ids, as scan("file") has them.'
+        )
+    return list(dict.fromkeys(map(str, ids)))
+
+
+def require_ids(table: Table) -> None:
+    if "file_id" not in table.schema:
+        raise TileAssetsError(f"{table.name} has no file_id to choose rows by. Leave out files.")
+
+
+def select(
+    snapshot: Snapshot,
+    collections: Sequence[str],
+    split: Splits,
+    files: Sequence[str] | None,
+    table: str = "file",
+) -> list[StoredShard]:
+    """`files` are taken from whichever split has them. `split` only settles an id in several.
+
+    `table` is the one to be read.
+    """
+    splits = named_splits(split)
+    if files is None:
+        return [s for c in collections for n in splits for s in shards_of(snapshot, c, n, table)]
+    shards = _holding(snapshot, collections, splits, files)
+    for collection, name in {(shard.collection, shard.split) for shard in shards}:
+        snapshot.require_joinable(collection, [table], name)
+    return shards
+
+
+def _holding(
+    snapshot: Snapshot, collections: Sequence[str], splits: Sequence[str], files: Sequence[str]
+) -> list[StoredShard]:
+    chosen: list[StoredShard] = []
+    known: dict[str, str | None] = {}
+    for collection in collections:
+        built = snapshot.splits(collection, "file") or splits
+        shards = [shard for name in built for shard in shards_of(snapshot, collection, name)]
+        rows = [{name: row["error"] for name, row in shard.listed().items()} for shard in shards]
+        good = [{name for name, error in errors.items() if not error} for errors in rows]
+        wanted = set(files)
+        elsewhere = wanted.difference(
+            *(ids for shard, ids in zip(shards, good, strict=True) if shard.split in splits)
+        )
+        for shard, ids, errors in zip(shards, good, rows, strict=True):
+            known |= errors
+            if only := frozenset(ids & (wanted if shard.split in splits else elsewhere)):
+                chosen.append(StoredShard(snapshot, collection, shard.split, shard.name, only))
+    found = set[str]().union(*(shard.only or () for shard in chosen))
+    if lacking := [name for name in files if name not in found]:
+        if error := known.get(lacking[0]):
+            raise TileAssetsError(
+                f"{lacking[0]}.npz was skipped because {error}. Leave it out of files, or replace "
+                "it and build again."
+            )
+        raise TileAssetsError(
+            f"files has {plural(len(lacking), 'id')} that {format_list(collections)} lacks: "
+            f"{format_list(lacking)}.{suggest(lacking[0], known)} Name the right collection, or "
+            'take the ids from scan("file").'
+        )
+    return chosen
+
+
+def shards_of(
+    snapshot: Snapshot, collection: str, split: str, table: str = "file"
+) -> list[StoredShard]:
+    parts = snapshot.table(collection, table, split).parts
+    return [StoredShard(snapshot, collection, split, name) for name in parts]

@@ -1,0 +1,115 @@
+"""What a snapshot holds for one split of one collection."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from tile_assets._src.storage.files import digest
+
+
+class Blob(NamedTuple):
+    """A file of the store. Its bytes never change."""
+
+    name: str
+    hash: str
+    size: int
+
+
+class Part(NamedTuple):
+    """One shard of one table."""
+
+    key: str
+    """A digest of everything that its rows depend on."""
+    rows: int
+    data: Blob
+    summary: Blob | None = None
+
+    @classmethod
+    def of(cls, key: str, rows: int, data: Any, summary: Any) -> Self:
+        return cls(key, rows, Blob(*data), summary and Blob(*summary))
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [self.data, self.summary] if self.summary else [self.data]
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """What the key of a part that is made from this one takes in."""
+        return self.key, self.data.hash
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    parts: dict[str, Part]
+    """By shard, in the order of the table's rows."""
+    sharding: str
+    schema: str
+    version: str
+    settings: dict[str, Any]
+    made_from: dict[str, str]
+    """The `content` that each of its inputs had."""
+
+    @cached_property
+    def content(self) -> str:
+        return digest([part.data.hash for part in self.parts.values()])
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts.values())
+
+    @property
+    def size(self) -> int:
+        return sum(part.data.size for part in self.parts.values())
+
+    def plain_name(self, shard: str) -> str:
+        """Files of one sharding and schema can stand beside each other in a folder."""
+        return f"shard-{shard}-{self.sharding}-{self.schema}.parquet"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tables: dict[str, StoredTable] = field(default_factory=dict)
+    bounds: tuple[str, ...] | None = None
+    complete: bool = False
+    """Whether the whole split was ever converted, rather than single files."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """What was wrong with each bad file that was not skipped. It keeps any rows it had."""
+
+    @classmethod
+    def from_json(cls, content: bytes) -> Self:
+        fields = json.loads(content)
+        tables = {
+            name: StoredTable(**t | {"parts": {s: Part.of(*p) for s, p in t["parts"].items()}})
+            for name, t in fields["tables"].items()
+        }
+        bounds = fields["bounds"]
+        bounds = None if bounds is None else tuple(bounds)
+        return cls(tables, bounds, fields["complete"], fields.get("left_out", {}))
+
+    def to_json(self) -> bytes:
+        tables = {
+            name: {key: getattr(table, key) for key in table.__dataclass_fields__}
+            for name, table in self.tables.items()
+        }
+        return to_json_bytes(vars(self) | {"tables": tables})
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [b for t in self.tables.values() for part in t.parts.values() for b in part.blobs]
+
+    def is_behind(self, table: str, *, directly: bool = False) -> bool:
+        """Whether a table is absent, or was made from other rows than its inputs have now.
+
+        Unless only `directly` counts, it is also behind when one of its inputs is.
+        """
+        return table not in self.tables or any(
+            name not in self.tables
+            or self.tables[name].content != content
+            or (not directly and self.is_behind(name))
+            for name, content in self.tables[table].made_from.items()
+        )
+
+
+def to_json_bytes(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()

@@ -1,0 +1,60 @@
+"""What a model or an export was made from, so that `status` can tell when it is behind."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from tile_assets._src.snapshots.disk import Disk
+from tile_assets._src.snapshots.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Provenance:
+    path: str
+    """Absolute, or relative to the output's `_state`."""
+    snapshot: int
+    collection: str
+    tables: dict[str, str]
+    """As `Snapshot.contents` gives them."""
+    recipe: str = ""
+    """A digest of all else that it depends on."""
+    size: int = 0
+    sequence: int = 0
+    """Orders the versions of one model file, whatever the clocks of their writers said."""
+
+    @classmethod
+    def from_json(cls, content: bytes | None) -> Self | None:
+        try:
+            return cls(**json.loads(content or ""))
+        except (ValueError, TypeError):
+            return None
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self), indent=1).encode()
+
+    def behind(self, snapshot: Snapshot) -> list[str]:
+        """Those of its tables that have other rows in this snapshot."""
+
+        def content(split: str, table: str) -> str | None:
+            stored = snapshot.manifest(self.collection, split).tables.get(table)
+            return stored.content if stored else None
+
+        return [name for name, then in self.tables.items() if content(*name.split("/")) != then]
+
+
+def provenances(disk: Disk, folder: str) -> Iterator[tuple[str, Provenance]]:
+    """Each record in a folder of the store, with its name."""
+    for name in sorted(disk.list(folder)):
+        if name.endswith(".json") and (found := Provenance.from_json(disk.get(name))):
+            yield name, found
+
+
+def model_series(
+    disk: Disk, folder: str = "models"
+) -> dict[tuple[str, str], list[tuple[str, Provenance]]]:
+    """The records of each collection's ranker, and of each split's predictions, oldest first."""
+    series: dict[tuple[str, str], list[tuple[str, Provenance]]] = {}
+    for name, made in sorted(provenances(disk, folder), key=lambda each: each[1].sequence):
+        series.setdefault((made.collection, made.path.rpartition("/")[2]), []).append((name, made))
+    return series

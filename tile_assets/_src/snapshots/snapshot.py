@@ -1,0 +1,185 @@
+"""Every table of an output at one moment. A reader opens one, and stays on it."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+from tile_assets._src.errors import DamagedError, Option, TileAssetsError
+from tile_assets._src.schema.collections import SPLITS, in_order
+from tile_assets._src.schema.settings import Settings
+from tile_assets._src.snapshots.disk import Disk
+from tile_assets._src.snapshots.manifest import Blob, Manifest, StoredTable
+from tile_assets._src.snapshots.stored_file import StoredFile, fetch_all
+from tile_assets._src.storage.files import StoragePath, bytes_hash, digest
+
+
+def snapshot_name(number: int) -> str:
+    return f"snapshots/{number:08}.json"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    disk: Disk = field(compare=False)
+    number: int = 0
+    """0 stands for the time before the first."""
+    time: float = 0
+    source: str | None = None
+    synthetic_id: str | None = None
+    """The synthetic sample that the tables hold, or None for any other data."""
+    settings: Settings = field(default_factory=Settings)
+    manifests: dict[str, dict[str, Blob]] = field(default_factory=dict)
+    """By collection and split."""
+    features: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """By collection."""
+    folders: list[str] = field(default_factory=list)
+    """Each `<collection>/<table>` that was ever built. No other folder is ours to touch."""
+    changes: list[str] = field(default_factory=list)
+    """What its commit did, in words."""
+    _opened: dict[Blob, Manifest] = field(default_factory=dict, compare=False, repr=False)
+
+    @classmethod
+    def from_json(cls, disk: Disk, content: bytes) -> Self:
+        fields = json.loads(content)
+        manifests = {
+            collection: {split: Blob(*blob) for split, blob in splits.items()}
+            for collection, splits in fields.pop("manifests").items()
+        }
+        settings = Settings(**fields.pop("settings"))
+        return cls(disk, manifests=manifests, settings=settings, **fields)
+
+    def to_json(self) -> bytes:
+        fields = {
+            name: value for name, value in vars(self).items() if name not in ("disk", "_opened")
+        }
+        return json.dumps(fields | {"settings": asdict(self.settings)}, indent=1).encode()
+
+    @property
+    def root(self) -> StoragePath:
+        return self.disk.root.parent
+
+    @property
+    def id(self) -> str:
+        """A digest of its manifests. Numbers start again if the snapshots folder is removed."""
+        return digest(self.manifests, self.features)
+
+    @property
+    def reference(self) -> str:
+        """A name for `snapshot=` that opens this snapshot, and no other of the same number."""
+        return f"{self.number}@{self.id}"
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.synthetic_id is not None
+
+    @property
+    def collections(self) -> list[str]:
+        return in_order(*self.manifests)
+
+    def splits(self, collection: str, table: str | None = None) -> list[str]:
+        """Those that have this table, or any."""
+        built = [split for split in SPLITS if split in self.manifests.get(collection, ())]
+        return [s for s in built if table is None or table in self.manifest(collection, s).tables]
+
+    def manifest(self, collection: str, split: str) -> Manifest:
+        if not (blob := self.manifests.get(collection, {}).get(split)):
+            return Manifest()
+        if blob not in self._opened:
+            self._opened[blob] = _parsed(self._read(blob, f"The manifest of {collection} {split}"))
+        return self._opened[blob]
+
+    def readable(self, *collections: str) -> Self:
+        """Without those splits of these collections whose manifests are damaged."""
+        manifests = {name: dict(blobs) for name, blobs in self.manifests.items()}
+        for name in collections:
+            for split in self.splits(name):
+                try:
+                    self.manifest(name, split)
+                except DamagedError:
+                    del manifests[name][split]
+        return replace(self, manifests={name: kept for name, kept in manifests.items() if kept})
+
+    def table(self, collection: str, table: str, split: str) -> StoredTable:
+        if stored := self.manifest(collection, split).tables.get(table):
+            return stored
+        raise self.not_built(collection, table, split)
+
+    def plain_folder(self, collection: str, table: str, split: str) -> StoragePath:
+        return self.root / collection / table / f"split={split}"
+
+    def file(self, blob: Blob, label: str) -> StoredFile:
+        if unmigrated := self.disk.unmigrated(blob.name):
+            return StoredFile(self.disk.path(blob.name), blob.hash, label, None, unmigrated)
+        own = self.disk.path(snapshot_name(self.number))
+        return StoredFile(self.disk.path(blob.name), blob.hash, label, own)
+
+    def files(self, collection: str, table: str, split: str) -> dict[str, StoredFile]:
+        """By shard, in the order of the rows."""
+        shards = self.table(collection, table, split).parts
+        return {shard: self.shard_file(collection, table, split, shard) for shard in shards}
+
+    def shard_file(self, collection: str, table: str, split: str, shard: str) -> StoredFile:
+        stored = self.table(collection, table, split)
+        label = f"{collection}/{table}/split={split}/{stored.plain_name(shard)}"
+        if shard not in stored.parts:
+            raise TileAssetsError(f"{self.root} has lost {label}. Run `tile-assets build`.")
+        return self.file(stored.parts[shard].data, label)
+
+    def summary(self, blob: Blob) -> Any:
+        return json.loads(self._read(blob, "A table's summary"))
+
+    def summaries(self, collection: str, table: str, split: str) -> list[Any]:
+        parts = self.table(collection, table, split).parts.values()
+        fetch_all(self.file(part.summary, "A table's summary") for part in parts if part.summary)
+        return [self.summary(part.summary) for part in parts if part.summary]
+
+    def require_joinable(
+        self, collection: str, tables: Iterable[str], split: str, *, directly: bool = False
+    ) -> None:
+        manifest = self.manifest(collection, split)
+        if not manifest.tables:
+            raise self.not_built(collection, next(iter(tables)), split)
+        if behind := [table for table in tables if manifest.is_behind(table, directly=directly)]:
+            raise TileAssetsError(
+                f"In snapshot {self.number} of {self.root}, {collection} {split} has "
+                f"{', '.join(behind)} missing, or behind the tables before, so they cannot be "
+                "joined. Run "
+                "`tile-assets build`, or choose an earlier snapshot from `tile-assets history`."
+            )
+
+    def contents(self, collection: str, splits: Mapping[str, Iterable[str]]) -> dict[str, str]:
+        """What a model or an export notes of the tables that it takes, by `<split>/<table>`."""
+        return {
+            f"{split}/{table}": self.table(collection, table, split).content
+            for split, tables in splits.items()
+            for table in tables
+        }
+
+    def not_built(self, collection: str, table: str, split: str | None) -> TileAssetsError:
+        if built := self.splits(collection, table):
+            return TileAssetsError(
+                f"{collection}/{table} in {self.root} is not built for {split}: it has no {split} "
+                f"split, only {' and '.join(built)}. Choose one of those, or run "
+                "`tile-assets build`."
+            )
+        parts = [
+            f"{collection}/{table} is not built in {self.root}. Run `tile-assets build`, or name "
+            "the folder of your tables with TILE_ASSETS_OUT or ",
+            Option("out"),
+            ".",
+        ]
+        if self.collections and not self.splits(collection):
+            others = ", ".join(self.collections)
+            parts += [f" It has {others}: name one with ", Option("collection"), "."]
+        return TileAssetsError(*parts)
+
+    def _read(self, blob: Blob, label: str) -> bytes:
+        content = isinstance(self.root, Path) and self.disk.get(blob.name)
+        if content and bytes_hash(content) == blob.hash:
+            return content
+        return self.file(blob, label).verified().read_bytes()
+
+
+_parsed = lru_cache(64)(Manifest.from_json)

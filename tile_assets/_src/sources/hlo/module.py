@@ -1,0 +1,231 @@
+"""`Module`: one program's arrays, and what a user can do with them."""
+
+from __future__ import annotations  # So that `help` shows them as they are written.
+
+import reprlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+
+from tile_assets._src.errors import TileAssetsError, format_list, plural, suggest
+from tile_assets._src.schema.collections import SPLITS, Collection
+from tile_assets._src.schema.names import CONFIGURABLE
+from tile_assets._src.sources.hlo import npz_writer
+from tile_assets._src.sources.hlo.candidates import (
+    BOUNDS,
+    Tensors,
+    Tile,
+    layout_arrays,
+    measured_arrays,
+    tile_arrays,
+)
+from tile_assets._src.sources.hlo.instructions import Nodes, nodes_of, program_id
+from tile_assets._src.sources.hlo.protos import Program
+from tile_assets._src.storage.files import Location, StoragePath, resolve_uri
+from tile_assets._src.utils.arguments import check_choice
+from tile_assets._src.utils.numbers import Arrays, Ints
+
+
+class _ProgramArrays(dict[str, Any]):
+    """They carry what tells their program from another with equal arrays, into any `Module`."""
+
+    program_id: str | None = None
+    name_with_fingerprint: str | None = None
+
+
+class _Pair(NamedTuple):
+    name: str
+    arrays: Arrays
+
+
+class Module(_Pair):
+    """An XLA program, as the pair of its `name` and the `arrays` of an npz file.
+
+    One with no configs has the empty arrays of both tile and layout files.
+    """
+
+    @cached_property
+    def _nodes(self) -> Nodes:
+        raise TileAssetsError(f"{self.name} has arrays alone. Get it from hlo.read or from_jax.")
+
+    @classmethod
+    def _of(cls, program: Program, where: object, warned: set[str]) -> Self:
+        name = program.module.name + f"_{program.fingerprint:x}" * bool(program.fingerprint)
+        try:
+            nodes = nodes_of(program.module)
+            configs = measured_arrays(program, len(nodes.names))
+        except (KeyError, TileAssetsError) as error:
+            cause = "it refers to a node that it lacks" if isinstance(error, KeyError) else error
+            raise TileAssetsError(
+                f"{name} in {where} is unusable: {cause}. Write or measure it again. "
+                "`tile-assets import` takes a file's other modules without it."
+            ) from None
+        for each in (each for each in _doubts(name, program, nodes) if each not in warned):
+            warned.add(each)
+            warnings.warn(each, stacklevel=3)
+        ids = [node for node, opcode in enumerate(nodes.opcodes) if opcode in CONFIGURABLE]
+        if not configs:
+            none = np.zeros(0, np.int64)
+            configs = tile_arrays([], none) | layout_arrays(ids, [], none)
+        ids = list(map(int, configs.get("node_config_ids", ids)))
+        module = cls._with(
+            name, nodes._replace(configurable=ids, program_id=program_id(program)), configs
+        )
+        if program.fingerprint:
+            cast(_ProgramArrays, module.arrays).name_with_fingerprint = name
+        return module
+
+    @classmethod
+    def _with(cls, name: str, nodes: Nodes, configs: Arrays) -> Self:
+        arrays = _ProgramArrays(nodes.arrays | configs)
+        arrays.program_id = nodes.program_id
+        if "node_config_feat" not in arrays:
+            del arrays["node_splits"]
+        module = cls(name, arrays)
+        module._nodes = nodes
+        return module
+
+    def __repr__(self) -> str:
+        nodes, configs = (len(self.arrays[key]) for key in ("node_opcode", "config_runtime"))
+        return f"<Module {self.name}: {plural(nodes, 'node')}, {plural(configs, 'config')}>"
+
+    @property
+    def node_names(self) -> list[str]:
+        """The instructions' names, by node id."""
+        return list(self._nodes.names)
+
+    def with_tiles(self, tiles: Sequence[Tile], runtimes: Sequence[int] | None = None) -> Self:
+        """A copy whose configs are these tile sizes.
+
+        Args:
+            tiles: Each has any of `output_bounds`, `input_bounds` and `kernel_bounds`, as lists.
+            runtimes: Whole nanoseconds for each, or None. Put the compiler's default first:
+                labels are relative to it.
+        """
+        checked = [
+            {
+                check_choice("bound", name, BOUNDS): _integers(name, sizes, 0)
+                for name, sizes in tile.items()
+            }
+            for tile in _mappings("tiles", tiles, '{"output_bounds": [8, 128]}')
+        ]
+        return self._with_configs(tile_arrays(checked, _runtimes(runtimes, checked)))
+
+    def with_layouts(
+        self, layouts: Sequence[Mapping[int | str, Tensors]], runtimes: Sequence[int] | None = None
+    ) -> Self:
+        """A copy whose configs are these layouts.
+
+        Args:
+            layouts: Each maps nodes, by id or name, to up to three lists: the dimensions of the
+                output, the input and the kernel, from minor to major. An empty list, or a node
+                that is left out, leaves the choice to the compiler.
+            runtimes: Whole nanoseconds for each, or None.
+        """
+        checked = [
+            {self._node(node): _tensors(node, tensors) for node, tensors in layout.items()}
+            for layout in _mappings("layouts", layouts, '{"dot.1": [[1, 0], [0, 1], []]}')
+        ]
+        ids = sorted({*self._nodes.configurable, *(node for layout in checked for node in layout)})
+        rows = [[layout.get(node, ()) for node in ids] for layout in checked]
+        return self._with_configs(layout_arrays(ids, rows, _runtimes(runtimes, rows)))
+
+    def _with_configs(self, configs: Arrays) -> Self:
+        extras = {
+            key: array for key, array in self.arrays.items() if key not in npz_writer.OFFICIAL
+        }
+        return self._with(self.name, self._nodes, configs | extras)
+
+    def save(self, source: Location, collection: str, split: str) -> StoragePath:
+        """Write it into a source as `tile-assets import` does. The file's stem is its file id.
+
+        Arrays that you have added to `arrays` are saved too.
+        """
+        place = (
+            resolve_uri(source),
+            Collection(collection).name,
+            check_choice("split", split, SPLITS),
+        )
+        folder = npz_writer.split_folder(*place)
+        return self._save(folder, collection)[0]
+
+    def _save(self, folder: StoragePath, collection: str) -> tuple[StoragePath, bool]:
+        kind = Collection(collection).kind
+        known = self.arrays if isinstance(self.arrays, _ProgramArrays) else _ProgramArrays()
+        is_unique = self.name == known.name_with_fingerprint
+        return npz_writer.save(self.name, known.program_id, is_unique, self.arrays, folder, kind)
+
+    def _node(self, node: object) -> int:
+        names = self._nodes.names
+        if isinstance(node, int | np.integer) and 0 <= node < len(names):
+            return int(node)
+        if (name := str(node).removeprefix("%")) in names and isinstance(node, str):
+            return names.index(name)
+        usual = (n for n, op in zip(names, self._nodes.opcodes, strict=True) if op in CONFIGURABLE)
+        raise TileAssetsError(
+            f"{self.name} has no node {node!r}.{suggest(name, names)} Its convolutions, dots and "
+            f"reshapes are: {format_list(usual) or 'none'}."
+        )
+
+
+def _doubts(name: str, program: Program, nodes: Nodes) -> Iterator[str]:
+    yield from (f"TpuGraphs has no {each}, so it counts as unknown." for each in nodes.unknown)
+    for each in program.left_out:
+        yield f"XLA's parser does not know the attribute {each}, so it is left out."
+    if program.runs and all(run.error for run in program.runs):
+        yield f"Every run of {name} failed, so it has no configs."
+    if [*nodes.computations.values()][-1] != nodes.entry:
+        yield f"The tables take the last computation for the entry. In {name}, move ENTRY last."
+
+
+def _mappings(argument: str, given: Any, example: str) -> list[Mapping[Any, Any]]:
+    listed: list[Any] = (
+        list(given) if np.iterable(given) and not isinstance(given, Mapping) else [None]
+    )
+    if not all(isinstance(each, Mapping) for each in listed):
+        raise TileAssetsError(
+            f"{argument} is {reprlib.repr(given)}. Pass a list such as [{example}]."
+        )
+    return listed
+
+
+def _integers(what: str, given: Any, least: int, most: int = 2**62) -> list[int]:
+    values: list[Any] = list(given) if np.iterable(given) else [None]
+    if not all(
+        isinstance(n, int | float | np.integer | np.floating) and least <= n <= most and n % 1 == 0
+        for n in values
+    ):
+        bounds = f"from {least} to {most}" if most < 2**62 else f"of at least {least}"
+        raise TileAssetsError(
+            f"{what} is {reprlib.repr(given)}. Pass a list of whole numbers {bounds}."
+        )
+    return [int(n) for n in values]
+
+
+def _tensors(node: object, given: Any) -> Tensors:
+    if not np.iterable(given) or len(given := list(given)) > 3:
+        raise TileAssetsError(
+            f"{node} has {reprlib.repr(given)}. Give it up to three lists: output, input, kernel."
+        )
+    layouts = [_integers(f"A layout of {node}", dims, -1, 127) for dims in given]
+    for dims in layouts:
+        if (named := sorted(n for n in dims if n >= 0)) != list(range(len(named))):
+            raise TileAssetsError(
+                f"A layout of {node} is {dims}. List each dimension once, counting from 0."
+            )
+    return layouts
+
+
+def _runtimes(given: Any, configs: Sequence[object]) -> Ints:
+    values = (
+        [0] * len(configs) if given is None else _integers("runtimes, in nanoseconds,", given, 1)
+    )
+    if len(values) != len(configs):
+        raise TileAssetsError(
+            f"There are {plural(len(configs), 'config')} and {plural(len(values), 'runtime')}. "
+            "Give one for each, or None."
+        )
+    return np.array(values, np.int64)

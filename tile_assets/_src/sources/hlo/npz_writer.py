@@ -1,0 +1,96 @@
+"""Putting a module's arrays into a source, under a name that no other content has."""
+
+import hashlib
+import re
+
+import numpy as np
+
+from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.schema.collections import Collection
+from tile_assets._src.sources.discovery import Source, sample_listing
+from tile_assets._src.sources.npz import holds, npz_bytes
+from tile_assets._src.storage.files import StoragePath, create
+from tile_assets._src.utils.numbers import Arrays
+
+_GRAPH = ("node_feat", "node_opcode", "edge_index")
+_CONFIGS = {
+    "tile": ("config_feat", "config_runtime", "config_runtime_normalizers"),
+    "layout": ("node_config_feat", "config_runtime", "node_config_ids", "node_splits"),
+}
+OFFICIAL = {*_GRAPH, *_CONFIGS["tile"], *_CONFIGS["layout"]}
+
+
+def split_folder(source: StoragePath, collection: str, split: str) -> StoragePath:
+    """Where a build will look: beside the collection's other files, if it has some."""
+    found = Source(source, collection, (collection,))
+    if found.synthetic_id or sample_listing(source):
+        raise TileAssetsError(
+            f"{source} is a synthetic sample, which real programs never join. Use another folder."
+        )
+    folders = Collection(collection).folders
+    parent = found.folders.get(collection)
+    if parent is None or (parent == source and parent.parts[-len(folders) :] != folders):
+        parent = source / "/".join(folders)
+    return parent / split
+
+
+def save(
+    name: str,
+    program_id: str | None,
+    is_unique: bool,
+    arrays: Arrays,
+    folder: StoragePath,
+    kind: str,
+) -> tuple[StoragePath, bool]:
+    """The file, and whether it is new. A `name` that is not unique gets a hash of the content.
+
+    `program_id` tells apart programs whose arrays are equal.
+    """
+    if not arrays.keys() >= set(_CONFIGS[kind]):
+        other = next(each for each in _CONFIGS if each != kind)
+        raise TileAssetsError(
+            f"{name} has {other} configs. Choose a collection that starts with {other}_."
+        )
+    arrays = {key: arrays[key] for key in (*_GRAPH, *_CONFIGS[kind])} | _extras(name, arrays)
+    stem = re.sub(r"\.{2,}", ".", re.sub(r"[^\w.-]", "_", name, flags=re.A)).strip(".")[-120:]
+    paths = [folder / f"{stem}.npz"] if is_unique else []
+    stem = (stem.rpartition("_")[0] if is_unique else stem).lstrip(".") or "module"
+    paths.append(folder / f"{stem}_{_hash(arrays, program_id)}.npz")
+    # A file whose name covers its arrays alone stands for the first program that matches it.
+    unclaimed = folder / f"{stem}_{_hash(arrays, None)}.npz"
+    is_stored = any(holds(path, arrays) for path in paths)
+    if program_id and not is_stored and holds(unclaimed, arrays):
+        claim = folder / f".{unclaimed.stem}.program"
+        if create(claim, program_id.encode(), folder) or claim.read_text() == program_id:
+            return unclaimed, False
+    for path in sorted(paths, key=lambda path: not holds(path, arrays)):
+        if not path.exists() and create(path, npz_bytes(arrays), folder):
+            return path, True
+        if holds(path, arrays):
+            return path, False
+    raise TileAssetsError(f"{path} is there already, with other content. Move it away.")
+
+
+def _extras(name: str, arrays: Arrays) -> Arrays:
+    """The arrays that the user has added, in the order of their keys."""
+    extras = {}
+    for key in sorted(arrays.keys() - OFFICIAL, key=str):
+        try:
+            extras[key] = np.asarray(arrays[key])
+        except ValueError:  # Lists of different lengths.
+            extras[key] = np.empty(0, object)
+        if not isinstance(key, str) or extras[key].dtype.hasobject:
+            raise TileAssetsError(
+                f"The array {key!r} of {name} cannot be saved in an npz file. Give it a string as "
+                "its key, and numbers or text of a regular shape as its values."
+            )
+    return extras
+
+
+def _hash(arrays: Arrays, program_id: str | None) -> str:
+    hasher = hashlib.sha256()
+    for key, array in arrays.items():
+        label = "" if key in OFFICIAL else f"{key!r}{array.dtype}"
+        hasher.update(f"{label}{array.shape!r}".encode() + array.tobytes())
+    hasher.update((program_id or "").encode())
+    return hasher.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""One file for each table. `registry` lists them, and the build and the assets follow from it."""

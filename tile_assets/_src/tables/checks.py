@@ -1,0 +1,108 @@
+"""Blocking checks, which run as a shard is written, and warnings about the data."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
+import polars as pl
+
+from tile_assets._src.schema.graph import FileMetadata
+from tile_assets._src.schema.runs import runs
+from tile_assets._src.tables.inputs import Shard
+from tile_assets._src.tables.table import Table
+
+Check = Callable[[Shard, Table, pl.DataFrame], list[str]]
+"""Returns the offending file ids. Its name and docstring are those that Dagster shows."""
+
+Files = Mapping[tuple[str, str], FileMetadata]
+"""By split and file id."""
+Findings = dict[str, str]
+"""Any detail of what was found, by `<split>/<file_id>`."""
+
+_ROWS: dict[str, Callable[[FileMetadata], int]] = {
+    "file": lambda _: 1,
+    "graph": lambda file: int(not file.error),
+    **{per: attrgetter(f"{per}s") for per in ("node", "edge", "config")},
+}
+
+
+@dataclass(frozen=True)
+class WarningCheck:
+    """It needs only the facts of the files, and sees all the splits at once."""
+
+    name: str
+    description: str
+    wording: str
+    """Completes "so many files …"."""
+    find: Callable[[Files], Findings]
+
+
+def each_file(finding: Callable[[FileMetadata], str | bool | None]) -> Callable[[Files], Findings]:
+    return lambda files: {
+        "/".join(key): found if isinstance(found, str) else ""
+        for key, file in files.items()
+        if (found := finding(file))
+    }
+
+
+def per_row(shard: Shard, rows: pl.DataFrame, fact: str) -> pl.Series:
+    """A fact of each row's source file."""
+    ids, lengths = runs(rows)
+    facts = [getattr(shard.files.get(name, FileMetadata(None, 0)), fact) for name in ids]
+    return pl.Series(np.repeat(np.array(facts, np.int64), lengths))
+
+
+def files_where(rows: pl.DataFrame, wrong: pl.Expr) -> list[str]:
+    flags = rows.select(wrong.fill_null(True)).to_series()
+    return rows["file_id"].filter(flags).unique().to_list() if flags.any() else []
+
+
+def miscounted(
+    shard: Shard, rows: pl.DataFrame, expected: Callable[[FileMetadata], int]
+) -> list[str]:
+    surplus = Counter({name: -expected(file) for name, file in shard.files.items()})
+    for name, length in zip(*runs(rows), strict=True):
+        surplus[name] += length
+    return [name for name, count in surplus.items() if count]
+
+
+def schema(shard: Shard, table: Table, rows: pl.DataFrame) -> list[str]:
+    """The file has exactly the declared columns and types."""
+    is_whole = shard.frames.get(table.name) is rows
+    same = (rows.schema if is_whole else shard.scan(table.name).collect_schema()) == table.schema
+    return [] if same else list(shard.files) or [table.name]
+
+
+def unique_keys(shard: Shard, table: Table, rows: pl.DataFrame) -> list[str]:
+    """No two rows share a key."""
+    if len(table.key) == 2:
+        # Rows in order prove it without hashing every key.
+        (ids, lengths), rising = runs(rows), np.diff(rows[table.key[1]].to_numpy()) > 0
+        rising[np.cumsum(lengths)[:-1] - 1] = True
+        if rising.all() and ids.n_unique() == len(ids):
+            return []
+    keys = rows[list(table.key)]
+    return keys.filter(keys.is_duplicated()).to_series().unique().to_list()
+
+
+def row_counts(shard: Shard, table: Table, rows: pl.DataFrame) -> list[str]:
+    """Each file has as many rows as its source calls for."""
+    return miscounted(shard, rows, _ROWS[table.per])
+
+
+def checks_of(table: Table) -> list[Check]:
+    usual = [schema, *[unique_keys] * bool(table.key), *[row_counts] * (table.per in _ROWS)]
+    return [*usual, *table.checks]
+
+
+def run_checks(shard: Shard, table: Table, rows: pl.DataFrame) -> dict[str, list[str]]:
+    """The offending ids under `table/check`, for each check that fails."""
+    failures = {}
+    for check in checks_of(table):
+        if offenders := check(shard, table, rows):
+            failures[f"{table.name}/{check.__name__}"] = sorted(offenders)
+            if check is schema:
+                break  # The other checks rely on the columns.
+    return failures

@@ -1,0 +1,31 @@
+"""The built-in features. They are opt-in for `training`, and the baseline always takes them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.tables import layout_costs, tile_costs
+from tile_assets._src.tables.table import Table
+
+
+class Costs(NamedTuple):
+    feature: Table
+    columns: tuple[str, ...]
+
+
+COSTS = {
+    "tile": Costs(tile_costs.tile_costs, tile_costs.COLUMNS),
+    "layout": Costs(layout_costs.layout_costs, layout_costs.COLUMNS),
+}
+"""By kind."""
+BY_NAME = {feature.name: feature for feature, _ in COSTS.values()}
+
+
+def with_built_in(features: Iterable[Table], names: Iterable[str]) -> tuple[Table, ...]:
+    """These features, and then those of `names` that are built in and not among them."""
+    given, wanted = tuple(features), set(names)
+    for each in given:
+        if each.name in BY_NAME and each.function is not BY_NAME[each.name].function:
+            raise TileAssetsError(f"{each.title} has the name of a built-in feature. Rename it.")
+    wanted -= {each.name for each in given}
+    return (*given, *(feature for name, feature in BY_NAME.items() if name in wanted))

@@ -1,0 +1,146 @@
+"""Calling a user's feature on one shard, and holding what it returns to the rules."""
+
+import inspect
+import re
+import traceback
+from typing import Any
+
+import polars as pl
+
+from tile_assets._src.errors import TileAssetsError, format_list
+from tile_assets._src.tables.inputs import Shard
+from tile_assets._src.tables.table import Table
+from tile_assets._src.tables.user_features import DTYPES
+
+
+class _Fault(Exception):
+    """What a feature did wrong, the files that show it, and the way out."""
+
+    def __init__(self, what: str, way_out: str, files: list[str] | None = None) -> None:
+        self.what, self.way_out, self.files = what, way_out, files
+
+
+def call_feature(shard: Shard, feature: Table) -> pl.DataFrame:
+    """Its rows in table order. Where its columns are not known yet, they are what it returns."""
+    keys = shard.read("config" if feature.per == "config" else "node", feature.key)
+    keys = keys if feature.per == "config" else keys.unique(maintain_order=True)
+    if keys.is_empty():
+        return feature.schema.to_frame()
+    files = keys["file_id"].unique(maintain_order=True).to_list()
+    try:
+        rows = _result(shard, feature, files)
+        return _in_order(_typed(shard, feature, rows), keys)
+    except _Fault as fault:
+        named = format_list((f"{shard.split}/{name}.npz" for name in fault.files or files), 3)
+        raise TileAssetsError(
+            f"{feature.title}, on {named}, {fault.what}. {fault.way_out}. "
+            "No table of this collection was changed."
+        ) from fault.__cause__
+
+
+def _call(shard: Shard, feature: Table, files: list[str] | None) -> Any:
+    assert feature.function
+    parameters, frames = inspect.signature(feature.function).parameters, {}
+    for name in feature.inputs:
+        rows = shard.scan(name).drop(c.name for c in shard.tables[name].columns if c.measured)
+        if files is not None:
+            rows = rows.filter(pl.col("file_id").is_in(files))
+        frames[name] = rows if "LazyFrame" in str(parameters[name].annotation) else rows.collect()
+    try:
+        result = feature(**frames)
+        return result.collect() if isinstance(result, pl.LazyFrame) else result
+    except (Exception, SystemExit, pl.exceptions.PanicException) as error:
+        # As text, which survives the way back from a worker.
+        frames_in = traceback.extract_tb(error.__traceback__)[2:]
+        own = [at for at in frames_in if "site-packages" not in at.filename] or frames_in
+        where = "".join(f" in {at.name} ({at.filename}, line {at.lineno})" for at in own[-1:])
+        gist = str(error).strip().split("\n\n")[0].rstrip(".")
+        raise _Fault(f"raised {type(error).__name__}{where}: {gist}", "Fix it", files) from error
+
+
+def _result(shard: Shard, feature: Table, files: list[str]) -> pl.DataFrame:
+    try:
+        # Files with no rows to give, such as bad ones, are kept from it.
+        rows = _call(shard, feature, None if len(files) == len(shard.files) else files)
+    except _Fault:
+        for file_id in files if len(files) > 1 else ():
+            _call(shard, feature, [file_id])  # To name the file that it fails on.
+        raise
+    if not isinstance(rows, pl.DataFrame):
+        raise _Fault(f"returned a {type(rows).__name__}", "Return a Polars DataFrame")
+    return rows
+
+
+def _typed(shard: Shard, feature: Table, rows: pl.DataFrame) -> pl.DataFrame:
+    names = [name for name in rows.columns if name not in feature.key]
+    if not names or not set(feature.key) <= set(rows.columns):
+        raise _Fault(
+            f"returned the columns {format_list(rows.columns)}",
+            f"Return {' and '.join(feature.key)}, and at least one numeric column",
+        )
+    if feature.values and set(names) != (known := {column.name for column in feature.values}):
+        raise _Fault(
+            "returned other columns than on other files: "
+            f"{format_list(sorted(known ^ set(names)))}",
+            "Return the same ones for every file. If you have changed what it calls, give it a "
+            "new version=",
+        )
+    # DuckDB and Spark ignore the case of a column's name.
+    taken = {name.lower(): "a table" for name in ("split", *shard.kind.measurements)}
+    for other in ("training", *(n for n, each in shard.tables.items() if each.is_feature)):
+        theirs = set(shard.tables[other].schema) - set(
+            feature.schema if other == "training" else ()
+        )
+        taken |= {name.lower(): other for name in theirs if other != feature.name}
+    for name in names:
+        dtype = rows.schema[name]
+        if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null)):
+            raise _Fault(f"returned {name!r} as {dtype}", "Return numbers, or drop that column")
+        if not re.fullmatch(r"\w+", name, re.ASCII):
+            raise _Fault(f"returned {name!r}", "Name it with letters, digits and underscores")
+        if name.lower() in taken:
+            raise _Fault(f"returned {name!r}, a name in use in {taken[name.lower()]}", "Rename it")
+        taken[name.lower()] = feature.name
+    schema = dict(feature.schema) | {
+        name: _storable(rows.schema[name]) for name in names if not feature.values
+    }
+    return pl.DataFrame([_cast(rows[name], dtype) for name, dtype in schema.items()])
+
+
+def _storable(dtype: pl.DataType) -> pl.DataType:
+    other = pl.Int8() if dtype == pl.Boolean else pl.Int64() if dtype.is_integer() else pl.Float64()
+    return DTYPES.get(str(dtype), other)
+
+
+def _cast(column: pl.Series, dtype: pl.DataType) -> pl.Series:
+    if column.dtype in (dtype, pl.Null) or column.dtype.is_decimal():
+        return column.cast(dtype)
+    if (column.dtype.is_numeric() or column.dtype == pl.Boolean) == dtype.is_numeric():
+        cast = column.cast(dtype, strict=False)
+        if not dtype.is_numeric() or cast.cast(column.dtype, strict=False).equals(column):
+            return cast
+    raise _Fault(
+        f"returned {column.name!r} as {column.dtype}, where its table has {dtype}",
+        "Other files gave it that type. Cast it to one type for all",
+    )
+
+
+def _in_order(rows: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
+    given = rows[keys.columns]
+    if given.equals(keys):
+        return rows
+    faults = {
+        "repeated": given.filter(given.is_duplicated()),
+        "dropped": keys.join(given, on=keys.columns, how="anti", maintain_order="left"),
+        "made up": given.join(keys, on=keys.columns, how="anti", maintain_order="left"),
+    }
+    for fault, wrong in faults.items():
+        if len(wrong):
+            key = ", ".join(f"{name} {value!r}" for name, value in wrong.row(0, named=True).items())
+            raise _Fault(
+                f"{fault} the row of {key}",
+                f"Return one row for each {' and '.join(keys.columns)} that it is given, with "
+                "null where it has no value",
+                sorted(set(wrong["file_id"]) & set(keys["file_id"])),
+            )
+    return keys.join(rows, on=keys.columns, how="left", maintain_order="left")

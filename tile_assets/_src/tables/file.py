@@ -1,0 +1,68 @@
+import re
+from collections import defaultdict
+
+import polars as pl
+
+from tile_assets._src.kinds.kind import Kind
+from tile_assets._src.schema.columns import FILE_ID, INT64, STRING, Column
+from tile_assets._src.tables.checks import Files, Findings, WarningCheck, each_file
+from tile_assets._src.tables.inputs import Graphs, Shard
+from tile_assets._src.tables.table import table
+
+_HASHED_NAME = re.compile(r"[0-9a-fA-F]{32}")
+_COLUMNS = (
+    FILE_ID,
+    Column("program", STRING, "The model that the graph came from. Null for hashed names."),
+    Column("content_hash", STRING, "`<algorithm>:<hex>` of the file. Null if unreadable."),
+    Column("bytes", INT64, "The file's size."),
+    Column("error", STRING, "Why the file was skipped. Null when it is good."),
+)
+
+
+def program_of(file_id: str, kind: Kind) -> str | None:
+    return None if _HASHED_NAME.fullmatch(file_id) else kind.program_of(file_id)
+
+
+def _leaks(files: Files) -> Findings:
+    holders: dict[str, dict[str, str]] = defaultdict(dict)
+    for (split, file_id), facts in files.items():
+        if not facts.error:
+            holders[facts.graph_hash].setdefault(split, file_id)
+    return {
+        f"{split}/{file_id}": f"the same graph as {'/'.join(twin)}"
+        for (split, file_id), facts in files.items()
+        for twin in holders[facts.graph_hash].items()
+        if twin[0] != split
+    }
+
+
+NO_SKIPPED_FILES = WarningCheck(
+    "no_skipped_files", "No bad file was left out.", "left out as bad", each_file(lambda f: f.error)
+)
+_NO_LEAKAGE = WarningCheck(
+    "no_leakage", "No graph occurs in two splits.", "whose graph is also in another split", _leaks
+)
+
+
+@table(
+    per="file",
+    columns=lambda kind, _: (*_COLUMNS, *kind.file_columns),
+    version=1,
+    warnings=[NO_SKIPPED_FILES, _NO_LEAKAGE],
+    summary=lambda shard, _: shard.files,
+)
+def file(shard: Shard, graphs: Graphs) -> pl.DataFrame:
+    """One row for each source file."""
+    rows = [
+        {
+            "file_id": file_id,
+            "program": program_of(file_id, shard.kind),
+            "content_hash": facts.hash,
+            "bytes": facts.size,
+            "error": facts.error,
+            **({} if facts.error else shard.kind.file_values(graphs.by_id[file_id])),
+        }
+        for file_id, facts in shard.files.items()
+        if facts.error or file_id in graphs.by_id
+    ]
+    return pl.from_dicts(rows, shard.tables["file"].schema)

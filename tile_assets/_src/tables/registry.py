@@ -1,0 +1,116 @@
+"""The tables that a collection has: the built-in ones, and a project's features."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
+
+from tile_assets._src.errors import TileAssetsError, suggest
+from tile_assets._src.kinds import KINDS
+from tile_assets._src.kinds.kind import Kind
+from tile_assets._src.tables.column_stats import column_stats
+from tile_assets._src.tables.computation import computation
+from tile_assets._src.tables.config import config
+from tile_assets._src.tables.edge import edge
+from tile_assets._src.tables.file import file
+from tile_assets._src.tables.graph_features import graph_features
+from tile_assets._src.tables.node import node
+from tile_assets._src.tables.node_sums import node_sums
+from tile_assets._src.tables.opcode_counts import opcode_counts
+from tile_assets._src.tables.table import Table
+from tile_assets._src.tables.training import training
+
+# Each table comes after the tables that it is made from.
+_DECLARED = (
+    file,
+    node,
+    edge,
+    config,
+    computation,
+    opcode_counts,
+    node_sums,
+    graph_features,
+    training,
+    column_stats,
+)
+BUILT_IN = [table.name for table in _DECLARED]
+_OTHER_ASSETS = (
+    "raw_npz",
+    "converted_npz",
+    "examples",
+    "tfrecords",
+    "ranker",
+    "predictions",
+    "scores",
+)
+
+
+def tables_of(kind: Kind, features: Sequence[Table] = ()) -> dict[str, Table]:
+    """A collection's tables with their columns, each after those it is made from."""
+    own = [feature for feature in features if kind.name in feature.kinds]
+    return _resolved(kind, _in_build_order(kind, own)) if own else dict(_built_in(kind))
+
+
+@cache
+def _built_in(kind: Kind) -> dict[str, Table]:
+    return _resolved(kind, [])
+
+
+def _resolved(kind: Kind, features: Sequence[Table]) -> dict[str, Table]:
+    tables: dict[str, Table] = {}
+    for declared in _DECLARED:
+        if declared.joins:
+            tables |= {feature.name: feature for feature in features}
+        if kind.name in declared.kinds:
+            tables[declared.name] = declared.resolved(kind, tables)
+    return tables
+
+
+def _in_build_order(kind: Kind, features: Sequence[Table]) -> list[Table]:
+    """As they were listed, except that each follows the features that it takes."""
+    named, built_in = {feature.name: feature for feature in features}, _built_in(kind)
+    allowed = [*(name for name, table in built_in.items() if not table.has_labels), *named]
+    for feature in features:
+        for name in set(feature.inputs) - set(allowed):
+            others = [each for each in allowed if each != feature.name]
+            why = (
+                "which holds labels, and no feature may see those."
+                if name in built_in or name == "examples"
+                else f"which is no table or feature of {kind.name} collections."
+                + suggest(name, others)
+            )
+            raise TileAssetsError(
+                f"{feature.title} takes {name}, {why} Name its parameters after "
+                f"{', '.join(others)}, or add to the project's features, or set its kinds."
+            )
+    graph = {f.name: [name for name in f.inputs if name in named] for f in features}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        raise TileAssetsError(
+            f"{named[cycle[0]].title} is in a cycle: {' takes '.join(cycle)}. "
+            "Remove one of those parameters."
+        ) from None
+
+    def after_inputs(name: str) -> list[str]:
+        return [*(earlier for each in graph[name] for earlier in after_inputs(each)), name]
+
+    return [named[name] for name in dict.fromkeys(n for f in named for n in after_inputs(f))]
+
+
+def check_features(features: Iterable[object]) -> None:
+    tables, taken = [], {(kind, name) for kind in KINDS for name in (*BUILT_IN, *_OTHER_ASSETS)}
+    for each in features:
+        if not (isinstance(each, Table) and each.is_feature):
+            raise TileAssetsError(
+                f'{each!r} is not a feature. Write @tile_assets.feature(per="graph") above it.'
+            )
+        # Some file systems ignore case.
+        if (names := {(kind, each.name.lower()) for kind in each.kinds}) & taken:
+            raise TileAssetsError(
+                f"{each.title} has the name of another table, asset or feature. Rename it."
+            )
+        taken |= names
+        tables.append(each)
+    for kind in KINDS.values():
+        tables_of(kind, tables)

@@ -1,0 +1,141 @@
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from tile_assets._src.kinds.kind import Kind
+from tile_assets._src.schema.columns import CONFIG_ID, FILE_ID, FLOAT64, Column, copied
+from tile_assets._src.schema.graph import FileMetadata
+from tile_assets._src.schema.runs import owners, runs
+from tile_assets._src.tables.checks import files_where, miscounted, per_row
+from tile_assets._src.tables.column_stats import moments
+from tile_assets._src.tables.inputs import Shard
+from tile_assets._src.tables.sampling import draw, fastest_of_each
+from tile_assets._src.tables.table import Table, Tables, table
+from tile_assets._src.utils.numbers import Ints, offsets
+
+NOT_FEATURES = ("file_id", "config_id", "label")
+_LABEL_BINS = (0, 0.5, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 5, 10, 20)
+
+
+def _columns(kind: Kind, earlier: Tables) -> list[Column]:
+    label = Column(
+        "label",
+        FLOAT64,
+        f"The runtime divided by {kind.label_divisor}. Null where runtimes are placeholders.",
+        tuple(f"config.{name}" for name in kind.measurements),
+    )
+    joined = [
+        c for name, each in earlier.items() if each.joined for c in copied(name, *each.values)
+    ]
+    return [*copied("config", FILE_ID, CONFIG_ID), label, *kind.feature_columns, *joined]
+
+
+def every_file_present(shard: Shard, _: Table, rows: pl.DataFrame) -> list[str]:
+    """Every good file with configs is here, with as many as the settings allow."""
+
+    def expected(file: FileMetadata) -> int:
+        available = file.distinct_configs if shard.settings.dedupe else file.configs
+        return min(available, shard.settings.max_configs or available)
+
+    return miscounted(shard, rows, expected)
+
+
+def labels_valid(shard: Shard, _: Table, rows: pl.DataFrame) -> list[str]:
+    """Labels are finite and positive where runtimes are real, and null elsewhere."""
+    label, real = pl.col("label"), pl.lit(per_row(shard, rows, "labelled") == 1)
+    is_valid = pl.when(real).then(label.is_finite() & (label > 0)).otherwise(label.is_null())
+    return files_where(rows, ~is_valid)
+
+
+def _summary(shard: Shard, rows: pl.DataFrame) -> dict[str, Any]:
+    counts = np.histogram(rows["label"].drop_nulls(), (*_LABEL_BINS, np.inf))[0].tolist()
+    summary: dict[str, Any] = {"tally": dict(zip(map(str, _LABEL_BINS), counts, strict=True))}
+    if shard.split == "train":
+        summary["moments"] = moments(rows, per_graph_columns(shard.tables.values()))
+    return summary
+
+
+@table(
+    per="sampled config",
+    columns=_columns,
+    version=1,
+    reads=["config", "node"],
+    joins=True,
+    settings=("seed", "max_configs", "dedupe"),
+    checks=[every_file_present, labels_valid],
+    summary=_summary,
+)
+def training(shard: Shard) -> pl.DataFrame:
+    """One row for each sampled config, with its label and its graph's features."""
+    schema = shard.tables["training"].schema
+    if not (batches := list(config_rows(shard))):
+        return schema.to_frame()
+    return join_graphs(pl.concat(batches, rechunk=True), graph_rows(shard))[schema.names()]
+
+
+def per_graph_columns(tables: Iterable[Table]) -> set[str]:
+    return {c.name for each in tables if each.joined and each.per == "graph" for c in each.values}
+
+
+def _joined(shard: Shard, per: str) -> list[Table]:
+    return [each for each in shard.tables.values() if each.joined and each.per == per]
+
+
+def graph_rows(shard: Shard) -> pl.DataFrame:
+    """The columns that are the same for all of a graph's configs, with one row a graph."""
+    first, *others = (shard.read(each.name) for each in _joined(shard, "graph"))
+    return first.hstack([column for rows in others for column in _values(rows, first, 1)])
+
+
+def config_rows(shard: Shard) -> Iterator[pl.DataFrame]:
+    """The keys, label and other columns of the configs that the settings choose, in batches."""
+    kind = shard.kind
+    config = shard.read("config", ["file_id", "config_id", *kind.measurements])
+    own = config["file_id", "config_id"].hstack([kind.labels(config)])
+    for each in _joined(shard, "config"):
+        own = own.hstack(_values(shard.read(each.name), own, 2))
+    chosen, features = _chosen(shard, own), kind.features(partial(shard.read, "node"))
+    for rows in shard.configs(chosen):
+        places, chosen = chosen[: len(rows)], chosen[len(rows) :]
+        yield own[places].hstack(features(rows))
+
+
+def _chosen(shard: Shard, own: pl.DataFrame) -> Ints:
+    settings, (files, counts) = shard.settings, runs(own)
+    chosen = [np.zeros(0, np.int64)]
+    for file_id, start, count in zip(files, offsets(counts), counts, strict=False):
+        candidates: Ints = np.arange(count)
+        if settings.dedupe:
+            groups = shard.kind.config_groups(shard.configs(start + candidates))
+            candidates = fastest_of_each(groups, own["label"].slice(start, count).to_numpy())
+        chosen.append(start + draw(candidates, settings.max_configs, settings.seed, file_id))
+    return np.concatenate(chosen)
+
+
+def _values(rows: pl.DataFrame, beside: pl.DataFrame, keys: int) -> list[pl.Series]:
+    if not rows[:, :keys].equals(beside[:, :keys]):
+        raise ValueError(
+            f"the rows of {rows.columns[keys]}'s table are not in file and config order"
+        )
+    return rows.get_columns()[keys:]
+
+
+def join_graphs(configs: pl.DataFrame, graphs: pl.DataFrame) -> pl.DataFrame:
+    """Each config with its graph's columns."""
+    owner = owners(graphs["file_id"], configs)
+    counts = np.bincount(owner, minlength=len(graphs))
+    # Repeating is quicker than gathering, and equal columns, mostly zeros, can share the result.
+    shared: dict[tuple[str, bytes], pl.Series] = {}
+    columns = []
+    for column in graphs.get_columns()[1:]:
+        if column.has_nulls():
+            columns.append(column.gather(owner))
+            continue
+        values = column.to_numpy()
+        if (content := (values.dtype.str, values.tobytes())) not in shared:
+            shared[content] = pl.Series(np.repeat(values, counts))
+        columns.append(shared[content].alias(column.name))
+    return configs.hstack(columns)

@@ -1,0 +1,75 @@
+"""Telling this output's exports from those of another, so that one folder never mixes the two."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from tile_assets._src.errors import Option, TileAssetsError, format_list
+from tile_assets._src.snapshots.provenance import Provenance, provenances
+from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.snapshots.store import Store
+from tile_assets._src.storage.files import StoragePath, digest
+from tile_assets._src.tfrecord.description import SUFFIX, Description, load_description
+from tile_assets._src.tfrecord.destination import Destination
+
+
+def require_own_folder(snapshot: Snapshot, to: StoragePath, collection: str) -> None:
+    """Refuse a folder that holds another output's export.
+
+    Once a collection has been exported there on purpose, only its own splits count.
+    """
+    found = list(_exports(to / collection))
+    if not found:
+        found = [each for folder in to.glob("*") for each in _exports(folder)]
+    foreign = [place for place, each in found if not is_ours(snapshot, place, each)]
+    if foreign:
+        names = format_list((f"{place.folder.name}/{place.split}" for place in foreign), 3)
+        raise TileAssetsError(
+            f"{to} holds an export of other tables than those of {snapshot.root}: {names}. So "
+            "nothing was written. Choose another folder, or use ",
+            Option("replace", True),
+            " to replace every split of the collections that you export.",
+        )
+
+
+def remove_foreign_splits(snapshot: Snapshot, folder: StoragePath) -> list[str]:
+    """Delete what another output has exported into a collection's folder. Returns the splits."""
+    removed = []
+    for place, description in list(_exports(folder)):
+        if not is_ours(snapshot, place, description):
+            with place.claimed(is_export=True, replace=True):
+                place.remove()
+            removed.append(place.split)
+    return removed
+
+
+def output_id(snapshot: Snapshot) -> str:
+    """Return what an export records of its output. It reveals no path."""
+    return digest(str(snapshot.root.resolve()))
+
+
+def is_ours(snapshot: Snapshot, place: Destination, description: Description) -> bool:
+    """Whether a split holds this snapshot's tables, or this output exported it earlier."""
+    source, store = description.source or {}, Store(snapshot.disk)
+    tables = {f"{place.split}/{name}": content for name, content in source["tables"].items()}
+    exported = Provenance("", source.get("snapshot", 0), source["collection"], tables)
+    if not exported.behind(snapshot):
+        return True
+    if source.get("output", output_id(snapshot)) != output_id(snapshot):
+        return False
+    notes = [note for _, note in provenances(store.disk, "exports") if note.tables == tables]
+    if any("output" in source or note.path == str(place.description_path) for note in notes):
+        return True
+    # A read-only output has no notes.
+    then = store.get(exported.snapshot)
+    if "output" not in source and store.disk.is_writable():
+        return False
+    return then is not None and not exported.behind(then.readable(exported.collection))
+
+
+def _exports(folder: StoragePath) -> Iterator[tuple[Destination, Description]]:
+    paths: list[StoragePath] = list(folder.glob(f"*{SUFFIX}"))
+    for path in sorted(paths, key=lambda path: path.name):
+        # Writing a split refuses what else may be in its place.
+        with suppress(TileAssetsError, FileNotFoundError):
+            if (description := load_description(path)).source:
+                yield Destination(folder, path.name.removesuffix(SUFFIX)), description

@@ -1,0 +1,32 @@
+"""Checks of what users pass to public functions."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+from tile_assets._src.errors import TileAssetsError, suggest
+
+
+def check_int(name: str, value: object, least: int | None) -> int:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if least is None or number >= least:
+            return number
+    bound = "" if least is None else f" of at least {least}"
+    raise TileAssetsError(f"{name} is {value!r}. Pass a whole number{bound}.")
+
+
+def check_choice(what: str, value: object, known: Iterable[str]) -> str:
+    names = list(known)
+    if isinstance(value, str) and value in names:
+        return value
+    raise TileAssetsError(
+        f"There is no {what} {value!r}.{suggest(str(value), names)} Use {', '.join(names)}."
+    )
+
+
+def as_tuple(value: object) -> tuple[Any, ...]:
+    """A list, or a single value in place of a list of one."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return tuple(value)
+    return () if value is None else (value,)

@@ -1,0 +1,66 @@
+"""This machine's cores, spare disk and processes."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def available_cores() -> int:
+    """Count the cores that this process may use, within its affinity and a container's quota."""
+    from loky import cpu_count
+
+    return int(cpu_count())
+
+
+@contextmanager
+def default_variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable for the processes that start in the block, unless it is set."""
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+
+
+def spill_folder() -> str:
+    # /tmp is often held in memory, which is what we are short of.
+    if "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
+        return "/var/tmp"
+    return os.environ.get("TMPDIR") or tempfile.gettempdir()
+
+
+def own_folder() -> Path:
+    """This user's, on a local disk. It outlasts a reboot where the machine has such a place."""
+    folder = Path(spill_folder(), f"tile-assets-{os.getuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} belongs to another user")
+    return folder
+
+
+def this_process() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def is_running_here(process: str) -> bool:
+    return process.rpartition(":")[0] == socket.gethostname() and not has_died(process)
+
+
+def has_died(process: str) -> bool:
+    """False for a process of another machine, since there is no telling."""
+    host, _, pid = process.rpartition(":")
+    if host != socket.gethostname():
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return False
