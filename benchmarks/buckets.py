@@ -7,8 +7,8 @@ from pathlib import Path
 from benchmarks.building import fresh
 from benchmarks.measure import Cost, markdown, measure, typical
 from tests.bucket_server import serving
-from tile_assets._src.storage.client import prefetch
-from tile_assets._src.storage.files import resolve_uri
+from tile_assets._src.storage.uri import resolve_uri
+from tile_assets._src.utils.prefetch import prefetch
 
 _DELAY = 0.02
 _KINDS = ("LIST", "HEAD", "GET", "PUT", "POST", "COPY", "DELETE")

@@ -11,17 +11,17 @@ from pathlib import Path
 
 from benchmarks.building import fresh
 from benchmarks.measure import markdown, measure
-from tile_assets._src.build.listing import Scope
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.run import build_collection
+from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.status import split_statuses
 from tile_assets._src.build.task import ShardResult
 from tile_assets._src.options import Options
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.snapshots.manifest import Part, to_json_bytes
-from tile_assets._src.storage.files import digest
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import files_identity
+from tile_assets._src.utils.hashing import digest
 
 _CASES = {
     "plan": "Plan a first build",

@@ -1,6 +1,6 @@
 """How well the baseline orders configs that it has not seen, of a program that it has.
 
-A labelled layout file's distinct configs are dealt at random into a train file and a valid one, so
+A labelled layout file's distinct configs are split at random into a train file and a valid one, so
 that no config is on both sides. Both are then built and trained on with the defaults.
 """
 
@@ -20,7 +20,7 @@ _EXAMPLE = Path(__file__).parent.parent / "examples/gnn.py"
 _VALID_SHARE, _DEALS = 0.2, 3
 
 
-def iter_batches(path: Path, source: Path, seed: int) -> int:
+def split_configs(path: Path, source: Path, seed: int) -> int:
     """Returns the number of distinct configs. Of identical ones, the first stands for all."""
     with np.load(path) as file:
         arrays = dict(file)
@@ -68,7 +68,7 @@ def compare(files: Sequence[Path], work: Path) -> str:
     for path in files:
         found = []
         for seed in range(_DEALS):
-            distinct = iter_batches(path, source := fresh(work / "dealt"), seed)
+            distinct = split_configs(path, source := fresh(work / "split"), seed)
             Project(source, out := fresh(work / "ranked")).build()
             found.append((*taus(out), example_tau(out)))
         cells = (f"{np.mean(t):.2f} ({min(t):.2f} to {max(t):.2f})" for t in np.transpose(found))

@@ -11,11 +11,10 @@ import polars as pl
 from polars.testing import assert_frame_equal
 
 from tile_assets import Project
-from tile_assets._src.build.listing import Scope
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.run import build_collection
-from tile_assets._src.storage.client import prefetch
-from tile_assets._src.storage.files import resolve_uri, signature
+from tile_assets._src.build.scope import Scope
+from tile_assets._src.storage.uri import resolve_uri
 
 DAY = 86_400
 
@@ -23,9 +22,7 @@ DAY = 86_400
 def set_clocks(monkeypatch, seconds):
     """Move this machine's clock and the storage's ahead of the true time."""
     monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9 + seconds)
-    monkeypatch.setattr(
-        "tile_assets._src.snapshots.disk.Disk.now", lambda _: time.time(), raising=False
-    )
+    monkeypatch.setattr("tile_assets._src.storage.keyed.Storage.now", lambda _: time.time())
     monkeypatch.setattr("tile_assets._src.snapshots.lease._LASTS", 999 * DAY)
 
 
@@ -69,27 +66,15 @@ def copy_output(out, to):
 
 def files_in(folder):
     """Each with its signature, on disk or in a bucket."""
-    if isinstance(folder := resolve_uri(folder), Path):
-        return {path: signature(path.stat()) for path in folder.rglob("*") if path.is_file()}
-    return {path: signature(stat) for path, stat in folder.files().items()}
-
-
-_contents = {}
+    return {path: status.signature for path, status in resolve_uri(folder).files().items()}
 
 
 def copy_objects(folder, to):
-    def copy(item):
-        path, version = item
-        if version not in _contents:
-            _contents[version] = path.read_bytes()
-        (target := to / str(path.relative_to(folder))).parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(_contents[version])
-
-    list(
-        prefetch(
-            copy, (each for each in files_in(folder).items() if "dagster" not in each[0].parts)
-        )
-    )
+    for path in files_in(folder):
+        if "dagster" not in path.parts:
+            target = resolve_uri(to) / str(path.relative_to(folder))
+            target.parent.make_folder()
+            target.write_bytes(path.read_bytes())
     return to
 
 
@@ -98,16 +83,24 @@ def forget_objects():
     shutil.rmtree(Path(os.environ["TILE_ASSETS_CACHE"], "objects"), ignore_errors=True)
 
 
+def stored_copy(plain):
+    """The file in the store that a plain file is a copy of."""
+    content = plain.read_bytes()
+    (found,) = [p for p in plain.parents[3].glob("_state/files/*/*") if p.read_bytes() == content]
+    return found
+
+
 def flip_a_bit(path, at=0.3):
     """In place, and with the file's time put back. For a plain file, in the store's copy too."""
     whole = path.read_bytes()
     content = bytearray(whole)
     content[int(len(content) * at)] ^= 16
     is_plain = path.parent.name.startswith("split=")
-    stored = files_in(path.parents[3] / "_state/files") if is_plain else ()
-    for each in {path, *stored}:
-        times = each.stat()
-        if times.st_size == len(whole) and each.read_bytes() == whole:
+    stored = resolve_uri(path.parents[3] / "_state/files").files() if is_plain else {}
+    stored[path] = resolve_uri(path).status()
+    for each in stored:
+        times = isinstance(each, Path) and each.stat()
+        if stored[each].size == len(whole) and each.read_bytes() == whole:
             each.write_bytes(bytes(content))
             if isinstance(each, Path):
                 os.utime(each, ns=(times.st_atime_ns, times.st_mtime_ns))
@@ -162,7 +155,7 @@ def stamps(out):
     return {
         path.relative_to(out).as_posix(): (path.stat().st_ino, path.stat().st_mtime_ns)
         if isinstance(path, Path)
-        else path.stat()
+        else path.status()
         for path in table_files(out)
     }
 

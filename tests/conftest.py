@@ -1,14 +1,15 @@
 import os
-from functools import cache
+import uuid
+from collections import defaultdict
 
 import pytest
-from alembic.script import ScriptDirectory
+from obstore.store import MemoryStore
 
 from tests import needs
 from tests.bucket_server import serving
 from tests.building import build
 from tests.needs import SAMPLE, real_files
-from tile_assets._src.storage.files import locked
+from tile_assets._src.storage.uri import resolve_uri
 
 _NOT_INHERITED = ("TILE_ASSETS_", "DAGSTER_HOME", "AWS_", "GOOGLE_", "AZURE_")
 
@@ -26,20 +27,12 @@ def cache_of_our_own(tmp_path_factory):
     os.environ["TILE_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def migrations_read_once():
-    """Dagster has Alembic load them all for each new database: a quarter of a small build."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ScriptDirectory, "from_config", cache(ScriptDirectory.from_config))
-        yield
-
-
 @pytest.fixture(scope="session")
 def sample_out(tmp_path_factory):
     """The tables of the committed sample. Tests only read them, so all workers share one build."""
     base = tmp_path_factory.getbasetemp()
     out = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "sample" / "tables"
-    with locked(out.with_name("lock")):
+    with resolve_uri(out.with_name("lock")).lock():
         if not out.with_name("built").exists():
             build(SAMPLE, out)
             out.with_name("built").touch()
@@ -81,11 +74,20 @@ def bucket_server():
 
 
 @pytest.fixture
-def bucket(bucket_server, tmp_path):
-    """The URL of an empty bucket, and a machine that has never seen one."""
+def bucket(request, tmp_path):
+    """The URL of an empty bucket, on a machine with an empty cache.
+
+    The bucket is in memory, unless the test takes `bucket_server` or is marked `server`.
+    """
     with pytest.MonkeyPatch.context() as patch:  # Not the test's, which it may undo.
-        for name, value in bucket_server.environment.items():
-            patch.setenv(name, value)
         patch.setenv("TILE_ASSETS_CACHE", str(tmp_path / "cache"))
-        bucket_server.behave()
-        yield bucket_server.new_bucket()
+        if "bucket_server" in request.fixturenames or request.node.get_closest_marker("server"):
+            server = request.getfixturevalue("bucket_server")
+            for name, value in server.environment.items():
+                patch.setenv(name, value)
+            server.behave()
+            yield server.new_bucket()
+        else:
+            stores = defaultdict(MemoryStore)
+            patch.setattr("tile_assets._src.storage.client._store", lambda name, _: stores[name])
+            yield f"s3://{uuid.uuid4().hex}"

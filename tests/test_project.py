@@ -150,7 +150,8 @@ def test_help_opens_with_the_public_names_and_has_readable_signatures():
 def test_no_two_modules_or_classes_share_a_name():
     places = defaultdict(list)
     for path in (needs.ROOT / "tile_assets").rglob("[!_]*.py"):
-        places[path.name].append(path)
+        if path.parent.name != "cli":  # Those are named after their commands.
+            places[path.name].append(path)
     for path in (needs.ROOT / "tile_assets").rglob("*.py"):
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.ClassDef):

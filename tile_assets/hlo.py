@@ -9,7 +9,7 @@ from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.sources.hlo.formats import programs_of
 from tile_assets._src.sources.hlo.module import Module
 from tile_assets._src.sources.hlo.protos import programs_in
-from tile_assets._src.storage.files import Location, resolve_local
+from tile_assets._src.storage.uri import Location, resolve_local
 
 __all__ = ["Module", "from_jax", "read"]
 

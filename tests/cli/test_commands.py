@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.building import build, command, rewritten, run, stamps
+from tests.building import build, command, rewritten, run, stamps, stored_copy
 from tests.invoking import invoke
 from tests.npz_files import layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import __version__
@@ -104,7 +104,7 @@ def test_an_output_whose_name_looks_like_a_url_keeps_its_history_inside(source, 
 
 def test_a_damaged_table_file_is_explained(source, out):
     build(tile_source(source), out)
-    next(out.glob("tile_xla/node/*/*")).write_bytes(b"PAR1 and no more")
+    stored_copy(next(out.glob("tile_xla/node/*/*"))).write_bytes(b"PAR1 and no more")
     for arguments in (("peek", "node"), ("show", "train_000"), ("report",)):
         assert "Run `tile-assets build`" in invoke(*arguments, "--out", out, code=1)
 

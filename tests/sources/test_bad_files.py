@@ -114,7 +114,7 @@ def test_one_run_names_every_bad_file_and_skipping_leaves_only_its_error_row(
     for name, (content, _) in cases.items():
         path_of(source, name).write_bytes(content)
 
-    with pytest.raises(TileAssetsError, match="--on-bad-file skip") as raised:
+    with pytest.raises(TileAssetsError, match="on_bad_file='skip'") as raised:
         build(source, out)
     named = dict(line.strip().split(".npz: ", 1) for line in str(raised.value).splitlines()[1:-1])
     assert named.keys() == {f"train/{name}" for name in cases}

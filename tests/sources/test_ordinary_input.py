@@ -8,6 +8,7 @@ from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_
 from tile_assets import TileAssetsError, load_arrays, scan
 from tile_assets._src.kinds import KINDS
 from tile_assets._src.sources.discovery import Source
+from tile_assets._src.storage.uri import resolve_uri
 from tile_assets._src.tables.file import program_of
 
 pytestmark = pytest.mark.slow
@@ -42,9 +43,9 @@ def test_any_usual_folder_will_do(source, out, clean, inside, given):
 def test_a_collection_is_known_by_its_path_and_else_by_the_flag(tmp_path, out):
     save(layout_path(tmp_path, "a"), layout_arrays())
     for folder in ("layout", "layout/xla", "layout/xla/random"):
-        assert list(Source(tmp_path / folder).folders) == ["layout_xla_random"]
+        assert list(Source(resolve_uri(tmp_path / folder)).folders) == ["layout_xla_random"]
     (tmp_path / "layout/xla/random").rename(tmp_path / "mine")
-    assert list(Source(tmp_path / "mine").folders) == ["tile_xla"]
+    assert list(Source(resolve_uri(tmp_path / "mine")).folders) == ["tile_xla"]
     with pytest.raises(TileAssetsError, match="layout file in a tile folder"):
         build(tmp_path / "mine", out)
     build(tmp_path / "mine", out, collections="layout_nlp_random")

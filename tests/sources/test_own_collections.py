@@ -32,8 +32,8 @@ def test_a_build_says_what_it_passes_over_and_remembers_what_was_named(mine, tmp
     source, out = mine
     printed = invoke("build", "--source", source, "--out", tmp_path, "--dry-run")
     for folder, way in {
-        "tile/GPU-v1": "build once with --collection tile_gpu_v1",
-        "layout/my/own_search": "build once with --collection layout_my_own_search",
+        "tile/GPU-v1": "run `tile-assets build --collection tile_gpu_v1` once",
+        "layout/my/own_search": "run `tile-assets build --collection layout_my_own_search` once",
         "tile/xla/extra": "put its files in a collection's train, valid or test folder",
     }.items():
         assert f"Passed over the npz files in {source / folder}. To include them, {way}." in printed

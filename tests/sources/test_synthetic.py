@@ -6,6 +6,7 @@ from tests.needs import SAMPLE
 from tests.npz_files import tile_source
 from tile_assets import TileAssetsError, scan
 from tile_assets._src.sources.synthetic import write_sample
+from tile_assets._src.storage.uri import resolve_uri
 
 
 def contents(folder):
@@ -23,9 +24,9 @@ def load(path):
 
 @pytest.mark.slow
 def test_the_committed_sample_is_what_seed_zero_writes_and_is_small(tmp_path):
-    write_sample(tmp_path, 1)
+    write_sample(resolve_uri(tmp_path), 1)
     other = contents(tmp_path)
-    write_sample(tmp_path, 0)
+    write_sample(resolve_uri(tmp_path), 0)
     assert contents(tmp_path) == contents(SAMPLE) != other
     assert sum(path.stat().st_size for path in SAMPLE.rglob("*") if path.is_file()) < 10**6
 
@@ -38,5 +39,5 @@ def test_the_sample_has_nested_computations_and_runtimes_that_follow_the_config(
 
 def test_a_sample_is_never_written_among_other_files(source):
     with pytest.raises(TileAssetsError, match="must not replace or mix"):
-        write_sample(tile_source(source), 0)
+        write_sample(resolve_uri(tile_source(source)), 0)
     assert len(list(source.rglob("*.npz"))) == 3

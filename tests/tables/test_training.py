@@ -7,7 +7,7 @@ from tests.building import build
 from tests.needs import real_files
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import scan
-from tile_assets._src.kinds import tile
+from tile_assets._src.kinds import duplicates, tile
 from tile_assets._src.tables.sampling import draw
 
 pytestmark = pytest.mark.slow
@@ -76,7 +76,7 @@ def test_the_real_file_of_twenty_identical_configs_dedupes_to_its_fastest(out):
 
 
 def test_colliding_hashes_do_not_merge_configs(monkeypatch):
-    monkeypatch.setattr(tile, "_MULTIPLIERS", np.zeros(12, np.uint64))
+    monkeypatch.setattr(duplicates, "_MULTIPLIERS", np.zeros(12, np.uint64))
     sizes = np.eye(24, dtype=np.float32)[[0, 1, 0, 2]]
     groups = tile.Tile().config_groups([pl.DataFrame(sizes, list(tile.CONFIG_FEATURES))])
     assert groups[0] == groups[2]

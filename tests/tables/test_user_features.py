@@ -11,7 +11,6 @@ from tests.building import (
     assert_same_tables,
     build,
     build_part,
-    run,
     stale,
     stamps,
     status,
@@ -149,8 +148,8 @@ def test_the_baseline_learns_from_a_feature(source, out):
             tile_arrays(index, **runtimes),
         )
     build(source, out, features=[giveaway])
-    assert run("train", "--out", out).split("LightGBM")[1].split()[1] == "0.0%"
-    model = (out / "_state/models/tile_xla/ranker.txt").read_text()
+    assert invoke("train", "--out", out).split("LightGBM")[1].split()[1] == "0.0%"
+    model = next(out.glob("_state/models/tile_xla/*/ranker.txt")).read_text()
     assert model.split("feature_importances:\n")[1].startswith("giveaway=")
 
 
@@ -335,7 +334,7 @@ def test_an_output_with_features_is_built_only_with_them_or_when_told_to_drop_th
     build(tile_source(source), out, features=[widest, tiles])
     before = stamps(out)
     assert "lacks: widest, tiles" in invoke("build", "--out", out, code=1)
-    with pytest.raises(TileAssetsError, match=r"lacks: tiles.*--project.*--prune"):
+    with pytest.raises(TileAssetsError, match=r"lacks: tiles.*project.*prune=True"):
         build(source, out, features=[widest])
     with pytest.raises(TileAssetsError):
         build_part(source, out, "train", tables=["training"])

@@ -16,7 +16,7 @@ from tile_assets import load_arrays, scan
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.tables.registry import tables_of
 
-with (ROOT / "tile_assets/_schema/names.csv").open() as listing:
+with (ROOT / "tile_assets/_src/schema/names.csv").open() as listing:
     NAMES = {}
     for entry in csv.DictReader(listing):
         NAMES.setdefault(entry["kind"], []).append(entry["name"])
@@ -51,7 +51,7 @@ def each_file(built, kind):
 
 def test_the_names_are_the_official_ones():
     official = real_files().parent / "names.csv"
-    assert (ROOT / "tile_assets/_schema/names.csv").read_text() == official.read_text()
+    assert (ROOT / "tile_assets/_src/schema/names.csv").read_text() == official.read_text()
 
 
 @pytest.mark.parametrize("kind", ["tile", "layout"])

@@ -17,7 +17,7 @@ from pydantic import NonNegativeInt, PositiveInt, StrictBool
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.schema.collections import Collection, in_order
 from tile_assets._src.schema.settings import Settings
-from tile_assets._src.storage.files import Location, resolve_uri
+from tile_assets._src.storage.uri import Location, resolve_uri
 from tile_assets._src.utils.arguments import as_tuple, check_choice
 from tile_assets._src.utils.sizes import parse_size
 

@@ -18,7 +18,7 @@ from tile_assets._src.build.formatting import status_lines
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.status import damaged_files, split_statuses, status_of
 from tile_assets._src.errors import TileAssetsError, printable
-from tile_assets._src.migrations.format_1 import Format1Disk, migrate
+from tile_assets._src.migrations.stores import migrate, needs_migration
 from tile_assets._src.options import (
     FIELDS,
     Options,
@@ -124,7 +124,7 @@ class Project(Options):
         Returns the `snapshots` that go, and how many `files` and `bytes`.
         """
         store, age = self._open_store(), _seconds(older_than)
-        return collect(store, age, dry_run=dry_run or isinstance(store.disk, Format1Disk))
+        return collect(store, age, dry_run=dry_run or needs_migration(store))
 
 
 Project.__doc__ = f"{Project.__doc__}\n    Args:\n" + "".join(

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 
 from tile_assets._src.build import formatting
 from tile_assets._src.build.commit import prune
-from tile_assets._src.build.listing import Scope
+from tile_assets._src.build.outcome import Outcome
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.progress import TerminalReporter
-from tile_assets._src.build.run import Outcome, build_collection
+from tile_assets._src.build.run import build_collection
+from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.status import split_statuses
 from tile_assets._src.engines.factory import open_engine
 from tile_assets._src.errors import TileAssetsError, is_transient, printable

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.planner import NOT_BUILT, Reasons, describe
 from tile_assets._src.errors import TileAssetsError, format_list
-from tile_assets._src.migrations.format_1 import migrate
+from tile_assets._src.migrations.stores import migrate
 from tile_assets._src.snapshots.lease import Lease, leased
 from tile_assets._src.snapshots.manifest import Manifest
 from tile_assets._src.snapshots.plain_folders import update_plain_folders

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
-from tile_assets._src.build.listing import Scope
 from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.source_reader import STREAMING_MEMORY, read_file
 from tile_assets._src.build.status import bad_files, split_statuses
 from tile_assets._src.errors import TileAssetsError, format_list
@@ -58,7 +58,7 @@ def file_states(pipeline: Pipeline, collection: str, scope: Scope) -> tuple[Fact
     """Those whose rows are current, and the bad ones. The rest have yet to be converted."""
     current, latest = Facts(), pipeline.store.latest()
     for each in (found := list(split_statuses(pipeline, latest, [collection], scope=scope))):
-        split, known = each.state.split, each.state.listing.known
+        split, known = each.state.split, each.state.source.known
         with suppress(TileAssetsError):
             for name, file in file_metadata(
                 pipeline.starting_point(latest), collection, split

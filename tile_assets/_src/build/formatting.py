@@ -5,9 +5,9 @@ from typing import Any
 
 from tabulate import tabulate
 
+from tile_assets._src.build.outcome import Outcome
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.planner import NOT_BUILT, Reasons, describe
-from tile_assets._src.build.run import Outcome
 from tile_assets._src.build.status import SplitStatus
 from tile_assets._src.errors import format_list, plural
 from tile_assets._src.read.output import warnings_of

@@ -1,11 +1,12 @@
-"""One split's source files, and what is known of their present content."""
+"""One split's source files, and what is known about their present content."""
 
-import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.source_reader import hash_files
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.schema.graph import FileMetadata
@@ -16,97 +17,87 @@ from tile_assets._src.tables.registry import tables_of
 
 
 @dataclass(frozen=True)
-class Scope:
-    """What a run is about. The other files keep their rows, and the other tables stay."""
-
-    tables: frozenset[str] | None = None
-    """None for every table. Those that they are made from are brought up to date too."""
-    only: frozenset[str] | None = None
-    """Keys of the form `<split>/<file_id>`, or None for every file."""
-    settled_by: float | None = None
-    """Set by automation. Files that changed after this time may still be being copied."""
-    force: bool = False
-    hash_limit: float = math.inf
-    """Past this many bytes to hash, a file that may have been only touched counts as changed."""
-
-    def is_settled(self, file: SourceFile) -> bool:
-        return self.settled_by is None or file.changed_at <= self.settled_by
-
-    def selects(self, table: str) -> bool:
-        return self.tables is None or table in self.tables
-
-
 class Listing:
+    files: Mapping[str, SourceFile]
+    known: Mapping[str, FileMetadata]
+    """Of the files whose content is known. One that was only hashed counts as good."""
+
+    @property
+    def bad(self) -> dict[str, FileMetadata]:
+        known = self.known
+        return {name: known[name] for name in self.files if name in known and known[name].error}
+
+
+class SourceTracker:
+    """Lists a split, and keeps what hashing and reading its files has found."""
+
     def __init__(
         self, pipeline: Pipeline, collection: str, split: str, scope: Scope, cache: Cache
     ) -> None:
-        self._pipeline, self._place, self._scope, self._cache = (
-            pipeline,
-            (collection, split),
-            scope,
-            cache,
-        )
-        self._kind = kind_of(collection)
-        # What was bad for one version of the base tables may not be for the next.
-        self._version = [t.version for t in tables_of(self._kind).values() if t.is_base]
+        self._pipeline, self._collection, self._split = pipeline, collection, split
+        self._scope, self._cache, self._kind = scope, cache, kind_of(collection)
+        # A file that was bad for one version of the base tables may be good for the next.
+        self._version = [each.version for each in tables_of(self._kind).values() if each.is_base]
         self.files: dict[str, SourceFile] = {}
         self.known: dict[str, FileMetadata] = {}
-        """A file that was only hashed counts as good until it is read."""
-        self.refresh()
-        cached = (
-            cache.sources.get("files", {}) if cache.sources.get("version") == self._version else {}
-        )
         self.known_bad: set[str] = set()
-        """Those that an earlier run had already found."""
+        """The bad files that an earlier build had already found."""
         self._cached: dict[str, FileMetadata] = {}
-        for name, (signature, *facts) in cached.items():
-            if file := self.files.get(name):
-                then = self._cached[name] = FileMetadata(*facts)
-                is_same = (
-                    then.error == file.problem if file.problem else signature == file.signature
-                )
-                if is_same and then.error:
-                    self.known_bad.add(name)
-                if is_same and then.hash and not (file.problem or scope.force):
-                    self.known[name] = then
+        self.refresh()
+        if cache.sources.get("version") == self._version:
+            self._load(cache.sources.get("files", {}))
+
+    @property
+    def listing(self) -> Listing:
+        return Listing(dict(self.files), dict(self.known))
 
     def refresh(self) -> None:
+        """List the files again, and forget what was known about those that have changed."""
         before, self._listed_at = self.files, time.time()
-        self.files = self._pipeline.source.files(*self._place)
-        self.known = {n: f for n, f in self.known.items() if self.files.get(n) == before[n]}
+        self.files = self._pipeline.source.files(self._collection, self._split)
+        self.known = {n: each for n, each in self.known.items() if self.files.get(n) == before[n]}
         for name, file in self.files.items():
             if file.problem:
                 self.known[name] = FileMetadata(None, file.size, file.problem)
 
-    @property
-    def bad(self) -> dict[str, FileMetadata]:
-        return {
-            name: self.known[name]
-            for name in self.files
-            if name in self.known and self.known[name].error
-        }
-
-    def recognise(self, names: Iterable[str], published: Mapping[str, FileMetadata]) -> None:
-        """Hash those that may only have been touched or copied, to spare converting them."""
-        suspects = [
-            self.files[name]
-            for name in {*names, *self._cached} & self.files.keys() - self.known.keys()
-            if self._scope.is_settled(self.files[name])
-        ]
-        if self._scope.force or sum(file.size for file in suspects) > self._scope.hash_limit:
+    def hash_unknown(self, names: Iterable[str], stored: Mapping[str, FileMetadata]) -> None:
+        """Hash the files that may only have been touched or copied, to avoid converting them."""
+        unknown = ({*names, *self._cached} & self.files.keys()) - self.known.keys()
+        files = [self.files[name] for name in unknown if self._scope.is_settled(self.files[name])]
+        if self._scope.force or sum(file.size for file in files) > self._scope.hash_limit:
             return
-        step = 1 if self._kind.streams else SHARD_FILES
-        batches = [suspects[at : at + step] for at in range(0, len(suspects), step)]
+        size = 1 if self._kind.streams else SHARD_FILES
+        batches = [files[start : start + size] for start in range(0, len(files), size)]
         for _, hashed in self._pipeline.engine.map(hash_files, batches):
-            for name, facts in hashed.items():
-                earlier = filter(None, (self._cached.get(name), published.get(name)))
-                self.known[name] = next((f for f in earlier if f.hash == facts.hash), facts)
+            for name, found in hashed.items():
+                earlier = filter(None, (self._cached.get(name), stored.get(name)))
+                self.known[name] = next(
+                    (each for each in earlier if each.hash == found.hash), found
+                )
                 if self.known[name].error:
                     self.known_bad.add(name)
 
     def save(self) -> None:
+        """Put what is known into the cache, which the caller then saves."""
         files = {
-            name: [self.files[name].lasting_signature(self._listed_at), *facts[:3]]
-            for name, facts in self.known.items()
+            name: [
+                self.files[name].lasting_signature(self._listed_at),
+                each.hash,
+                each.size,
+                each.error,
+            ]
+            for name, each in self.known.items()
         }
         self._cache.sources = {"version": self._version, "files": files}
+
+    def _load(self, cached: Mapping[str, Sequence[Any]]) -> None:
+        for name, (signature, *values) in cached.items():
+            file = self.files.get(name)
+            if not file:
+                continue
+            earlier = self._cached[name] = FileMetadata(*values)
+            is_same = earlier.error == file.problem if file.problem else signature == file.signature
+            if is_same and earlier.error:
+                self.known_bad.add(name)
+            if is_same and earlier.hash and not (file.problem or self._scope.force):
+                self.known[name] = earlier

@@ -17,7 +17,7 @@ from tile_assets._src.schema.settings import Settings
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.store import Store
 from tile_assets._src.sources.discovery import Source
-from tile_assets._src.storage.files import resolve_uri
+from tile_assets._src.storage.uri import resolve_uri
 from tile_assets._src.tables.costs import with_built_in
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Table
@@ -81,7 +81,7 @@ class Pipeline:
     def refresh(self) -> None:
         """Forget the listings of the source and the output, which a bucket would otherwise keep."""
         self.source.list_again()
-        self.store.disk.forget()
+        self.store.storage.forget()
 
     def collections(self, snapshot: Snapshot) -> list[str]:
         """Return those that the project names, or else all that the source or the output has."""

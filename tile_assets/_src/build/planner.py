@@ -1,32 +1,30 @@
-"""Comparing one split's source files and declared tables with a snapshot. Nothing here writes."""
+"""Planning one split: a pure function of the source listing, the stored split and the tables."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
-from tile_assets._src.build.listing import Listing, Scope
-from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.build.listing import Listing
+from tile_assets._src.build.scope import Scope
+from tile_assets._src.build.stored_split import StoredSplit
 from tile_assets._src.build.task import ShardTask
-from tile_assets._src.errors import TileAssetsError, format_list
-from tile_assets._src.kinds import kind_of
+from tile_assets._src.errors import format_list
+from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.schema.graph import FileMetadata
-from tile_assets._src.snapshots.cache import Cache
-from tile_assets._src.snapshots.manifest import Blob, Manifest, Part, StoredTable
-from tile_assets._src.snapshots.plain_folders import plain_files
+from tile_assets._src.schema.settings import Settings
+from tile_assets._src.snapshots.manifest import Manifest, Part, StoredTable
 from tile_assets._src.snapshots.sharding import Sharding, redraw
-from tile_assets._src.snapshots.snapshot import Snapshot
-from tile_assets._src.snapshots.stored_file import fetch_all
-from tile_assets._src.storage.files import StoragePath
 from tile_assets._src.tables.table import Table, Tables, files_identity
 
 NOT_BUILT = "not built yet"
-_DAMAGED = "a table file is missing or altered"
-_WHOLE = Sharding(())
+_WHOLE_SPLIT = Sharding(())
 
 Reasons = dict[str, list[str]]
 """Each reason for work, with the names of any files behind it."""
+WantedFiles = dict[str, FileMetadata | None]
+"""The files that the tables are to have. None stands for one that has yet to be read."""
 
 
 def describe(reasons: Reasons, limit: int = 5) -> str:
@@ -34,6 +32,28 @@ def describe(reasons: Reasons, limit: int = 5) -> str:
         f"{reason} ({len(names):,}): {format_list(names, limit)}" if names else reason
         for reason, names in reasons.items()
     )
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a split is to become."""
+
+    kind: Kind
+    split: str
+    tables: Tables
+    settings: Settings
+    scope: Scope
+    is_new_source: bool
+
+    @cached_property
+    def base_tables(self) -> list[Table]:
+        return [table for table in self.tables.values() if table.is_base]
+
+
+class MissingPart(NamedTuple):
+    key: str
+    shard: str
+    table: Table
 
 
 @dataclass
@@ -45,338 +65,271 @@ class SplitPlan:
     """By table."""
     stale: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """Each table's shards that are to be made."""
+    missing: list[MissingPart] = field(default_factory=list)
+    """The parts among those that another build may already have made."""
     shards: int = 0
     bad: dict[str, FileMetadata] = field(default_factory=dict)
     all_bad: bool = False
     held: list[str] = field(default_factory=list)
-    """Files whose rows would be lost by rebuilding their shard, since they cannot be read now."""
+    """Files that cannot be read now, and whose rows would be lost if their shard were rebuilt."""
 
     @property
     def is_stale(self) -> bool:
         return any(self.reasons.values())
 
 
-@dataclass
-class SplitState:
-    """What a run knows of one split from one plan to the next."""
+def plan_split(
+    listing: Listing, stored: StoredSplit, target: Target, made: Mapping[str, Part]
+) -> SplitPlan:
+    """Return the work that is left. `made` has the parts that this build has finished, by key."""
+    return _Planner(listing, stored, target, made).plan()
 
-    pipeline: Pipeline
-    collection: str
-    split: str
-    scope: Scope
-    made: dict[str, Part] = field(default_factory=dict)
-    """By key."""
-    adopt: Callable[[str, Table, str], Part | None] = lambda shard, table, key: None
-    """Takes a part with this key from another build."""
-    has_notes: Callable[[str], bool] = lambda shard: False
-    sound: set[Blob | tuple[str, Blob]] = field(default_factory=set)
-    """The files found intact, so that each is looked at once. A plain copy comes with its name."""
-    settled: dict[str, tuple[object, dict[str, Part | None]]] = field(default_factory=dict)
-    """For each shard that needs no work, what was asked of it and its parts."""
-    _facts: dict[Blob, dict[str, FileMetadata]] = field(default_factory=dict)
 
-    @cached_property
-    def cache(self) -> Cache:
-        return Cache(self.pipeline.store.disk, self.collection, self.split)
+def selected_files(listing: Listing, stored: StoredSplit, target: Target) -> set[str] | None:
+    """Return the files that are taken as the source has them now. None means all of them."""
+    if not listing.files:
+        return set()
+    if not all(_is_reusable(stored, target, shard) for shard in _base_shards(stored, target)):
+        return None
+    if target.scope.only is not None:
+        prefix = f"{target.split}/"
+        return {key.removeprefix(prefix) for key in target.scope.only if key.startswith(prefix)}
+    selects_base = any(target.scope.selects(table.name) for table in target.base_tables)
+    if selects_base or target.is_new_source or not stored.manifest.complete:
+        return None
+    return set()
 
-    @cached_property
-    def listing(self) -> Listing:
-        return Listing(self.pipeline, self.collection, self.split, self.scope, self.cache)
 
-    def plan(self, snapshot: Snapshot, tables: Tables) -> SplitPlan:
-        return _Planner(self, snapshot, tables).plan()
+def choose_sharding(listing: Listing, stored: StoredSplit, kind: Kind) -> Sharding:
+    if kind.streams:
+        return Sharding(None)
+    previous = Sharding(stored.manifest.bounds) if stored.manifest.tables else None
+    return redraw(previous, {name: file.size for name, file in listing.files.items()})
 
-    def facts(self, snapshot: Snapshot, summary: Blob) -> dict[str, FileMetadata]:
-        if summary not in self._facts:
-            self._facts[summary] = {
-                n: FileMetadata(*f) for n, f in snapshot.summary(summary).items()
-            }
-        return self._facts[summary]
 
-    def look_again(self) -> None:
-        self.listing.refresh()
-        self.sound.clear()
-        self.settled.clear()
+def _base_shards(stored: StoredSplit, target: Target) -> set[str]:
+    tables = (stored.manifest.tables.get(table.name) for table in target.base_tables)
+    return {shard for table in tables if table for shard in table.parts}
+
+
+def _is_reusable(stored: StoredSplit, target: Target, shard: str) -> bool:
+    """Whether rows can be carried over from a stored shard's base tables."""
+    for table in target.base_tables:
+        old = stored.manifest.tables.get(table.name)
+        if not old or (old.version, old.schema) != (table.version, table.schema_id):
+            return False
+        part = old.parts.get(shard)
+        if not (part and part.key and stored.is_intact(part)):
+            return False
+    return True
+
+
+def _identities(parts: Sequence[Part | None]) -> Sequence[object] | None:
+    """Return what a key takes from these inputs, or None while one of them is yet to be made."""
+    return [part.identity for part in parts if part] if all(parts) else None
 
 
 class _Planner:
-    def __init__(self, state: SplitState, snapshot: Snapshot, tables: Tables) -> None:
-        self.state, self.snapshot, self.tables = state, snapshot, tables
-        self.scope, self.settings = state.scope, state.pipeline.settings
-        self.kind, self.listing = kind_of(state.collection), state.listing
-        self.old = snapshot.manifest(state.collection, state.split)
-        self.by_key = {p.key: p for t in self.old.tables.values() for p in t.parts.values()}
-        self.base = [table for table in tables.values() if table.is_base]
-        self.result = SplitPlan(self.old)
-        self.parts: dict[str, dict[str, Part | None]] = {name: {} for name in tables}
-        self.changes: Reasons = defaultdict(list)
+    """The working state of one call of `plan_split`."""
 
-        self.published: dict[str, FileMetadata] = {}
-        self.holder: dict[str, str] = {}
-        self.unlisted = set(self.old_shards)
-        """Old shards of which it is not known what files they hold."""
-        stored = self.old.tables.get("file")
-        fetch_all(
-            snapshot.file(p.summary, "")
-            for p in (stored.parts.values() if stored else ())
-            if p.summary
-        )
-        for shard, part in stored.parts.items() if stored else ():
-            with suppress(TileAssetsError):
-                if files := part.summary and state.facts(snapshot, part.summary):
-                    self.unlisted.discard(shard)
-                    self.published |= files
-                    self.holder |= dict.fromkeys(files, shard)
+    def __init__(
+        self, listing: Listing, stored: StoredSplit, target: Target, made: Mapping[str, Part]
+    ) -> None:
+        self.listing, self.stored, self.target, self.made = listing, stored, target, made
+        self.old, self.tables, self.scope = stored.manifest, target.tables, target.scope
+        self.old_parts = {
+            p.key: p for each in self.old.tables.values() for p in each.parts.values()
+        }
+        self.parts: dict[str, dict[str, Part | None]] = {name: {} for name in target.tables}
+        """By table and shard, the part that is current or that stands in until it is remade."""
+        self.file_changes: Reasons = defaultdict(list)
+        self.result = SplitPlan(self.old)
 
     def plan(self) -> SplitPlan:
-        chosen, sharding = self._chosen(), Sharding(self.old.bounds)
-        if chosen != set():
-            sizes = {name: file.size for name, file in self.listing.files.items()}
-            previous = sharding if self.old.tables else None
-            sharding = Sharding(None) if self.kind.streams else redraw(previous, sizes)
-            noted = (name for name in sizes if self.state.has_notes(sharding.shard_of(name)))
-            self.listing.recognise([*self.published, *noted], self.published)
-            self.result.bad = self.listing.bad
-            self.result.all_bad = len(self.result.bad) == len(sizes)
-        if chosen is not None:
-            self.result.held += [f"shard {shard}" for shard in sorted(self.unlisted)]
-        shards: dict[str, dict[str, FileMetadata | None]] = defaultdict(dict)
-        for name, facts in self._wanted(chosen).items():
-            shards[sharding.shard_of(name)][name] = facts
-        self.result.shards = len(shards)
+        result, selected = self.result, selected_files(self.listing, self.stored, self.target)
+        sharding = Sharding(self.old.bounds)
+        if selected != set():
+            sharding = choose_sharding(self.listing, self.stored, self.target.kind)
+            result.bad = self.listing.bad
+            result.all_bad = len(result.bad) == len(self.listing.files)
+        if selected is not None:
+            unrecorded = _base_shards(self.stored, self.target) - self.stored.files_by_shard.keys()
+            result.held += [f"shard {shard}" for shard in sorted(unrecorded)]
+
+        shards: dict[str, WantedFiles] = defaultdict(dict)
+        for name, metadata in self._wanted_files(selected).items():
+            shards[sharding.shard_of(name)][name] = metadata
+        result.shards = len(shards)
         for shard in sorted(shards):
             self._plan_shard(shard, shards[shard])
         for table in self.tables.values():
-            if shards and table.whole_split == self.state.split:
-                self._plan_whole(table)
+            if shards and table.whole_split == self.target.split:
+                self._plan_whole_split(table)
             if self.parts[table.name]:
-                self._explain(table, _WHOLE if table.whole_split else sharding)
-        if shards and not self.result.tasks and not self.result.held:
-            self.result.manifest = self._manifest(sharding, chosen)
-        return self.result
+                self._explain(table, _WHOLE_SPLIT if table.whole_split else sharding)
+        if shards and not result.tasks and not result.held:
+            result.manifest = self._new_manifest(sharding, selected)
+        return result
 
-    def _chosen(self) -> set[str] | None:
-        """The files that are taken as the source has them now. None means all."""
-        if not self.listing.files:
-            return set()
-        if self.old.tables and not all(map(self._can_carry, self.old_shards)):
-            return None
-        if self.scope.only is not None:
-            prefix = f"{self.state.split}/"
-            return {key.removeprefix(prefix) for key in self.scope.only if key.startswith(prefix)}
-        is_asked = any(self.scope.selects(table.name) for table in self.base)
-        return (
-            None
-            if is_asked or self.state.pipeline.is_new_source or not self.old.complete
-            else set()
-        )
-
-    @cached_property
-    def old_shards(self) -> set[str]:
-        return {
-            s for t in self.base if t.name in self.old.tables for s in self.old.tables[t.name].parts
-        }
-
-    def _can_carry(self, shard: str) -> bool:
-        """Whether an old shard's base tables are sound."""
-        return all(
-            (stored := self.old.tables.get(table.name))
-            and (stored.version, stored.schema) == (table.version, table.schema_id)
-            and (part := stored.parts.get(shard))
-            and part.key
-            and self._is_intact(part)
-            for table in self.base
-        )
-
-    def _is_intact(self, part: Part) -> bool:
-        for blob in part.blobs:
-            if blob not in self.state.sound:
-                path = self.snapshot.file(blob, "").located()
-                if not (self.state.cache.is_intact(path, blob.hash) or self._is_document(blob)):
-                    return False
-                self.state.sound.add(blob)
-        return True
-
-    def _is_plain_intact(self, folder: StoragePath, name: str, blob: Blob) -> bool:
-        if (name, blob) in self.state.sound or self.state.cache.is_intact(folder / name, blob.hash):
-            self.state.sound.add((name, blob))
-        return (name, blob) in self.state.sound
-
-    def _is_document(self, blob: Blob) -> bool:
-        """Format 1 has its summaries in memory only."""
-        return not self.snapshot.disk.path(blob.name).exists() and bool(
-            self.snapshot.disk.get(blob.name)
-        )
-
-    def _wanted(self, chosen: set[str] | None) -> dict[str, FileMetadata | None]:
-        """The files that the tables are to have. None stands for one that has yet to be read."""
-        files, wanted = self.listing.files, dict[str, FileMetadata | None]()
-        for name in sorted(files.keys() | self.published.keys()):
-            then, now = self.published.get(name), self.listing.known.get(name)
-            is_taken = chosen is None or name in chosen
-            if is_taken and name not in files:
-                self.changes["files removed"].append(name)
-            elif (
-                not is_taken
-                or not self.scope.is_settled(files[name])
-                or (now and now.error and self.settings.on_bad_file == "fail")
-            ):
-                if then:
-                    wanted[name] = then
-            else:
-                wanted[name] = now
-                if now and now.error and not (then and then.identity == now.identity):
-                    self.changes["bad files to skip"].append(name)
-                elif not then or (now.identity != then.identity if now else not self.scope.force):
-                    self.changes["files changed" if then else "files added"].append(name)
-        if chosen is None and not self.changes:
+    def _wanted_files(self, selected: set[str] | None) -> WantedFiles:
+        files, changes = self.listing.files, self.file_changes
+        wanted: WantedFiles = {}
+        for name in sorted(files.keys() | self.stored.files.keys()):
+            old, new = self.stored.files.get(name), self.listing.known.get(name)
+            is_selected = selected is None or name in selected
+            if is_selected and name not in files:
+                changes["files removed"].append(name)
+                continue
+            fails = new and new.error and self.target.settings.on_bad_file == "fail"
+            if not is_selected or fails or not self.scope.is_settled(files[name]):
+                if old:
+                    wanted[name] = old
+                continue
+            wanted[name] = new
+            is_same = bool(old and new and old.identity == new.identity)
+            if new and new.error and not is_same:
+                changes["bad files to skip"].append(name)
+            elif not old:
+                changes["files added"].append(name)
+            elif not is_same and (new or not self.scope.force):  # A forced build hashes nothing.
+                changes["files changed"].append(name)
+        if selected is None and not changes:
             for name in sorted(self.old.left_out.keys() - self.result.bad.keys()):
-                self.changes["bad files replaced or removed"].append(name)
+                changes["bad files replaced or removed"].append(name)
         return wanted
 
-    def _plan_shard(self, shard: str, wanted: dict[str, FileMetadata | None]) -> None:
-        asked = wanted, [(each.name, each.version, each.schema_id) for each in self.tables.values()]
-        if (settled := self.state.settled.get(shard)) and settled[0] == asked:
-            for name, part in settled[1].items():
-                self.parts[name][shard] = part
-            return
-        known = {name: facts for name, facts in wanted.items() if facts}
-        unread = {
-            name: facts
-            for name, facts in known.items()
-            if facts.error
-            or not (now := self.listing.known.get(name))
-            or now.identity != facts.identity
+    def _plan_shard(self, shard: str, wanted: WantedFiles) -> None:
+        known = {name: metadata for name, metadata in wanted.items() if metadata}
+        not_read = {
+            name: each for name, each in known.items() if not self._is_in_source(name, each)
         }
-        identity = files_identity(known) if len(known) == len(wanted) else None
-        make = []
+        sources = files_identity(known) if len(known) == len(wanted) else None
+        stale = []
         for table in self.tables.values():
-            if not table.whole_split:
-                parts = [self.parts[name][shard] for name in table.inputs]
-                inputs = [part.identity for part in parts if part] if all(parts) else None
-                # With nothing to read, there is nothing to force.
-                is_forced = not table.is_base or len(unread) < len(wanted)
-                if self._needs_making(
-                    table, shard, identity if table.is_base else inputs, is_forced
-                ):
-                    make.append(table.name)
-        if not make:
-            found = {name: each[shard] for name, each in self.parts.items() if shard in each}
-            self.state.settled[shard] = asked, found
+            if table.whole_split:
+                continue
+            if table.is_base:
+                has_files_to_read = len(not_read) < len(wanted)
+                is_forced = self.scope.forces(table.name) and has_files_to_read
+                inputs = sources
+            else:
+                is_forced = self.scope.forces(table.name)
+                inputs = _identities([self.parts[name][shard] for name in table.inputs])
+            if not self._find_part(table, shard, inputs, is_forced):
+                stale.append(table.name)
+        if not stale:
             return
-        size = sum(
-            facts.size if facts else self.listing.files[n].size for n, facts in wanted.items()
-        )
-        task = self._task(
-            shard, make, size, {name: [self.parts[name].get(shard)] for name in self.tables}
-        )
-        if self.tables[make[0]].is_base:
-            carried = [name for name, facts in unread.items() if not facts.error]
-            holders = sorted({self.holder[name] for name in carried})
-            if not all(map(self._can_carry, holders)):
-                self.result.held += carried
-                return
-            place = self.state.collection, self.state.split
-            old = {
-                table.name: [
-                    self.snapshot.files(place[0], table.name, place[1])[at] for at in holders
-                ]
-                for table in self.base
-            }
-            read = [self.listing.files[name] for name in wanted if name not in unread]
-            task = replace(task, read=read, files=unread, carried=old)
-        self.result.tasks.append(task)
 
-    def _plan_whole(self, table: Table) -> None:
+        size = sum(each.size if each else self.listing.files[n].size for n, each in wanted.items())
+        parts = {name: [self.parts[name].get(shard)] for name in self.tables}
+        task = self._task(shard, stale, size, parts)
+        if self.tables[stale[0]].is_base:
+            self._add_base_task(task, wanted, not_read)
+        else:
+            self.result.tasks.append(task)
+
+    def _is_in_source(self, name: str, wanted: FileMetadata) -> bool:
+        """Whether the source has a good file with the wanted content."""
+        found = self.listing.known.get(name)
+        return not wanted.error and found is not None and found.identity == wanted.identity
+
+    def _add_base_task(
+        self, task: ShardTask, wanted: WantedFiles, not_read: dict[str, FileMetadata]
+    ) -> None:
+        """The rows of the good files that are not read come from the stored shards."""
+        carried = [name for name, each in not_read.items() if not each.error]
+        holders = sorted({self.stored.shard_of[name] for name in carried})
+        if not all(_is_reusable(self.stored, self.target, shard) for shard in holders):
+            self.result.held += carried
+            return
+        old_files = {
+            table.name: [self.old.tables[table.name].parts[shard].data for shard in holders]
+            for table in self.target.base_tables
+        }
+        read = [self.listing.files[name] for name in wanted if name not in not_read]
+        self.result.tasks.append(replace(task, read=read, files=not_read, carried=old_files))
+
+    def _plan_whole_split(self, table: Table) -> None:
         (name,) = table.inputs
-        parts, shard = list(self.parts[name].values()), _WHOLE.shard_of("")
-        inputs = [part.identity for part in parts if part] if all(parts) else None
-        if self._needs_making(table, shard, inputs) and not (self.result.tasks or self.result.held):
+        parts, shard = list(self.parts[name].values()), _WHOLE_SPLIT.shard_of("")
+        part = self._find_part(table, shard, _identities(parts), self.scope.forces(table.name))
+        if not (part or self.result.tasks or self.result.held):
             self.result.tasks.append(self._task(shard, [table.name], 0, {name: parts}))
 
-    def _needs_making(
-        self, table: Table, shard: str, inputs: Sequence[object] | None, can_force: bool = True
-    ) -> bool:
-        """A part that is to be made again stands in for itself, in the keys of later tables."""
-        key = "?" if inputs is None else table.key_for(self.settings, inputs)
-        old, part = self.by_key.get(key), self.state.made.get(key)
-        if not (can_force and self.scope.force and self.scope.selects(table.name)):
-            is_current = old and self._is_intact(old)
-            part = old if is_current else part or self.state.adopt(shard, table, key)
+    def _find_part(
+        self, table: Table, shard: str, inputs: Sequence[object] | None, is_forced: bool
+    ) -> Part | None:
+        """Return the part with these inputs, or record that it must be made."""
+        key = None if inputs is None else table.key_for(self.target.settings, inputs)
+        old, part = (self.old_parts.get(key), self.made.get(key)) if key else (None, None)
+        if old and not is_forced and self.stored.is_intact(old):
+            part = old
+        # A part that is remade will have the same key, so later tables can be planned from it.
         self.parts[table.name][shard] = part or old
         if not part:
             self.result.stale[table.name].add(shard)
-        return not part
+            if key and not is_forced:
+                self.result.missing.append(MissingPart(key, shard, table))
+        return part
 
     def _task(
         self, shard: str, make: list[str], size: int, parts: dict[str, list[Part | None]]
     ) -> ShardTask:
-        there = {
-            n: [p for p in each if p] for n, each in parts.items() if all(each) and n not in make
+        available = {
+            name: [part for part in each if part]
+            for name, each in parts.items()
+            if all(each) and name not in make
         }
         features = [table for table in self.tables.values() if table.is_feature]
-        return ShardTask(
-            self.kind, features, self.settings, self.state.split, shard, make, size, there
-        )
+        kind, settings, split = self.target.kind, self.target.settings, self.target.split
+        return ShardTask(kind, features, settings, split, shard, make, size, available)
 
     def _explain(self, table: Table, sharding: Sharding) -> None:
-        reasons, stored = self.result.reasons[table.name], self.old.tables.get(table.name)
-        if not stored:
+        reasons, old = self.result.reasons[table.name], self.old.tables.get(table.name)
+        if not old:
             reasons[NOT_BUILT] = []
             return
         if table.is_base:
-            reasons |= self.changes
-        if self.scope.force and self.scope.selects(table.name):
+            reasons |= self.file_changes
+        if self.scope.forces(table.name):
             reasons["a rebuild was forced"] = []
-        if stored.version != table.version:
+        if old.version != table.version:
             reasons["its code changed"] = []
-        for name, value in table.chosen(self.settings).items():
-            if stored.settings.get(name) != value:
-                reasons[f"{name} changed from {stored.settings.get(name)} to {value}"] = []
-        if stored.sharding != sharding.id:
+        for name, value in table.chosen(self.target.settings).items():
+            if old.settings.get(name) != value:
+                reasons[f"{name} changed from {old.settings.get(name)} to {value}"] = []
+        if old.sharding != sharding.id:
             reasons["shards were redrawn"] = []
-        if damaged := self._damaged(table.name, stored):
-            reasons[_DAMAGED] = damaged
-        if not reasons and self.parts[table.name] != stored.parts:
-            reasons[
+        damaged = {
+            old.plain_name(s) for s, part in old.parts.items() if not self.stored.is_intact(part)
+        }
+        damaged.update(self.stored.damaged_plain.get(table.name, ()))
+        if damaged:
+            names = [f"{table.name}/{name}" for name in sorted(damaged)]
+            reasons["a table file is missing or altered"] = names
+        if not reasons and self.parts[table.name] != old.parts:
+            cause = (
                 "its records are lost" if table.is_base else "the tables it is made from changed"
-            ] = []
-
-    def _damaged(self, table: str, stored: StoredTable) -> list[str]:
-        folder = self.snapshot.plain_folder(self.state.collection, table, self.state.split)
-        parts = {stored.plain_name(shard): part for shard, part in stored.parts.items()}
-        is_plain = self.state.pipeline.plain_folders
-        there = set(plain_files(self.snapshot.disk.listed(folder))) if is_plain else ()
-        return [
-            f"{table}/{name}"
-            for name in sorted({*parts, *there})
-            if not (
-                (part := parts.get(name))
-                and self._is_intact(part)
-                and (
-                    not is_plain
-                    or (name in there and self._is_plain_intact(folder, name, part.data))
-                )
             )
-        ]
+            reasons[cause] = []
 
-    def _manifest(self, sharding: Sharding, chosen: set[str] | None) -> Manifest:
+    def _new_manifest(self, sharding: Sharding, selected: set[str] | None) -> Manifest:
         tables = dict(self.old.tables)
         for name, table in self.tables.items():
             if parts := {shard: part for shard, part in self.parts[name].items() if part}:
                 tables[name] = StoredTable(
                     parts,
-                    (_WHOLE if table.whole_split else sharding).id,
+                    (_WHOLE_SPLIT if table.whole_split else sharding).id,
                     table.schema_id,
                     table.version,
-                    table.chosen(self.settings),
+                    table.chosen(self.target.settings),
                     {each: tables[each].content for each in table.inputs},
                 )
         left_out = self.old.left_out
-        if chosen != set():
-            fails = self.settings.on_bad_file == "fail"
+        if selected != set():
+            fails = self.target.settings.on_bad_file == "fail"
             left_out = {name: str(file.error) for name, file in self.result.bad.items() if fails}
-        new = Manifest(tables, sharding.bounds, self.old.complete or chosen is None, left_out)
+        new = Manifest(tables, sharding.bounds, self.old.complete or selected is None, left_out)
         # A build that a bad file stops, and that changes no table, makes no snapshot.
         is_same = replace(new, left_out=self.old.left_out) == self.old
         return self.old if is_same and left_out.keys() >= self.old.left_out.keys() else new

@@ -6,10 +6,12 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tile_assets._src.build.listing import Scope
 from tile_assets._src.build.pipeline import Pipeline
-from tile_assets._src.build.planner import SplitPlan, SplitState
+from tile_assets._src.build.planner import SplitPlan
+from tile_assets._src.build.scope import Scope
+from tile_assets._src.build.split_state import SplitState
 from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.migrations.stores import needs_migration
 from tile_assets._src.read.output import stored_tables, warnings_of
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.snapshots.cache import Cache
@@ -17,9 +19,9 @@ from tile_assets._src.snapshots.provenance import Provenance, model_series, prov
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.store import Store
 from tile_assets._src.snapshots.stored_file import fresh_hash
-from tile_assets._src.storage.client import prefetch
-from tile_assets._src.storage.files import StoragePath, resolve_uri
+from tile_assets._src.storage.uri import StoragePath, resolve_uri
 from tile_assets._src.tables.table import Tables
+from tile_assets._src.utils.prefetch import prefetch
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class SplitStatus:
 
     @property
     def in_source(self) -> bool:
-        return bool(self.state.listing.files)
+        return bool(self.state.source.files)
 
 
 def split_statuses(
@@ -48,7 +50,7 @@ def split_statuses(
         tables = stored_tables(start, name) if is_without_project else pipeline.tables(start, name)
         for split in pipeline.splits if splits is None else splits:
             state = SplitState(pipeline, name, split, scope or Scope())
-            if state.listing.files:
+            if state.source.files:
                 yield SplitStatus(state, tables, state.plan(start, tables))
             elif split in latest.splits(name):
                 yield SplitStatus(state, tables, state.plan(latest, tables))
@@ -121,20 +123,20 @@ def _collection(snapshot: Snapshot, name: str, found: Sequence[SplitStatus]) -> 
 def _models(store: Store, latest: Snapshot) -> dict[str, list[dict[str, Any]]]:
     """Of each ranker and predictions file, the newest current version, or else the newest."""
     shown, others = [], []
-    for series in model_series(store.disk).values():
+    for _, series in sorted(model_series(store.storage).items()):
         entries = [
             _product(store, latest, path, made)
             for _, made in series
-            if (path := store.disk.path(made.path)).exists()
+            if (path := store.storage.path(made.path)).exists()
         ]
         entries.sort(key=lambda entry: not entry["behind"])
         shown += entries[-1:]
         others += entries[:-1]
-    return {"models": sorted(shown, key=lambda entry: entry["path"]), "other_models": others}
+    return {"models": shown, "other_models": others}
 
 
 def _exports(store: Store, latest: Snapshot) -> Iterator[dict[str, Any]]:
-    for _, made in provenances(store.disk, "exports"):
+    for _, made in provenances(store.storage, "exports"):
         try:
             description = (path := resolve_uri(made.path)).read_bytes()
         except (OSError, TileAssetsError):  # It is gone, or in a bucket that is not ours.
@@ -168,20 +170,20 @@ def damaged_files(store: Store) -> list[str]:
                         snapshot.summaries(collection, table, split)
                         for shard, file in snapshot.files(collection, table, split).items():
                             label = file.label + f" of snapshot {number}" * (not is_latest)
-                            expected.setdefault(file.located(), (file.hash, label))
+                            expected.setdefault(file.path, (file.hash, label))
                             plain = snapshot.plain_folder(
                                 collection, table, split
                             ) / stored.plain_name(shard)
-                            if is_latest and has_plain and plain != file.located():
+                            if is_latest and has_plain:
                                 expected[plain] = file.hash, label
                 except TileAssetsError:
                     damaged.append(f"the records of {collection} {split} in snapshot {number}")
     hashes = zip(prefetch(fresh_hash, expected, 4), expected.values(), strict=True)
     damaged += [label for found, (wanted, label) in hashes if found != wanted]
-    if damaged and store.defaults().format_version > 1:
+    if damaged and not needs_migration(store):
         # Rot leaves a file's signature as it was, so a build would otherwise trust it.
         with suppress(OSError):
             for collection, splits in store.latest().manifests.items():
                 for split in splits:
-                    Cache(store.disk, collection, split).save()
+                    Cache(store.storage, collection, split).save()
     return list(dict.fromkeys(damaged))

@@ -57,7 +57,7 @@ def check_stored(
             tasks.append(
                 _ShardCheck(kind_of(collection), tables, settings, split, stored, facts, wanted)
             )
-    pipeline.engine.prepare([], [snapshot.disk.root])
+    pipeline.engine.prepare([], [snapshot.storage.root])
     failures: dict[str, Findings] = defaultdict(dict)
     for _, found in pipeline.engine.map(_check_shard, tasks):
         for check, findings in found.items():

@@ -44,7 +44,7 @@ class ShardTask:
     read: list[SourceFile] = field(default_factory=list)
     files: dict[str, FileMetadata] = field(default_factory=dict)
     """Where base tables are made, the files that are not read: bad ones, and those carried."""
-    carried: dict[str, list[StoredFile]] = field(default_factory=dict)
+    carried: dict[str, list[Blob]] = field(default_factory=dict)
     """For each base table, the old parts that have the rows of the good ones among those."""
 
     @property
@@ -99,7 +99,7 @@ class _Worker:
 
     def _file(self, blob: Blob | None) -> StoredFile:
         assert blob
-        return StoredFile(self.writer.disk.path(blob.name), blob.hash, "A table file")
+        return StoredFile(self.writer.storage.path(blob.name), blob.hash, "A table file")
 
     def _read_sources(self) -> bool:
         """False if a file proves bad and may not be skipped, which calls for a new plan."""
@@ -164,7 +164,7 @@ class _Worker:
         rows = shard.make(table) if is_needed else table.schema.to_frame()
         if old := self.task.carried.get(table.name):
             kept = [name for name, file in self.task.files.items() if not file.error]
-            carried = scan_parquet(*(file.verified() for file in old))
+            carried = scan_parquet(*(self._file(blob).verified() for blob in old))
             carried = carried.filter(pl.col("file_id").is_in(kept))
             rows = pl.concat([carried.collect(), rows]).sort("file_id", maintain_order=True)
         return rows

@@ -52,9 +52,10 @@ def download(
 
     An interrupted download resumes, and files that are already there are not fetched again.
     """
+    from tile_assets._src.migrations.downloads import add_checksums
     from tile_assets._src.sources.download.fetch import fetch
-    from tile_assets._src.sources.download.progress import Display
-    from tile_assets._src.storage.files import resolve_local
+    from tile_assets._src.sources.download.progress_bar import Display
+    from tile_assets._src.storage.uri import resolve_local
 
     to = resolve_local(to)
     archives = [
@@ -65,6 +66,7 @@ def download(
     ]
     click.echo(f"{CREDIT}\n")
     for archive in archives:
+        add_checksums(archive, to)
         with closing(Display(archive.name)) as display:
             fetched = fetch(archive, to, base_url=base_url, retries=retries, progress=display)
         click.echo(

@@ -73,7 +73,7 @@ def export(
     from tqdm import tqdm
 
     from tile_assets._src.engines.factory import open_engine
-    from tile_assets._src.storage.files import resolve_uri
+    from tile_assets._src.storage.uri import resolve_uri
     from tile_assets._src.tfrecord.exporter import export_split
 
     chosen = _chosen(snapshot, collections, splits)

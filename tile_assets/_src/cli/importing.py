@@ -30,7 +30,7 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
     from tile_assets._src.sources.hlo.formats import NotHloError, programs_of
     from tile_assets._src.sources.hlo.module import Module
     from tile_assets._src.sources.hlo.npz_writer import split_folder
-    from tile_assets._src.storage.files import resolve_local, resolve_uri
+    from tile_assets._src.storage.uri import resolve_local, resolve_uri
 
     def tell(message: object) -> None:
         tqdm.write(printable(str(message)), file=sys.stderr)

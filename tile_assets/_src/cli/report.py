@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -18,12 +17,15 @@ def report(project: "Project", snapshot: str | None, to: str | None) -> None:
     """Write a profile of the dataset as one HTML page."""
     from tile_assets._src.read.output import open_snapshot
     from tile_assets._src.report.page import report_page
-    from tile_assets._src.storage.files import make_folder, resolve_uri, share_with_group
+    from tile_assets._src.storage.uri import resolve_uri
 
     opened = open_snapshot((options := read_variables(project)).out, snapshot)
     page, path = report_page(opened, options), resolve_uri(to or opened.root / "report.html")
-    make_folder(path.parent)
-    path.write_text(page, "utf-8", errors="backslashreplace")
-    if isinstance(path, Path):
-        share_with_group(path)
+    if to:  # It may be a link or a device, which must not be replaced.
+        path.parent.make_folder()
+        path.write_text(page, "utf-8", errors="backslashreplace")
+    else:
+        with path.atomic_write() as draft:
+            draft.write_text(page, "utf-8", errors="backslashreplace")
+
     click.echo(f"Wrote {path}.")

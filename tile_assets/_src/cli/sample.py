@@ -9,7 +9,7 @@ import click
 def sample(folder: str, seed: int) -> None:
     """Write a small synthetic dataset."""
     from tile_assets._src.sources.synthetic import write_sample
-    from tile_assets._src.storage.files import resolve_local
+    from tile_assets._src.storage.uri import resolve_local
     from tile_assets._src.utils.sizes import format_size
 
     paths = write_sample(resolve_local(folder), seed)

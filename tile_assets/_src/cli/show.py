@@ -36,8 +36,8 @@ def show(
     from tile_assets._src.read.lookup import find_file
     from tile_assets._src.report.pictures import WHOLE_GRAPH_LIMIT, render
     from tile_assets._src.report.structure import Structure
-    from tile_assets._src.sources.discovery import describe_file
-    from tile_assets._src.storage.files import resolve_local
+    from tile_assets._src.sources.discovery import SourceFile
+    from tile_assets._src.storage.uri import resolve_local
 
     path, synthetic = resolve_local(file), ""
     folder, slash, name = file.rpartition("/")
@@ -54,7 +54,7 @@ def show(
         for each in others:
             echo(f"{each.name}: {each.summary()}\n{each.text()}\n")
     elif path.is_file():
-        structure = Structure.of_file(describe_file(str(path.parent), path))
+        structure = Structure.of_file(SourceFile.at(path))
     elif slash and folder not in SPLITS:
         raise TileAssetsError(
             f"There is no file {path}. Give an npz or HLO file's path, or a file id."

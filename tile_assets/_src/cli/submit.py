@@ -36,7 +36,7 @@ def submit(
     from tile_assets._src.errors import TileAssetsError
     from tile_assets._src.evaluation.baseline.model_store import ModelStore, submittable
     from tile_assets._src.evaluation.submission import write_submission
-    from tile_assets._src.storage.files import resolve_uri
+    from tile_assets._src.storage.uri import resolve_uri
 
     quiet(verbose)
     if (more or collection) and not predictions:

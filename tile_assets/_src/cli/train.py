@@ -70,19 +70,19 @@ def train(
                 f"{name} has no labels in train to learn from, or its build is unfinished. "
                 "Run `tile-assets build` on files with real runtimes."
             )
-    recipe = TrainConfig.checked(dict(params), rounds, early_stopping)
+    config = TrainConfig.checked(dict(params), rounds, early_stopping)
     for name in names:
         if folds:
-            _cross_validate(snapshot, name, recipe, folds)
+            _cross_validate(snapshot, name, config, folds)
         else:
-            _train_and_store(snapshot, name, recipe)
+            _train_and_store(snapshot, name, config)
 
 
-def _cross_validate(snapshot: "Snapshot", collection: str, recipe: "TrainConfig", k: int) -> None:
+def _cross_validate(snapshot: "Snapshot", collection: str, config: "TrainConfig", k: int) -> None:
     import polars as pl
     from tqdm import tqdm
 
-    from tile_assets import baseline
+    from tile_assets._src.evaluation.baseline import functions as baseline
     from tile_assets._src.evaluation.folds import folds
     from tile_assets._src.evaluation.scores import mean_scores, score, score_table
 
@@ -93,7 +93,7 @@ def _cross_validate(snapshot: "Snapshot", collection: str, recipe: "TrainConfig"
     }
     scores: dict[str, pl.DataFrame] = {}
     for fold in tqdm(folds(k, **where), collection, leave=False, unit="fold", disable=None):
-        model = baseline.train(files=fold.train, **vars(recipe), **where)
+        model = baseline.train(files=fold.train, **vars(config), **where)
         found = score(model.predict(files=fold.valid), files=fold.valid, **where)
         scores[f"fold {len(scores) + 1}"] = found.by_graph
     scores["all"] = pl.concat(scores.values())
@@ -114,7 +114,7 @@ def _train_and_store(snapshot: "Snapshot", collection: str, config: "TrainConfig
         echo(score_table(title, {name: each.overall for name, each in scores.items()}))
     else:
         echo(f"{collection} has no labels in valid to score against.")
-    if snapshot.disk.is_writable():
+    if snapshot.storage.is_writable():
         echo(f"The model of snapshot {snapshot.number} is {models.ranker()}\n")
     else:
         echo("Models and predictions cannot be kept in a read-only output.\n")

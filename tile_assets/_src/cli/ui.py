@@ -40,9 +40,9 @@ def ui(project: "Project", port: int, verbose: bool) -> None:
         ) from None
 
     from tile_assets._src.dagster.code_location import UI_FLAGS, own_location
+    from tile_assets._src.dagster.events import idle_upstreams
     from tile_assets._src.dagster.instance import instance_home, open_instance
     from tile_assets._src.dagster.naming import Names
-    from tile_assets._src.dagster.states import idle_upstreams
     from tile_assets._src.schema.collections import OFFICIAL, in_order
 
     own_location(project, os.environ)  # Fails on bad settings.

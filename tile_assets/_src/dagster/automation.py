@@ -1,4 +1,4 @@
-"""What the sensors and the schedules share: their settings, their view, and their requests."""
+"""What sensors and schedules share: their settings, a view of the state, and run requests."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +10,8 @@ from typing import Any
 import dagster as dg
 
 from tile_assets._src.build.file_states import source_files
-from tile_assets._src.build.listing import Scope
 from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.status import SplitStatus, split_statuses
 from tile_assets._src.dagster.liveness import active_runs
 from tile_assets._src.dagster.naming import SPLIT_PARTITIONS, Names
@@ -19,9 +19,8 @@ from tile_assets._src.dagster.steps import SETTLE_TAG, project_of, range_tags
 from tile_assets._src.schema.collections import SPLITS
 from tile_assets._src.snapshots.cache import cache_name
 from tile_assets._src.snapshots.lease import collections_being_built
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.files import digest, signature
 from tile_assets._src.tables.table import Table, Tables
+from tile_assets._src.utils.hashing import digest
 
 _HASH_LIMIT = 300 * 10**6
 
@@ -94,39 +93,29 @@ class Tick:
 
     @cached_property
     def _being_built(self) -> set[str]:
-        return collections_being_built(self.pipeline.store.disk)
+        return collections_being_built(self.pipeline.store.storage)
 
-    def changes(self, cursor: Mapping[str, Any], *more: object) -> Iterator[tuple[str, str]]:
-        """The collections that no run is working on, and that look different from the last tick."""
-        for name in self.collections:
-            if not self.is_busy(name) and (seen := self._fingerprint(name, more)) != cursor.get(
-                name
-            ):
-                yield name, seen
-
-    def _fingerprint(self, collection: str, more: object) -> str:
-        """A digest that costs one listing, and changes whenever a plan could."""
-        pipeline, latest, times = self.pipeline, self.latest, []
-        files = [
+    def fingerprint(self, collection: str, extra: object) -> str:
+        """Return a digest that costs one listing, and changes whenever a plan could."""
+        pipeline, latest, storage = self.pipeline, self.latest, self.latest.storage
+        sources = [
             (key, file.signature if self.scope.is_settled(file) else None)
             for key, file in source_files(pipeline, collection).items()
         ]
-        versions = {name: t.version for name, t in pipeline.tables(latest, collection).items()}
+        outputs = [
+            each.signature for each in storage.listed(latest.root / collection).files().values()
+        ]
         for split in SPLITS:
-            folders = [latest.plain_folder(collection, table, split) for table in versions]
             with suppress(FileNotFoundError):
-                times.append(
-                    signature(
-                        latest.disk.listed(latest.disk.path(cache_name(collection, split))).stat()
-                    )
-                )
-            for folder in folders:
-                if isinstance(listed := latest.disk.listed(folder), BucketPath):
-                    times += map(signature, listed.files().values())
-                elif listed.exists():
-                    times.append(str(listed.stat().st_mtime_ns))
+                cache = storage.listed(storage.path(cache_name(collection, split)))
+                outputs.append(cache.status().signature)
+        versions = {
+            name: each.version for name, each in pipeline.tables(latest, collection).items()
+        }
         settings = str(latest.root), str(pipeline.settings)
-        return digest(files, times, latest.manifests.get(collection), versions, settings, more)
+        return digest(
+            sources, sorted(outputs), latest.manifests.get(collection), versions, settings, extra
+        )
 
     def last_run(self, *statuses: dg.DagsterRunStatus) -> list[object]:
         records = self.instance.get_run_records(

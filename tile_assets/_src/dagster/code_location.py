@@ -9,7 +9,7 @@ import dagster as dg
 
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.dagster.automation import Automation, Job
-from tile_assets._src.dagster.export_assets import follower, tfrecord_asset
+from tile_assets._src.dagster.export_assets import export_sensor, tfrecord_asset
 from tile_assets._src.dagster.file_assets import file_assets
 from tile_assets._src.dagster.model_assets import model_assets, submission_asset
 from tile_assets._src.dagster.naming import Names
@@ -89,7 +89,7 @@ def definitions_for(names: Names, options: Options, automation: Automation) -> d
         jobs=[*table_jobs.values(), *file_jobs],
         sensors=[
             *sensors_for(names, automation, declared, [*table_jobs.values()], file_jobs),
-            follower(names, exports),
+            export_sensor(names, exports),
         ]
         if automation.sensors
         else [],

@@ -9,10 +9,12 @@ from typing import Any, get_args, get_type_hints
 
 import dagster as dg
 
+from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.dagster.liveness import OUT_TAG
 from tile_assets._src.dagster.metadata import LISTED
+from tile_assets._src.dagster.naming import Names
 from tile_assets._src.snapshots.snapshot import Snapshot
-from tile_assets._src.storage.files import digest
+from tile_assets._src.utils.hashing import digest
 
 DATA_VERSION_TAG = "dagster/data_version"
 NO_DATA = "empty"
@@ -42,7 +44,7 @@ class History:
             self._found[key, partition] = records[0] if records else None
         return self._found[key, partition]
 
-    def tags(self, key: dg.AssetKey, partition: str) -> Mapping[str, str]:
+    def tags(self, key: dg.AssetKey, partition: str | None = None) -> Mapping[str, str]:
         record = self.latest(key, partition)
         return (record and record.asset_materialization and record.asset_materialization.tags) or {}
 
@@ -137,3 +139,25 @@ def evaluation(
         blocking=blocking,
         partition=split,
     )
+
+
+def idle_upstreams(
+    instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, collections: Iterable[str]
+) -> Iterator[dg.AssetMaterialization]:
+    """Yield an event without a partition for each upstream asset that never needs to run.
+
+    Otherwise Dagster warns that a run may fail, because an upstream asset has no event at all.
+    """
+    latest, notes = pipeline.store.latest(), {}
+    present = pipeline.collections(latest)
+    for name in collections:
+        notes[names.key(name, "converted_npz")] = "No file yet. A split converts its own files."
+        for table in () if name in present else pipeline.tables(latest, name).values():
+            if table.joined or table.has_labels or table.name == "config":
+                notes[names.key(name, table.name)] = f"The source has no files for {name}."
+    for record in instance.get_asset_records(list(notes)):
+        if record.asset_entry.last_materialization:
+            del notes[record.asset_entry.asset_key]
+    for key, note in notes.items():
+        metadata: dict[str, Any] = {"note": note, "dagster/row_count": 0}
+        yield dg.AssetMaterialization(key, note, metadata, tags=version_tags(latest, NO_DATA))

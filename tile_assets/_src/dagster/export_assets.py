@@ -9,11 +9,12 @@ from pydantic import Field
 
 from tile_assets._src.dagster.events import NO_DATA, History, materialized, version_tags
 from tile_assets._src.dagster.naming import SPLIT_PARTITIONS, Names
-from tile_assets._src.dagster.steps import RETRIES, SINGLE_RUN, SNAPSHOT_TAG, open_step
-from tile_assets._src.storage.files import digest, resolve_uri
+from tile_assets._src.dagster.steps import RETRIES, SINGLE_RUN, open_step
+from tile_assets._src.storage.uri import resolve_uri
+from tile_assets._src.utils.hashing import digest
 
 
-def follower(names: Names, exports: Sequence[dg.AssetsDefinition]) -> dg.SensorDefinition:
+def export_sensor(names: Names, exports: Sequence[dg.AssetsDefinition]) -> dg.SensorDefinition:
     return dg.AutomationConditionSensorDefinition(
         names.of("tfrecords_follow_tables"),
         target=dg.AssetSelection.assets(*exports),
@@ -57,7 +58,7 @@ def tfrecord_asset(names: Names, collection: str, *, follows: bool) -> dg.Assets
         from tile_assets._src.tfrecord.exporter import export_split
 
         with open_step(context, names, collection) as pipeline:
-            snapshot = pipeline.store.snapshot(context.run.tags.get(SNAPSHOT_TAG))
+            snapshot = pipeline.store.latest()
             to = resolve_uri(
                 config.to or os.environ.get("TILE_ASSETS_EXPORT") or snapshot.root / "_tfrecord"
             )

@@ -8,8 +8,9 @@ from typing import Any
 import dagster as dg
 
 from tile_assets._src.build.file_states import files_named, validate
+from tile_assets._src.build.outcome import bad_files_error
 from tile_assets._src.build.pipeline import Pipeline
-from tile_assets._src.build.run import bad_files_error, build_collection
+from tile_assets._src.build.run import build_collection
 from tile_assets._src.dagster.events import version_tags
 from tile_assets._src.dagster.naming import Names
 from tile_assets._src.dagster.steps import RETRIES, SETTLE_TAG, SINGLE_RUN, open_step, scope_of

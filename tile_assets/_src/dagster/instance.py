@@ -11,8 +11,11 @@ import psutil
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.snapshots.store import Store
-from tile_assets._src.storage.files import atomic_write, digest, locked, make_folder, resolve_local
-from tile_assets._src.utils.machine import available_cores, own_folder
+from tile_assets._src.storage.local_path import LocalPath
+from tile_assets._src.storage.object_cache import own_folder
+from tile_assets._src.storage.uri import resolve_local
+from tile_assets._src.utils.hashing import digest
+from tile_assets._src.utils.machine import available_cores
 
 _SETTINGS = """\
 # Written once by tile-assets. Edit it freely.
@@ -36,21 +39,31 @@ _NETWORK = re.compile(
 
 
 def instance_home(store: Store) -> Path:
-    """DAGSTER_HOME, or else a folder for the output. Its settings are made if it has none."""
+    """Return DAGSTER_HOME, or else a folder for the output, with settings if it has none."""
     given = os.environ.get("DAGSTER_HOME")
-    home = resolve_local(given) if given else store.disk.path("dagster")
-    if not given and isinstance(home, Path) and _has_another_users_files(home):
-        # SQLite and Dagster make files that only their owner can write.
-        home = home.with_name(f"dagster-{os.getuid()}")
-    if not isinstance(home, Path) or (not given and not home.exists() and _is_on_network(home)):
-        home = own_folder() / f"dagster-{digest(str(store.root))}"
-    make_folder(home.parent)
+    home = resolve_local(given) if given else _default_home(store)
+    home.parent.make_folder()
     home.mkdir(exist_ok=True)
-    if not given and not (settings := home / "dagster.yaml").exists():
+    settings = home / "dagster.yaml"
+    if not given and not settings.exists():
         # Each run keeps every core busy. A few at once let small ones overtake a large one.
-        with atomic_write(settings) as draft:
-            draft.write_text(_SETTINGS.format(runs=min(max(2, available_cores() // 2), 6)))
+        runs = min(max(2, available_cores() // 2), 6)
+        with settings.atomic_write() as draft:
+            draft.write_text(_SETTINGS.format(runs=runs))
     return _alias(home) if re.search(r"\?|%[0-9a-fA-F]{2}", str(home)) else home
+
+
+def _default_home(store: Store) -> LocalPath:
+    """SQLite needs a local disk, and makes files that only their owner can write."""
+    elsewhere = f"dagster-{digest(str(store.root))}"
+    if store.root.is_remote:
+        return own_folder() / elsewhere
+    home = resolve_local(store.storage.path("dagster"))
+    if _has_another_users_files(home):
+        home = home.with_name(f"dagster-{os.getuid()}")
+    if not home.exists() and _is_on_network(home):
+        return own_folder() / elsewhere
+    return home
 
 
 def _has_another_users_files(home: Path) -> bool:
@@ -79,14 +92,12 @@ def _alias(home: Path) -> Path:
 
 
 def open_instance(store: Store, note: Callable[[str], None]) -> dg.DagsterInstance:
-    if (
-        not os.environ.get("DAGSTER_HOME")
-        and isinstance(store.root, Path)
-        and not store.disk.is_writable()
-    ):
+    is_read_only = not store.root.is_remote and not store.storage.is_writable()
+    if is_read_only and not os.environ.get("DAGSTER_HOME"):
         return dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}})
     # Two processes that create one SQLite database at once can each fail.
-    with locked((home := instance_home(store)) / ".opening"):
+    home = instance_home(store)
+    with LocalPath(home, ".opening").lock():
         try:
             instance = dg.DagsterInstance.from_config(str(home))
         except OSError:

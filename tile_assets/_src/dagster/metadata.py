@@ -8,7 +8,7 @@ from typing import Any
 import dagster as dg
 import polars as pl
 
-from tile_assets._src.build.run import Outcome
+from tile_assets._src.build.outcome import Outcome
 from tile_assets._src.dagster.naming import Names
 from tile_assets._src.report.charts import markdown_image
 from tile_assets._src.report.profile import profile

@@ -1,17 +1,21 @@
 """The `model` group. Its code is imported only when a step runs, since LightGBM is optional."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import dagster as dg
 import polars as pl
 
+from tile_assets._src.dagster.events import DATA_VERSION_TAG, NO_DATA, History, version_tags
 from tile_assets._src.dagster.metadata import table_value
 from tile_assets._src.dagster.naming import Names
-from tile_assets._src.dagster.steps import RETRIES, SNAPSHOT_TAG, open_step
+from tile_assets._src.dagster.steps import RETRIES, open_step
+from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.parquet.polars_io import scan_parquet
 from tile_assets._src.report.charts import Chart, markdown_image
-from tile_assets._src.storage.files import resolve_uri
+from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.storage.uri import resolve_uri
 from tile_assets._src.tables.table import Tables
 
 if TYPE_CHECKING:
@@ -26,7 +30,7 @@ def _ranker(baseline: "ModelStore") -> Metadata:
     return {
         "path": dg.MetadataValue.path(str(baseline.ranker())),
         "features": len(rows),
-        "recipe": vars(baseline.recipe),
+        "recipe": vars(baseline.config),
         "feature_importances": table_value(
             rows.head(30).with_columns(pl.col("share_of_gain").round(4))
         ),
@@ -68,14 +72,37 @@ def _metadata(baseline: "ModelStore", asset: str) -> Metadata:
     return _METADATA[asset](baseline) | synthetic | {"snapshot": baseline.snapshot.number}
 
 
+def _data_version(baseline: "ModelStore", asset: str) -> str | None:
+    return baseline.stored_version(() if asset == "ranker" else baseline.splits)
+
+
+def _event(names: Names, baseline: "ModelStore", asset: str) -> dg.AssetMaterialization:
+    metadata = _metadata(baseline, asset)
+    tags = version_tags(baseline.snapshot, _data_version(baseline, asset) or NO_DATA)
+    return dg.AssetMaterialization(names.key(baseline.collection, asset), None, metadata, tags=tags)
+
+
 def _also_made(
     names: Names, baseline: "ModelStore", selected: Sequence[str] = ()
 ) -> Iterator[dg.AssetMaterialization]:
-    """An asset makes the stale ones before it, and they get their events too."""
+    """Yield events for the stale upstream assets that a selected asset had to make."""
     for asset in ("ranker", "predictions"):
-        if asset not in selected and any(name.startswith(asset) for name in baseline.made):
-            key = names.key(baseline.collection, asset)
-            yield dg.AssetMaterialization(key, metadata=_metadata(baseline, asset))
+        if asset not in selected and any(name.startswith(asset) for name in baseline.written):
+            yield _event(names, baseline, asset)
+
+
+def unreported_models(
+    names: Names, history: History, snapshot: Snapshot, collection: str
+) -> Iterator[dg.AssetMaterialization]:
+    """Yield events for a current model that the instance does not show. Nothing is trained."""
+    from tile_assets._src.evaluation.baseline.model_store import ModelStore
+
+    baseline = ModelStore(snapshot, collection)
+    with suppress(TileAssetsError):  # Its tables are not built, or LightGBM is not installed.
+        for asset in _METADATA:
+            shown = history.tags(names.key(collection, asset)).get(DATA_VERSION_TAG)
+            if _data_version(baseline, asset) not in (None, shown):
+                yield _event(names, baseline, asset)
 
 
 class RankerConfig(dg.Config):
@@ -136,19 +163,20 @@ def model_assets(names: Names, collection: str, tables: Tables) -> dg.AssetsDefi
 
         selected = [each.key.path[-1] for each in specs if each.key in context.selected_asset_keys]
         with open_step(context, names) as pipeline:
-            snapshot = pipeline.store.snapshot(context.run.tags.get(SNAPSHOT_TAG))
-            said = list(config.model_dump().values())
-            recipe = TrainConfig.checked(*said) if said != [None] * len(said) else None
-            baseline = ModelStore(snapshot, collection, pipeline.reporter.note, recipe)
+            snapshot, given = pipeline.store.latest(), list(config.model_dump().values())
+            requested = TrainConfig.checked(*given) if given != [None] * len(given) else None
+            baseline = ModelStore(snapshot, collection, pipeline.reporter.note, requested)
             is_trainable = collection in snapshot.collections and collection in trainable(snapshot)
             for asset in selected:
-                metadata = {"note": f"{collection} has no labelled train split."}
+                metadata, version = {"note": f"{collection} has no labelled train split."}, None
                 if is_trainable:
-                    metadata = _metadata(baseline, asset)
+                    metadata, version = _metadata(baseline, asset), _data_version(baseline, asset)
                     yield from _also_made(names, baseline, selected)
-                    baseline.made.clear()
+                    baseline.written.clear()
                 yield dg.MaterializeResult(
-                    asset_key=names.key(collection, asset), metadata=metadata
+                    asset_key=names.key(collection, asset),
+                    metadata=metadata,
+                    data_version=dg.DataVersion(version) if version else None,
                 )
 
     return step
@@ -174,8 +202,8 @@ def submission_asset(names: Names, collections: Sequence[str]) -> dg.AssetsDefin
         from tile_assets._src.evaluation.submission import write_submission
 
         with open_step(context, names) as opened:
-            snapshot = opened.store.snapshot(context.run.tags.get(SNAPSHOT_TAG))
-            path = resolve_uri(config.to or snapshot.disk.path("models/submission.csv"))
+            snapshot = opened.store.latest()
+            path = resolve_uri(config.to or snapshot.storage.path("models/submission.csv"))
             baselines = [ModelStore(snapshot, name) for name in submittable(snapshot, collections)]
             files = [baseline.predictions("test") for baseline in baselines]
             for baseline in baselines:

@@ -21,13 +21,13 @@ def partition_changes(
 
     Another output may share the instance, so each notes its own keys, and removes no others.
     """
-    disk, note, known = pipeline.store.disk, f"cache/partitions.{name}.json", set(known)
+    storage, note, known = pipeline.store.storage, f"cache/partitions.{name}.json", set(known)
     noted: set[str] = set()
     with suppress(ValueError, TypeError):
-        noted = set(json.loads(disk.get(note) or "[]"))
+        noted = set(json.loads(storage.get(note) or "[]"))
     wanted = list(filter(can_be_partition, files))
     if (ours := (noted & known).union(wanted)) != noted:
-        disk.put(note, to_json_bytes(sorted(ours)))
+        storage.put(note, to_json_bytes(sorted(ours)))
     # A split that has vanished whole may only be unmounted, and keeps its tables too.
     start = pipeline.starting_point(pipeline.store.latest())
     spared = tuple(f"{split}/" for _, split in pipeline.gone(start, [collection], SPLITS))

@@ -10,8 +10,8 @@ from typing import Any
 import dagster as dg
 
 from tile_assets._src.build.builder import io_error
-from tile_assets._src.build.listing import Scope
 from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.build.scope import Scope
 from tile_assets._src.dagster.liveness import heartbeat
 from tile_assets._src.dagster.naming import Names
 from tile_assets._src.dagster.resources import ProjectResource, launchpad_message
@@ -22,8 +22,6 @@ from tile_assets._src.snapshots.snapshot import Snapshot
 
 RETRIES = dg.RetryPolicy(max_retries=3, delay=1, backoff=dg.Backoff.EXPONENTIAL)
 SINGLE_RUN = dg.BackfillPolicy.single_run()
-SNAPSHOT_TAG = "tile_assets/snapshot"
-"""Makes the models and exports of a run take this snapshot, and not the latest."""
 SETTLE_TAG = "tile_assets/settle_seconds"
 """Marks a run that automation asked for, and says how long a file must have been still."""
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import dagster as dg
 
+from tile_assets._src.build.outcome import Outcome, bad_files_error
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.planner import describe
-from tile_assets._src.build.run import Outcome, bad_files_error, build_collection
+from tile_assets._src.build.run import build_collection
 from tile_assets._src.build.status import bad_files, split_statuses
 from tile_assets._src.build.stored_checks import check_stored
 from tile_assets._src.dagster import metadata

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import dagster as dg
 
-from tile_assets._src.build.run import Outcome
+from tile_assets._src.build.outcome import Outcome
 from tile_assets._src.dagster.events import NO_DATA, History, evaluation, version_tags
 from tile_assets._src.dagster.metadata import partition_metadata
 from tile_assets._src.dagster.naming import Names
@@ -14,9 +14,9 @@ from tile_assets._src.read.output import warnings_of
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.snapshots.manifest import StoredTable
 from tile_assets._src.snapshots.snapshot import Snapshot
-from tile_assets._src.storage.files import digest
 from tile_assets._src.tables.checks import Findings, checks_of
 from tile_assets._src.tables.table import Table
+from tile_assets._src.utils.hashing import digest
 
 CHECK_RESULTS_TAG = "tile_assets/verdicts"
 """On a materialization whose verdicts came with it: their digest."""

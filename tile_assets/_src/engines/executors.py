@@ -100,7 +100,7 @@ def make_probe(
                 )
             try:
                 return bool(
-                    import_module("tile_assets._src.storage.files").resolve_uri(path).exists()
+                    import_module("tile_assets._src.storage.uri").resolve_uri(path).exists()
                 )
             except Exception:  # It lacks the credentials, the route or obstore.
                 return False

@@ -20,7 +20,7 @@ from concurrent.futures import (
 from typing import Any, Protocol, TypeVar
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.files import StoragePath
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.utils.machine import available_cores, default_variable
 
 Task = TypeVar("Task")

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from tile_assets._src.engines import executors
 from tile_assets._src.engines.local_engine import POLL_SECONDS, Result, Task
 from tile_assets._src.errors import Option, TileAssetsError, import_extra
-from tile_assets._src.storage.files import StoragePath, make_folder
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.utils.machine import default_variable
 
 _LIBRARIES = ("google-crc32c", "isal", "numpy", "polars", "pyarrow", "xxhash")
@@ -162,7 +162,7 @@ class SparkEngine:
 
 @contextmanager
 def _token(folder: StoragePath) -> Iterator[str]:
-    make_folder(folder)
+    folder.make_folder()
     token = folder / f".probe-{uuid.uuid4().hex}"
     token.write_bytes(b"")
     try:

@@ -14,7 +14,7 @@ from tile_assets._src.errors import TileAssetsError, plural
 from tile_assets._src.read.output import open_snapshot
 from tile_assets._src.read.selection import StoredShard, select
 from tile_assets._src.schema.collections import Collection
-from tile_assets._src.storage.files import Location
+from tile_assets._src.storage.uri import Location
 from tile_assets._src.utils.arguments import as_tuple, check_int
 
 _MOST_UNEVEN = 1.5

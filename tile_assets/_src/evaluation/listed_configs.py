@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.evaluation.matching import Measured, proper_ids
-from tile_assets._src.storage.files import Location, resolve_uri
+from tile_assets._src.storage.uri import Location, resolve_uri
 from tile_assets._src.utils.numbers import Ints
 
 Listed = Location | Mapping[str, Iterable[int]]

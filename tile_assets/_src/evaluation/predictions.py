@@ -1,6 +1,5 @@
 """Reading anyone's predictions: a frame, a submission, or a table of predicted costs."""
 
-import os
 import re
 import reprlib
 from collections.abc import Sequence
@@ -16,9 +15,7 @@ from tile_assets._src.evaluation.spreadsheet import Sheet, numbers, plain_name, 
 from tile_assets._src.parquet.file_search import find_files
 from tile_assets._src.parquet.polars_io import scan_parquet
 from tile_assets._src.schema.collections import OFFICIAL, Collection
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.files import Location, StoragePath, resolve_uri
-from tile_assets._src.storage.object_cache import local_copy
+from tile_assets._src.storage.uri import Location, StoragePath, is_location, resolve_uri
 
 if TYPE_CHECKING:
     import pandas
@@ -44,7 +41,7 @@ def read_predictions(given: object, collections: Sequence[str]) -> pl.DataFrame:
 
     `padding` marks the zeros with which the official trainer may have filled up a short ranking.
     """
-    if not isinstance(given, str | os.PathLike | BucketPath):
+    if not is_location(given):
         return _validated("The frame", _from_frame(given))
     path = resolve_uri(given)
     if not path.exists():
@@ -124,7 +121,7 @@ def _from_parquet(path: StoragePath) -> pl.DataFrame | None:
             # Polars passes over the checksums of pages, and PyArrow lacks some of its types.
             with (
                 suppress(pa.ArrowNotImplementedError),
-                pq.ParquetFile(local_copy(file), page_checksum_verification=True) as parquet,
+                pq.ParquetFile(file.local_copy(), page_checksum_verification=True) as parquet,
             ):
                 parquet.read([n for n in parquet.schema_arrow.names if plain_name(n) in known])
         except (OSError, pa.ArrowException, pl.exceptions.PolarsError) as error:

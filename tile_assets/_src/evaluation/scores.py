@@ -19,7 +19,7 @@ from tile_assets._src.kinds import kind_of
 from tile_assets._src.read.output import open_snapshot
 from tile_assets._src.read.selection import FileIds, Splits, file_ids, named_splits, select
 from tile_assets._src.snapshots.snapshot import Snapshot
-from tile_assets._src.storage.files import Location
+from tile_assets._src.storage.uri import Location
 from tile_assets._src.tables.file import program_of
 from tile_assets._src.utils.numbers import Floats, Ints
 

@@ -5,12 +5,12 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import product
 
 import polars as pl
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.files import StoragePath
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.utils.text import decode_text
 
 _HEADER_WITHIN = 30
@@ -31,23 +31,35 @@ def plain_name(name: str) -> str:
 
 
 def read_sheet(path: StoragePath, forms: Sequence[Sequence[str]]) -> Sheet | None:
-    """The rows under the first header that has all the names of one form, if there is one."""
-    if (content := path.read_bytes()).startswith(b"PK\x03\x04"):
+    """Return the rows under the first header that has all the names of one of the forms."""
+    content = path.read_bytes()
+    if content.startswith(b"PK\x03\x04"):
         raise TileAssetsError(f"{path} is a workbook or a zip archive. Save it as CSV.")
-    text = decode_text(content)
-    lines = list(io.StringIO(text.rstrip("\x1a"), None))
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    for (at, line), delimiter in product(enumerate(islice(lines, _HEADER_WITHIN), 1), ",;\t|"):
-        header = [
-            plain_name(cell)
-            for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        ]
+    text = decode_text(content).rstrip("\x1a")
+    # One cell of a submission lists every config of a graph. The limit is the whole process's.
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        return _find_table(list(io.StringIO(text, None)), forms)
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _find_table(lines: list[str], forms: Sequence[Sequence[str]]) -> Sheet | None:
+    first_lines = enumerate(lines[:_HEADER_WITHIN], 1)
+    for (number, line), delimiter in product(first_lines, ",;\t|"):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        header = [plain_name(cell) for cell in cells]
         if any(set(map(plain_name, form)) <= set(header) for form in forms):
-            # Spaces before a quote are layout. Others may be part of an id.
-            spaced = bool(re.search(f'[{delimiter}] +"', "".join(lines[at - 1 : at + 1])))
-            reader = csv.reader(lines[at:], delimiter=delimiter, skipinitialspace=spaced)
-            found = [(at + reader.line_num, row) for row in _rows(reader, header)]
-            return Sheet(header, [row for _, row in found], [n for n, _ in found], delimiter)
+            # Spaces before a quote are padding. Other spaces may be part of an id.
+            is_padded = re.search(f'[{delimiter}] +"', "".join(lines[number - 1 : number + 1]))
+            reader = csv.reader(
+                lines[number:], delimiter=delimiter, skipinitialspace=bool(is_padded)
+            )
+            sheet = Sheet(header, [], [], delimiter)
+            for row in _rows(reader, header):
+                sheet.rows.append(row)
+                sheet.lines.append(number + reader.line_num)
+            return sheet
     return None
 
 

@@ -17,7 +17,7 @@ from tile_assets._src.kinds import kind_of
 from tile_assets._src.read.output import open_snapshot
 from tile_assets._src.read.selection import select
 from tile_assets._src.schema.collections import OFFICIAL, Collection, in_order
-from tile_assets._src.storage.files import Location, StoragePath, atomic_write, resolve_uri
+from tile_assets._src.storage.uri import Location, StoragePath, resolve_uri
 from tile_assets._src.utils.numbers import Floats
 
 
@@ -71,7 +71,7 @@ def write_submission(
         files = measured_files(select(opened, [name], "test", None, "config"))
         rankings[name] = matched(pl.concat(parts[name]), name, "test", files, dict.fromkeys(files))
     try:
-        with atomic_write(target) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        with target.atomic_write() as draft, draft.open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(("ID", "TopConfigs"))
             for name, graphs in rankings.items():

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from xxhash import xxh3_128_digest
 
+from tile_assets._src.kinds.duplicates import count_distinct, digest_rows, group_duplicates
 from tile_assets._src.kinds.kind import SHARED_ARRAYS, Kind, NpzArray, Scale, Sink, choices_of
 from tile_assets._src.kinds.layout_summary import SUMMARY, summarise_layouts
 from tile_assets._src.kinds.shapes import TENSOR_COLUMNS
@@ -92,7 +92,7 @@ class Layout(Kind):
     def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> int:
         import pyarrow as pa
 
-        digests, counts = set[bytes](), [len(graph.config_runtime)]
+        digests, counts = [digest_rows([])], [len(graph.config_runtime)]
         rows = pl.DataFrame(
             {
                 "file_id": repeated([file_id], counts),
@@ -105,14 +105,14 @@ class Layout(Kind):
             end, keys = 0, rows.to_arrow()
             for batch in stream_layouts(archive, graph):
                 first, end = end, end + len(batch)
-                digests.update(map(xxh3_128_digest, batch))
+                digests.append(digest_rows(batch))
                 edges = np.arange(len(batch) + 1, dtype=np.int64) * batch.shape[1]
                 buffers = [None, pa.py_buffer(edges), pa.py_buffer(batch.reshape(-1))]
                 layouts = pa.Array.from_buffers(pa.large_binary(), len(batch), buffers)
                 yield keys[first:end].append_column("layouts", layouts)
 
         sink(batches(), len(rows))
-        return len(digests)
+        return count_distinct(np.concatenate(digests))
 
     def file_values(self, graph: Graph) -> dict[str, Any]:
         return {"node_splits": graph.node_splits.tolist()}
@@ -125,9 +125,7 @@ class Layout(Kind):
         return {"is_configurable": column >= 0, "layout_index": column.replace(-1, None)}
 
     def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
-        # Sixteen bytes for each config, so that identical ones are found without keeping any.
-        digests = b"".join(xxh3_128_digest(each) for rows in batches for each in rows["layouts"])
-        return np.unique(np.frombuffer(digests, "V16"), return_inverse=True)[1]
+        return group_duplicates(digest_rows(each for rows in batches for each in rows["layouts"]))
 
     def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
         runtimes = measurements["config_runtime"]

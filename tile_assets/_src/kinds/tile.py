@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tile_assets._src.kinds.duplicates import count_distinct, group_duplicates
 from tile_assets._src.kinds.kind import SHARED_ARRAYS, Kind, NpzArray, Scale, Sink
 from tile_assets._src.schema.columns import (
     INT64,
@@ -38,7 +39,6 @@ _NORMALIZERS = "config_runtime_normalizers"
 _SIZES = matrix_columns(CONFIG_FEATURES, "config_feat")
 _MOST_CONFIGS = 250_000
 """A file's are held whole, and these fit the least budget. Real files have up to 20,000."""
-_MULTIPLIERS = np.random.PCG64(0).random_raw(len(CONFIG_FEATURES) // 2) | np.uint64(1)
 
 
 class Tile(Kind):
@@ -99,7 +99,7 @@ class Tile(Kind):
         )
 
     def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> int:
-        return len(graph.config_feat) - len(_repeats(graph.config_feat)[1])
+        return count_distinct(graph.config_feat)
 
     def config_values(self, graphs: Sequence[Graph]) -> dict[str, Any]:
         return {
@@ -109,12 +109,7 @@ class Tile(Kind):
         }
 
     def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
-        order, repeats = _repeats(feature_matrix(pl.concat(batches), CONFIG_FEATURES))
-        is_new = np.ones(len(order), np.int64)
-        is_new[repeats + 1] = 0
-        groups = np.empty_like(is_new)
-        groups[order] = np.cumsum(is_new) - 1
-        return groups
+        return group_duplicates(feature_matrix(pl.concat(batches), CONFIG_FEATURES))
 
     def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
         return measurements[_NORMALIZERS]
@@ -155,19 +150,3 @@ class Tile(Kind):
             values = scale(values)
             values[~mask] = 0
         return values
-
-
-def _repeats(sizes: NDArray[np.float32]) -> tuple[Ints, Ints]:
-    """An order in which equal rows are together, and the places in it whose next row is equal."""
-    if sizes.view(np.int32).min(initial=0) < 0:
-        sizes = sizes + np.float32(0)  # This makes -0.0 the same bits as 0.0.
-    # Two values at a time. Only a whole number's high bits vary, so they are folded down.
-    pairs = sizes.view(np.uint64)
-    hashes = np.einsum("ij,j->i", pairs ^ (pairs >> np.uint64(41)), _MULTIPLIERS)
-    order = np.argsort(hashes)
-    ordered = hashes.take(order)
-    repeats = np.flatnonzero(ordered[1:] == ordered[:-1])
-    if not np.array_equal(sizes.take(order[repeats], 0), sizes.take(order[repeats + 1], 0)):
-        order = np.lexsort(sizes.T)  # The hashes collided.
-        repeats = np.flatnonzero((sizes[order[1:]] == sizes[order[:-1]]).all(axis=1))
-    return order, repeats

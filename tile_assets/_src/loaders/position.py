@@ -42,15 +42,6 @@ class Position:
             )
 
 
-class SharedPosition(Protocol):
-    """Keeps other processes' copies of a loader up to date."""
-
-    def publish(self, position: Position, snapshot: int | None, graphs_once: bool) -> None: ...
-
-    def check_counted(self) -> None:
-        """Raise if those processes have moved on by an unknown number of steps."""
-
-
 class Data(Protocol):
     @property
     def stamp(self) -> str:
@@ -63,13 +54,13 @@ class Data(Protocol):
     def check_unchanged(self) -> None: ...
 
 
-def save(position: Position, catalog: Data, settings: Mapping[str, Any]) -> dict[str, Any]:
-    data = {"stamp": catalog.stamp, "digest": catalog.digest}
-    return {"version": _VERSION, **asdict(position), **settings, **data}
+def save_state(position: Position, data: Data, settings: Mapping[str, Any]) -> dict[str, Any]:
+    identity = {"stamp": data.stamp, "digest": data.digest}
+    return {"version": _VERSION, **asdict(position), **settings, **identity}
 
 
-def restore(
-    state: Mapping[str, Any], catalog: Data, settings: Mapping[str, Any], steps: int
+def restore_position(
+    state: Mapping[str, Any], data: Data, settings: Mapping[str, Any], steps: int
 ) -> Position:
     numbers = list(asdict(Position()))
     if (
@@ -82,8 +73,8 @@ def restore(
             "This is not a state that this version of tile-assets can resume. "
             "Pass what state_dict() returned, or upgrade if a newer version saved it."
         )
-    catalog.check_unchanged()
-    if state["stamp"] != catalog.stamp and state["digest"] != catalog.digest:
+    data.check_unchanged()
+    if state["stamp"] != data.stamp and state["digest"] != data.digest:
         raise TileAssetsError(
             "The data has changed since the state was saved, so resuming would repeat or miss "
             "rows. Restore the files, or start an epoch afresh with set_epoch."

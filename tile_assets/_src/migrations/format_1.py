@@ -1,16 +1,16 @@
-"""An output of format 1, seen as snapshot 1 of format 2, and its migration.
+"""An output of format 1, seen as snapshot 1 of format 2.
 
 Format 1 has its table files in the plain folders alone, and a record of each shard under
 `_state/manifest`. Its base tables share one record.
 """
 
+import atexit
 import json
-import os
+import tempfile
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from pathlib import Path
+from functools import cached_property, lru_cache
 from typing import Any
 
 import polars as pl
@@ -22,7 +22,6 @@ from tile_assets._src.schema.collections import OFFICIAL, SPLITS
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.schema.settings import Settings
 from tile_assets._src.snapshots.cache import cache_name
-from tile_assets._src.snapshots.disk import Disk
 from tile_assets._src.snapshots.lease import Writer
 from tile_assets._src.snapshots.manifest import Blob, Manifest, Part, StoredTable, to_json_bytes
 from tile_assets._src.snapshots.plain_folders import PLAIN_NAME, plain_files
@@ -31,9 +30,13 @@ from tile_assets._src.snapshots.sharding import Sharding
 from tile_assets._src.snapshots.snapshot import Snapshot, snapshot_name
 from tile_assets._src.snapshots.store import Store
 from tile_assets._src.snapshots.stored_file import hash_of
-from tile_assets._src.storage.files import Stat, bytes_hash, digest, locked, remove_folder
+from tile_assets._src.storage.backend import FileStatus
+from tile_assets._src.storage.keyed import Storage
+from tile_assets._src.storage.local_path import LocalPath
+from tile_assets._src.storage.uri import StoragePath, resolve_local
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Table, files_identity
+from tile_assets._src.utils.hashing import bytes_hash, digest
 
 _BASE = ("file", "node", "edge", "config", "computation")
 _AGGREGATES = ("opcode_counts", "node_sums", "graph_features")
@@ -50,120 +53,108 @@ _VERSION = "1"
 
 
 @dataclass(frozen=True, eq=False)
-class Format1Disk(Disk):
-    """The folder as it will be once it is migrated. Nothing is written to show it so."""
+class Format1Storage(Storage):
+    """The store as it will be once it is migrated. Nothing in the output is written to show it."""
 
-    root: Path
-    documents: dict[str, bytes] = field(default_factory=dict)
-    table_files: dict[str, Path] = field(default_factory=dict)
+    converted: dict[str, LocalPath] = field(default_factory=dict)
+    """Where each key's file is for now: a plain table file, or a record in a temporary folder."""
 
-    def unmigrated(self, name: str) -> Path | None:
-        return self.table_files.get(name)
+    def path(self, name: str) -> StoragePath:
+        own = self.root / name
+        is_rewritten = name.startswith("models/") and name in self.converted and _is_record(own)
+        return own if is_rewritten else self.converted.get(name, own)
 
-    def get(self, name: str) -> bytes | None:
-        stored = super().get(name)
-        is_newer = name.startswith("models/") and Provenance.from_json(stored)
-        return stored if is_newer else self.documents.get(name) or stored
-
-    def list(self, folder: str) -> dict[str, Stat]:
+    def list(self, folder: str) -> dict[str, FileStatus]:
         if folder == "snapshots":
-            return {snapshot_name(1): os.stat(self.root.parent)}
+            return {snapshot_name(1): self.path(snapshot_name(1)).status()}
         return super().list(folder)
 
-    def add(self, value: bytes) -> Blob:
-        found = bytes_hash(value)
-        self.documents[name := self.name_for(found, ".json")] = value
-        return Blob(name, found, len(value))
 
-    def name_for(self, content_hash: str, suffix: str) -> str:
-        return Writer(self, "format_1").name(content_hash, suffix)
+def _is_record(path: StoragePath) -> bool:
+    return path.exists() and Provenance.from_json(path.read_bytes()) is not None
 
 
-def as_format_2(store: Store) -> Store:
-    """For a folder that has no snapshot."""
-    is_later_format = (
-        store.disk.path("output.json").exists() and store.defaults().format_version > 1
-    )
-    if is_later_format and not store.disk.path("manifest").exists():  # Not half migrated.
-        return store
+def convert(store: Store) -> Format1Storage | None:
+    """Describe a folder that has no snapshot in format 2. Returns None if it has no tables."""
+    root = resolve_local(store.storage.root)
     folders = [
-        *store.root.glob("*/*/split=*"),
-        *store.disk.path("manifest").glob("*/*/**"),
-        *store.disk.path("models").glob("*"),
+        *root.parent.glob("*/*/split=*"),
+        *root.glob("manifest/*/*/**"),
+        *root.glob("models/*"),
     ]
-    times = tuple((folder, folder.stat().st_mtime_ns) for folder in sorted(folders))
-    defaults = store.defaults()
-    disk = _described(
-        store.disk.root, defaults.source, defaults.synthetic_id, defaults.settings, times
-    )
-    return Store(disk) if disk.table_files else store
+    times = tuple((folder, folder.stat().st_mtime) for folder in sorted(folders))
+    if not times:
+        return None
+    return _convert(root, store.storage.get("output.json"), times)
 
 
 @lru_cache(4)
-def _described(
-    root: Path, source: str | None, synthetic_id: str | None, settings: Settings, times: Any
-) -> Format1Disk:
-    disk = Format1Disk(root)
-    snapshot = Snapshot(
-        disk, 1, max((t for _, t in times), default=0) / 1e9, source, synthetic_id, settings
-    )
+def _convert(
+    root: LocalPath, defaults: bytes | None, times: tuple[tuple[LocalPath, float], ...]
+) -> Format1Storage | None:
+    """The arguments change whenever the output does, so one conversion serves all its readers."""
+    saved, converter = Store(Storage(root)).defaults(), _Converter(Format1Storage(root))
+    synthetic_id = json.loads(defaults or "{}").get("synthetic_id")
+    built_at = max(time for _, time in times)
+    snapshot = Snapshot(converter.storage, 1, built_at, saved.source, synthetic_id, saved.settings)
     snapshot.changes.append("Built in format 1.")
     for collection in OFFICIAL:
         for split in SPLITS:
-            if (manifest := _Split(disk, collection, split).manifest()).tables:
-                snapshot.manifests.setdefault(collection, {})[split] = disk.add(manifest.to_json())
-        snapshot.folders.extend(
-            f"{collection}/{t}" for t in _INPUTS if collection in snapshot.manifests
-        )
-    for collection in snapshot.collections:
-        _describe_model(disk, snapshot, collection)
-    disk.documents[snapshot_name(1)] = snapshot.to_json()
-    return disk
+            manifest = _Split(converter, collection, split).manifest()
+            if manifest.tables:
+                blob = converter.add(manifest.to_json())
+                snapshot.manifests.setdefault(collection, {})[split] = blob
+        if collection in snapshot.manifests:
+            snapshot.folders.extend(f"{collection}/{table}" for table in _INPUTS)
+            _convert_model(converter, snapshot, collection)
+    if not snapshot.manifests:
+        return None
+    converter.put(snapshot_name(1), snapshot.to_json())  # Last, since it is the commit.
+    return converter.storage
 
 
-def _describe_model(disk: Format1Disk, snapshot: Snapshot, collection: str) -> None:
-    """Only its age tells what a ranker was made from. With no recipe, `train` makes it again."""
-    model, stamp = f"models/{collection}/ranker.txt", f"models/{collection}/ranker.json"
+@dataclass
+class _Converter:
+    storage: Format1Storage
+
+    @cached_property
+    def _folder(self) -> LocalPath:
+        folder = LocalPath(tempfile.mkdtemp(prefix="tile-assets-"))
+        atexit.register(folder.remove_tree)
+        return folder
+
+    def put(self, name: str, content: bytes) -> None:
+        path = self.storage.converted[name] = self._folder / name
+        path.parent.make_folder()
+        path.write_bytes(content)
+
+    def add(self, content: bytes) -> Blob:
+        found = bytes_hash(content)
+        blob = Blob(self.name_for(found, ".json"), found, len(content))
+        self.put(blob.name, content)
+        return blob
+
+    def name_for(self, content_hash: str, suffix: str) -> str:
+        return Writer(self.storage, "format_1").name(content_hash, suffix)
+
+
+def _convert_model(converter: _Converter, snapshot: Snapshot, collection: str) -> None:
+    """Only its age tells what a ranker was made from. `train` makes a new one."""
+    model, record = f"models/{collection}/ranker.txt", f"models/{collection}/ranker.json"
     with suppress(FileNotFoundError, TileAssetsError):
-        made_at = disk.path(model).stat().st_mtime
+        made_at = converter.storage.path(model).status().modified
         files = snapshot.files(collection, "training", "train").values()
         tables = snapshot.contents(collection, {"train": ["training"]})
-        if any(file.located().stat().st_mtime > made_at for file in files):
+        if any(file.path.status().modified > made_at for file in files):
             tables = dict.fromkeys(tables, "")
-        if not Provenance.from_json(disk.get(stamp)):
-            disk.documents[stamp] = Provenance(model, 0, collection, tables).to_json()
-
-
-def migrate(store: Store) -> Store:
-    """Bring an output up to date, before anything is written to it."""
-    if isinstance(store.root, Path):
-        store = _from_format_1(store)
-    with suppress(OSError):  # A tag that cannot be read stops gc, and no build.
-        store.record_tag_ids()
-    return store
-
-
-def _from_format_1(store: Store) -> Store:
-    """At every step the output reads the same, and from the first on the old program refuses it."""
-    plain = Store(Disk(store.disk.root))
-    if isinstance(store.disk, Format1Disk) or plain.defaults().format_version == 1:
-        # The old program holds this lock while it works.
-        with locked(plain.disk.path("locks/output")):
-            plain.save_settings({})
-            if not plain.numbers() and isinstance(old := as_format_2(plain).disk, Format1Disk):
-                for name, path in old.table_files.items():
-                    with suppress(FileNotFoundError):
-                        plain.disk.copy(path, name)
-                for name, content in old.documents.items():  # The snapshot is the last of them.
-                    plain.disk.put(name, content)
-    for leftover in ("manifest", "scratch", "staged"):
-        remove_folder(plain.disk.path(leftover))
-    return plain
+        if not _is_record(converter.storage.path(record)):
+            converter.put(record, Provenance(model, 0, collection, tables).to_json())
 
 
 class _Split:
-    def __init__(self, disk: Format1Disk, collection: str, split: str) -> None:
-        self.disk, self.collection, self.split = disk, collection, split
+    def __init__(self, converter: _Converter, collection: str, split: str) -> None:
+        self.converter, self.storage = converter, converter.storage
+        self.collection, self.split = collection, split
         self.declared = tables_of(kind_of(collection))
         self.tables: dict[str, StoredTable] = {}
         self.old_keys: dict[str, dict[str, str]] = {}
@@ -179,7 +170,7 @@ class _Split:
             self.sources[file_id] = [signature, found, size, error]
         if self.tables:
             cache = {"sources": {"version": [_VERSION] * len(_BASE), "files": self.sources}}
-            self.disk.documents[cache_name(self.collection, self.split)] = to_json_bytes(cache)
+            self.converter.put(cache_name(self.collection, self.split), to_json_bytes(cache))
         bounds = split.get("bounds")
         return Manifest(
             self.tables, bounds if bounds is None else tuple(bounds), split.get("complete", False)
@@ -189,13 +180,18 @@ class _Split:
         if name not in self.records:
             try:
                 path = f"manifest/{self.collection}/{self.split}/{name}.json"
-                self.records[name] = dict(json.loads(self.disk.get(path) or ""))
+                self.records[name] = dict(json.loads(self.storage.get(path) or ""))
             except (ValueError, TypeError):
                 self.records[name] = {}
         return self.records[name]
 
-    def _folder(self, table: str) -> Path:
-        return self.disk.root.parent / self.collection / table / f"split={self.split}"
+    def _folder(self, table: str) -> LocalPath:
+        return (
+            resolve_local(self.storage.root.parent)
+            / self.collection
+            / table
+            / f"split={self.split}"
+        )
 
     def _table(self, name: str) -> StoredTable | None:
         names = [PLAIN_NAME.findall(each)[0] for each in plain_files(self._folder(name))]
@@ -251,7 +247,7 @@ class _Split:
         return name in _BASE or (bool(base) and record.get("made_from") == base)
 
     def _part(
-        self, table: Table, shard: str, record: dict[str, Any], path: Path, schema: str
+        self, table: Table, shard: str, record: dict[str, Any], path: LocalPath, schema: str
     ) -> Part:
         _, found, size, rows, _ = record.get("parts", {}).get(table.name, [None, "", -1, 0, None])
         is_recorded = True
@@ -260,8 +256,10 @@ class _Split:
             if path.stat().st_size != size:
                 rows = scan_parquet(path).select(pl.len()).collect().item()
                 found, size, is_recorded = hash_of(path), path.stat().st_size, False
-        data = Blob(self.disk.name_for(found or bytes_hash(bytes(path)), ".parquet"), found, size)
-        self.disk.table_files[data.name] = path
+        data = Blob(
+            self.converter.name_for(found or bytes_hash(bytes(path)), ".parquet"), found, size
+        )
+        self.storage.converted[data.name] = path
 
         files = {}
         for file_id, (content, signature, *facts) in record.get("files", {}).items():
@@ -285,5 +283,5 @@ class _Split:
             ]
             key = table.key_for(Settings(**record["settings"]), identities or files_identity(files))
         return Part(
-            key, rows, data, None if summary is None else self.disk.add(to_json_bytes(summary))
+            key, rows, data, None if summary is None else self.converter.add(to_json_bytes(summary))
         )

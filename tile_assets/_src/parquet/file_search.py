@@ -1,22 +1,18 @@
 """Finds the Parquet files that a path, folder or glob means."""
 
-import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.parquet.table_formats import live_files
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.files import Location, StoragePath, resolve_uri
+from tile_assets._src.storage.uri import Location, StoragePath, is_location, resolve_uri
 
 FolderKeys = dict[str, str | None]
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
-_WILDCARD = re.compile(r"[*?\[]")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -24,18 +20,15 @@ def find_files(path: Location | Sequence[Location]) -> dict[StoragePath, FolderK
     """Each file once, in a fixed order, with the `key=value` folders on the way to it."""
     found: dict[StoragePath, tuple[StoragePath, FolderKeys]] = {}
     for location in [path] if isinstance(path, str) or not isinstance(path, Iterable) else path:
-        if not isinstance(location, str | os.PathLike | BucketPath):
+        if not is_location(location):
             raise TileAssetsError(
                 f"Batches reads paths, and got a {type(path).__name__} that is not made of them. "
                 "Write the data as Parquet, and pass a file, folder or glob."
             )
-        text = str(location) if isinstance(location, BucketPath) else os.path.expanduser(location)
+        text = os.fspath(location) if isinstance(location, os.PathLike) else str(location)
         if text.startswith("file:/") and not urlsplit(text).netloc:
             text = unquote(urlsplit(text).path)  # As table formats list their files.
-        place = resolve_uri(text)
-        root, matches = (
-            _expand(Path(text).absolute()) if isinstance(place, Path) else _listed(place)
-        )
+        root, matches = _expand(resolve_uri(text))
         files = sorted((file for match in matches for file in _within(match, root)), key=_natural)
         if files != [root]:  # Whoever names a file knows it to be live.
             files = live_files(files)
@@ -48,37 +41,14 @@ def find_files(path: Location | Sequence[Location]) -> dict[StoragePath, FolderK
     return dict(found.values())
 
 
-def _expand(path: Path) -> tuple[Path, list[Path]]:
-    """The part that exists as written, which is never taken for a pattern, and the matches."""
-    root = next(part for part in (path, *path.parents) if os.path.exists(part))
-    if root == path:
-        return root, [path]
-    pattern = str(path.relative_to(root))
-    if not _WILDCARD.search(pattern):
-        return root, []
-    names = glob.glob(pattern, root_dir=root, recursive=True)
-    wants_hidden = any(map(_is_hidden, Path(pattern).parts))
-    return root, [
-        root / name for name in names if wants_hidden or not any(map(_is_hidden, Path(name).parts))
-    ]
+def _expand(path: StoragePath) -> tuple[StoragePath, list[StoragePath]]:
+    """Return the part that exists as written, and the matches that are not hidden by accident."""
+    root, matches = path.expand()
 
+    def is_hidden(each: StoragePath) -> bool:
+        return any(map(_is_hidden, each.parts[len(root.parts) :]))
 
-def _listed(path: BucketPath) -> tuple[BucketPath, list[BucketPath]]:
-    """As `_expand`. Each match knows its size and ETag, from one listing."""
-    if path.is_file():
-        return path, [path.pinned()]
-    is_pattern = _WILDCARD.search(path.key) and not path.is_dir()
-    root = next(
-        p for p in (path, *path.parents) if not (is_pattern and _WILDCARD.search(p.key))
-    ).listed()
-    if root == path:
-        return root, [root] * root.is_dir()
-    pattern = path.relative_to(root)
-    wants_hidden = any(map(_is_hidden, pattern.parts))
-    found = root.glob(str(pattern))
-    return root, [
-        p for p in found if wants_hidden or not any(map(_is_hidden, p.relative_to(root).parts))
-    ]
+    return root, [each for each in matches if is_hidden(path) or not is_hidden(each)]
 
 
 def _within(

@@ -10,8 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tile_assets._src.storage.files import StoragePath
-from tile_assets._src.storage.object_cache import local_copy
+from tile_assets._src.storage.uri import StoragePath, resolve_uri
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -52,10 +51,13 @@ def stream_parquet(path: Path, schema: pl.Schema, batches: Iterable["pa.Table"])
             writer.write_table(batch)
 
 
-def scan_parquet(*paths: StoragePath, schema: pl.Schema | None = None) -> pl.LazyFrame:
+def scan_parquet(*paths: Path | StoragePath, schema: pl.Schema | None = None) -> pl.LazyFrame:
     # Without glob=False, brackets in a folder's name would be read as a pattern.
     return pl.scan_parquet(
-        [*map(local_copy, paths)], glob=False, hive_partitioning=False, schema=schema
+        [resolve_uri(path).local_copy() for path in paths],
+        glob=False,
+        hive_partitioning=False,
+        schema=schema,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.files import StoragePath, is_within
+from tile_assets._src.storage.uri import StoragePath, is_within
 
 _REWRITE = "write its rows out as plain Parquet with its own reader"
 _LOGS = {

@@ -7,17 +7,14 @@ with `pread`, so the page cache is shared by all workers and ranks, and counts a
 import json
 import math
 import os
-import re
 import resource
 import struct
 import sys
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -26,16 +23,13 @@ from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.files import locked, publish, signature, temp_file
-from tile_assets._src.storage.object_cache import cache_folder
+from tile_assets._src.storage.local_path import LocalPath
+from tile_assets._src.storage.object_cache import cache_folder, use_cached, writing_cached
 from tile_assets._src.utils.numbers import Arrays, Ints
 
 Records = Iterable[tuple[str, Arrays]]
 """By file id. All have the same names."""
 
-_OURS = re.compile(r"[0-9a-f]{24}\.arrays|\.[0-9a-f]{32}\.draft")
-_DAY = 86_400
-_KEPT_DAYS = 7
 _TRAILER = struct.Struct("<QI")  # The index's offset, and the checksum of all before the trailer.
 _BYTES_A_READ = 8192
 """Copying this much costs about as much as a system call."""
@@ -137,9 +131,9 @@ class CachedArrays:
                 except FileNotFoundError:
                     pass
             try:
-                path = cache_folder() / self._name
+                path = use_cached(cache_folder() / self._name)
                 if not (found := _checked(path)):
-                    with locked(path.with_suffix(".lock")):
+                    with path.with_suffix(".lock").lock():
                         found = _checked(path) or self._written(path)
             except OSError as error:
                 raise CacheError(
@@ -148,16 +142,13 @@ class CachedArrays:
                 ) from error
             self._version, self._records = found or (None, {})
 
-    def _written(self, path: Path) -> _Checked | None:
-        _sweep(path.parent)
-        with temp_file(path.parent) as draft:
-            with draft.open("wb") as file:
-                checksum, offset = 0, 0
-                for piece in _pieces(self._make(), file):
-                    offset, checksum = file.tell(), crc32(piece, checksum)
-                    file.write(piece)
-                file.write(_TRAILER.pack(offset, checksum))
-            publish(draft, path)  # Not flushed: after a power cut, the checksum tells.
+    def _written(self, path: LocalPath) -> _Checked | None:
+        with writing_cached(path) as draft, draft.open("wb") as file:
+            checksum, offset = 0, 0
+            for piece in _pieces(self._make(), file):
+                offset, checksum = file.tell(), crc32(piece, checksum)
+                file.write(piece)
+            file.write(_TRAILER.pack(offset, checksum))
         pa.default_memory_pool().release_unused()
         return _checked(path)
 
@@ -214,18 +205,15 @@ def _picked(file: _Descriptor, first: int, place: _Place, configs: Ints | None) 
 def _opened(version: _Version) -> _Descriptor:
     """Raises FileNotFoundError too if the file is no longer the one that was checked."""
     file = _Descriptor(version[0])
-    if signature(os.fstat(file.number)) != version[1]:
+    if LocalPath(version[0]).status().signature != version[1]:
         raise FileNotFoundError
     return file
 
 
-def _checked(path: Path) -> _Checked | None:
+def _checked(path: LocalPath) -> _Checked | None:
     """None if the file is absent or damaged."""
     with suppress(FileNotFoundError):
-        if time.time() - path.stat().st_mtime > _DAY:
-            with suppress(PermissionError):  # Another user's.
-                os.utime(path)
-        return _read_index((str(path), signature(path.stat())))
+        return _read_index((str(path), path.status().signature))
     return None
 
 
@@ -254,11 +242,3 @@ def _laid_out(start: int, arrays: Iterable[tuple[str, str, list[int]]]) -> _Reco
         places.append(_Place(sys.intern(name), end, size, dtype, tuple(shape)))
         end += size
     return _Record(start, end, places, tuple(place.size for place in places))
-
-
-@cache
-def _sweep(folder: Path) -> None:
-    for path in filter(lambda path: _OURS.fullmatch(path.name), folder.iterdir()):
-        with suppress(OSError):
-            if time.time() - path.stat().st_mtime > _KEPT_DAYS * _DAY:
-                path.unlink()

@@ -15,7 +15,7 @@ from tile_assets._src.kinds import kind_of
 from tile_assets._src.kinds.kind import Kind, choices_of
 from tile_assets._src.read.lookup import find_file
 from tile_assets._src.read.output import open_snapshot
-from tile_assets._src.storage.files import Location
+from tile_assets._src.storage.uri import Location
 from tile_assets._src.utils.numbers import Arrays, Ints
 
 _CONFIGS_AT_ONCE = 1024

@@ -17,7 +17,7 @@ from tile_assets._src.schema.names import (
     OPCODES,
     TYPE_PREFIX,
 )
-from tile_assets._src.storage.files import Location
+from tile_assets._src.storage.uri import Location
 from tile_assets._src.utils.numbers import Arrays
 
 _TYPE_FLAGS = [NODE_FEATURES.index(TYPE_PREFIX + name) for name in ELEMENT_TYPES]

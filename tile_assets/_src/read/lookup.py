@@ -84,7 +84,7 @@ def _matches(snapshot: Snapshot, places: Sequence[tuple[str, str]], file_id: str
 
 
 def _homes(snapshot: Snapshot, collection: str, split: str, file_id: str) -> list[StoredShard]:
-    """The shard that would have it, or every shard where an output of format 1 has lost track."""
+    """Return the shard that would have a file, or every shard if their bounds are unknown."""
     stored = snapshot.table(collection, "file", split)
     sharding = Sharding(snapshot.manifest(collection, split).bounds)
     if sharding.id != stored.sharding:

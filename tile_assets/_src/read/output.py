@@ -5,14 +5,12 @@ from collections.abc import Mapping
 
 from tile_assets._src.errors import Option, TileAssetsError
 from tile_assets._src.kinds import kind_of
-from tile_assets._src.migrations.format_1 import as_format_2
+from tile_assets._src.migrations.stores import open_any_format
 from tile_assets._src.schema.graph import FileMetadata
-from tile_assets._src.snapshots.bucket import Bucket
-from tile_assets._src.snapshots.disk import Disk
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.store import STATE, Store
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.files import Location, resolve_uri
+from tile_assets._src.storage.keyed import Storage
+from tile_assets._src.storage.uri import Location, resolve_uri
 from tile_assets._src.tables.checks import Findings, WarningCheck
 from tile_assets._src.tables.file import NO_SKIPPED_FILES
 from tile_assets._src.tables.registry import tables_of
@@ -25,19 +23,9 @@ def open_store(out: Location | None) -> Store:
     root = resolve_uri(
         os.environ.get("TILE_ASSETS_OUT") or "data/tables" if out in (None, "") else out
     )
-    if isinstance(root, BucketPath):
-        store = Store(Bucket(root / STATE))
-        if store.defaults().format_version == 1:
-            raise TileAssetsError(
-                f"{root} is a copy of an output of format 1, which cannot be migrated in a bucket. "
-                "Run `tile-assets build` on the original, and copy that."
-            )
-        return store
-    if root.exists() and not root.is_dir():
+    if not root.is_remote and root.is_file():
         raise TileAssetsError(f"The output {root} is a file. Give ", Option("out"), " a folder.")
-    store = Store(Disk(root / STATE))
-    store.defaults()  # Refuses a newer format.
-    return store if store.numbers() else as_format_2(store)
+    return open_any_format(Store(Storage(root / STATE)))
 
 
 def open_snapshot(out: Location | None, snapshot: int | str | None) -> Snapshot:

@@ -4,8 +4,6 @@ from __future__ import annotations  # So that `help` shows them as they are writ
 
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import cast
 
 import polars as pl
 from polars.io.plugins import register_io_source
@@ -24,11 +22,10 @@ from tile_assets._src.read.selection import (
 from tile_assets._src.snapshots.cache import Cache
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.client import AT_ONCE, prefetch
-from tile_assets._src.storage.files import Location
+from tile_assets._src.storage.uri import Location
 from tile_assets._src.tables.training import NOT_FEATURES
 from tile_assets._src.utils.arguments import check_choice
+from tile_assets._src.utils.prefetch import AT_ONCE, prefetch
 
 _POINTERS = ("computation_id", "first_node", "root_node", "layout_index", "from", "to")
 
@@ -90,19 +87,17 @@ def scan_table(snapshot: Snapshot, collection: str, table: str, split: str) -> p
     if table == "examples":
         return scan_examples(snapshot, collection, split)
     files = list(snapshot.files(collection, table, split).values())
-    cache = Cache(snapshot.disk, collection, split)
+    cache = Cache(snapshot.storage, collection, split)
     schema = scan_parquet(files[0].verified()).collect_schema()
-    if isinstance(files[0].path, BucketPath):
-        return register_io_source(partial(_as_they_arrive, files), schema=schema)
-    if files[0].unmigrated:
-        return register_io_source(partial(_wherever_they_are, files), schema=schema)
+    if files[0].path.is_remote:
+        return register_io_source(partial(_read_remote, files), schema=schema)
 
     def guard(*_: object) -> Iterator[pl.DataFrame]:
         """It has no rows. It runs first, whenever the frame is collected."""
         cache.require_intact(files)
         yield from ()
 
-    rows = scan_parquet(*(cast(Path, file.path) for file in files), schema=schema)
+    rows = scan_parquet(*(file.path for file in files), schema=schema)
     return pl.concat([register_io_source(guard, schema=schema), rows], parallel=False)
 
 
@@ -113,7 +108,7 @@ def _narrowed(
     return rows if columns is None else rows.select(columns)
 
 
-def _as_they_arrive(
+def _read_remote(
     files: list[StoredFile],
     columns: list[str] | None,
     predicate: pl.Expr | None,
@@ -127,16 +122,3 @@ def _as_they_arrive(
         yield _narrowed(rows, columns, predicate).collect()
         if limit == 0:
             return
-
-
-def _wherever_they_are(
-    files: list[StoredFile],
-    columns: list[str] | None,
-    predicate: pl.Expr | None,
-    limit: int | None,
-    _: int | None,
-) -> Iterator[pl.DataFrame]:
-    """The files of format 1 move when it is migrated, which may happen before this is called."""
-    rows = scan_parquet(*(file.verified() for file in files))
-    rows = rows if limit is None else rows.head(limit)
-    yield from _narrowed(rows, columns, predicate).collect_batches()

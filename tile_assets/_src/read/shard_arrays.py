@@ -5,7 +5,6 @@ for each of a tile's three lists of bounds. A real layout file has under 256 cho
 bytes a node become one. A choice is in turn codes into the file's distinct `values`.
 """
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import kind_of
+from tile_assets._src.kinds.duplicates import digest_rows, group_duplicates
 from tile_assets._src.kinds.kind import Kind, choices_of, ratios
 from tile_assets._src.parquet.arrow_io import (
     factorize,
@@ -29,15 +29,14 @@ from tile_assets._src.parquet.arrow_io import (
 from tile_assets._src.read.array_cache import CachedArrays, Records
 from tile_assets._src.schema.names import NODE_FEATURES, OPCODE_IDS
 from tile_assets._src.snapshots.stored_file import StoredFile
-from tile_assets._src.storage.files import digest
 from tile_assets._src.tables.sampling import fastest_of_each
 from tile_assets._src.tables.table import KEYS
 from tile_assets._src.utils.arguments import check_int
+from tile_assets._src.utils.hashing import digest
 from tile_assets._src.utils.numbers import Arrays, Ints
 
 _VERSION = 1
 """Raise it when the same tables would give other records."""
-_DIGEST_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -206,21 +205,18 @@ def _candidates(shard: ShardArrays) -> Records:
         labels = ratios(*record["measured"].T)
         ids = np.arange(len(labels))
         if shard.dedupe and len(labels):
-            ids = fastest_of_each(_identical(record), labels)
+            ids = fastest_of_each(_duplicate_groups(record), labels)
         ids = ids.astype(np.int32)
         order = np.argsort(labels[ids], kind="stable")
         yield file_id, {"config_id": ids, "label": labels[ids], "by_label": ids[order]}
 
 
-def _identical(record: Mapping[str, NDArray[Any]]) -> Ints:
+def _duplicate_groups(record: Mapping[str, NDArray[Any]]) -> Ints:
     codes = record["codes"]
     same, distinct = factorize(choices_of(record) + np.float32(0))  # Now -0.0 equals 0.0.
     if len(distinct) < len(same):
         codes = same[codes]
-    if codes.shape[1] * codes.itemsize > _DIGEST_BYTES:
-        digests = b"".join(hashlib.sha256(row).digest()[:_DIGEST_BYTES] for row in codes)
-        codes = np.frombuffer(digests, np.uint8).reshape(-1, _DIGEST_BYTES)
-    return factorize(codes)[0].astype(np.int64)
+    return group_duplicates(digest_rows(codes))
 
 
 def _extras(shard: ShardArrays) -> Records:

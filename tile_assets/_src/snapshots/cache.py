@@ -3,13 +3,12 @@
 import json
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from tile_assets._src.snapshots.disk import Disk
 from tile_assets._src.snapshots.manifest import to_json_bytes
 from tile_assets._src.snapshots.stored_file import StoredFile, fetch_all, hash_of
-from tile_assets._src.storage.files import Stat, StoragePath, signature
+from tile_assets._src.storage.keyed import Storage
+from tile_assets._src.storage.uri import StoragePath
 
 
 def cache_name(collection: str, split: str) -> str:
@@ -17,9 +16,9 @@ def cache_name(collection: str, split: str) -> str:
 
 
 class Cache:
-    def __init__(self, disk: Disk, collection: str, split: str) -> None:
-        self._disk, self._name = disk, cache_name(collection, split)
-        self._saved = _load(disk, self._name)
+    def __init__(self, storage: Storage, collection: str, split: str) -> None:
+        self._storage, self._name = storage, cache_name(collection, split)
+        self._saved = _load(storage, self._name)
         self.sources: dict[str, Any] = self._saved.get("sources", {})
         self.failures: dict[str, list[str]] = self._saved.get("failures", {})
         """The offending file ids for each `table/check` that stopped the last build."""
@@ -34,8 +33,8 @@ class Cache:
             return False
         if not (found := self._hashes.get(now) or self._trusted.get(now)):
             found = hash_of(path)
-            if not isinstance(path, Path) and found:  # The listing may be of an older version.
-                now = _version(path, path.stat())
+            if path.is_remote and found:  # The listing may be of an older version.
+                now = _signature_of(path)
         if found == expected:
             self._hashes[now] = expected
         return found == expected
@@ -48,14 +47,14 @@ class Cache:
     def require_intact(self, files: Collection[StoredFile]) -> None:
         fetch_all(files)
         for file in files:
-            if not (isinstance(file.path, Path) and self.is_intact(file.path, file.hash)):
+            if file.path.is_remote or not self.is_intact(file.path, file.hash):
                 file.verified()
 
     def _signature(self, path: StoragePath) -> str:
         try:
-            return _version(path, self._disk.listed(path).stat())
+            return _signature_of(self._storage.listed(path))
         except FileNotFoundError:  # Another build may have written it since the listing.
-            return _version(path, path.stat())
+            return _signature_of(path)
 
     def distrust(self) -> None:
         self._trusted, self._hashes = {}, {}
@@ -63,16 +62,17 @@ class Cache:
     def save(self) -> None:
         content = {"sources": self.sources, "failures": self.failures, "hashes": self._hashes}
         if content != self._saved:
-            self._disk.put(self._name, to_json_bytes(content))
+            self._storage.put(self._name, to_json_bytes(content))
 
 
-def _version(path: StoragePath, stat: Stat) -> str:
-    """An ETag tells apart the versions of one key only."""
-    return signature(stat) if isinstance(path, Path) else f"{signature(stat)}:{path.key}"
+def _signature_of(path: StoragePath) -> str:
+    """A local signature has the inode. An ETag tells apart only the versions of one key."""
+    signature = path.status().signature
+    return f"{signature}:{'/'.join(path.parts[1:])}" if path.is_remote else signature
 
 
-def _load(disk: Disk, name: str) -> dict[str, Any]:
+def _load(storage: Storage, name: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(disk.get(name) or "{}"))
+        return dict(json.loads(storage.get(name) or "{}"))
     except (ValueError, TypeError):
         return {}

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.snapshots.disk import DRAFTS, Disk
 from tile_assets._src.snapshots.lease import live_leases, noted_parts
 from tile_assets._src.snapshots.provenance import model_series
 from tile_assets._src.snapshots.snapshot import Snapshot, snapshot_name
 from tile_assets._src.snapshots.store import Store
-from tile_assets._src.storage.files import Stat
+from tile_assets._src.storage.backend import FileStatus
+from tile_assets._src.storage.keyed import DRAFTS, Storage
 
 RETENTION = 7 * 24 * 3600
 _HOUR = 3600
@@ -24,20 +24,22 @@ def collect(
 
     With `spare_leftovers`, recent files of unfinished builds stay too, for the next to reuse.
     """
-    disk = store.disk
+    storage = store.storage
     try:
-        now = time.time() if dry_run or not disk.root.exists() else disk.now()
+        now = time.time() if dry_run or not storage.root.exists() else storage.now()
         # The order matters. A build takes its lease before it writes, and commits before it lets
         # go. So a file that is listed first is under a lease, or in a snapshot, listed later.
-        files = disk.list("files") | disk.list("finished")
-        files = disk.list("leases") | files  # A lease goes before its files, so its build can tell.
+        files = storage.list("files") | storage.list("finished")
+        files = (
+            storage.list("leases") | files
+        )  # A lease goes before its files, so its build can tell.
         newest = max([0, *store.numbers()])
-        leases = live_leases(disk, now)
+        leases = live_leases(storage, now)
         snapshots = list(filter(None, map(store.get, store.numbers())))
         needed_from, tagged = min([newest, *leases.values()]), store.tags().values()
         expired = [
             snapshot
-            for snapshot in _replaced_before(disk, snapshots, older_than, now)
+            for snapshot in _replaced_before(storage, snapshots, older_than, now)
             if snapshot.number < needed_from and snapshot.number not in tagged
         ]
         numbers = [snapshot.number for snapshot in expired]
@@ -46,14 +48,14 @@ def collect(
         needed |= {name.rpartition("/")[0] for name in needed}  # A folder may be a link.
         for name, status in files.items():
             lease = Path(name).parent.name if name.startswith("files/") else name[-16:]
-            if lease in leases or (spare_leftovers and now - status.st_mtime < older_than):
+            if lease in leases or (spare_leftovers and now - status.modified < older_than):
                 needed.add(name)
         for name in [name for name in files if name.startswith("finished/")]:
-            if any(part.data.name in needed for part in noted_parts(disk, name)):
+            if any(part.data.name in needed for part in noted_parts(storage, name)):
                 needed.add(name)
         garbage = {name: status for name, status in files.items() if name not in needed}
-        garbage |= {name: s for name, s in disk.list(DRAFTS).items() if now - s.st_ctime > _HOUR}
-        garbage |= _expired_models(disk, kept, now - older_than)
+        garbage |= {name: s for name, s in storage.list(DRAFTS).items() if now - s.changed > _HOUR}
+        garbage |= _expired_models(storage, kept, now - older_than)
     except OSError as error:
         raise TileAssetsError(
             f"What is still in use in {store.root} cannot be told, so nothing was removed: "
@@ -64,9 +66,9 @@ def collect(
         if not _remove_snapshots(store, expired):
             return collect(store, older_than, spare_leftovers=spare_leftovers)
         # A bucket deletes many at once, so the leases go apart.
-        disk.delete(*(name for name in garbage if name.startswith("leases/")))
-        disk.delete(*(name for name in garbage if not name.startswith("leases/")))
-    size = sum(status.st_size for status in garbage.values())
+        storage.delete(*(name for name in garbage if name.startswith("leases/")))
+        storage.delete(*(name for name in garbage if not name.startswith("leases/")))
+    size = sum(status.size for status in garbage.values())
     return {"snapshots": numbers, "files": len(garbage), "bytes": size}
 
 
@@ -81,7 +83,7 @@ def collect_if_due(store: Store) -> None:
 
 
 def _replaced_before(
-    disk: Disk, snapshots: list[Snapshot], older_than: float, now: float
+    storage: Storage, snapshots: list[Snapshot], older_than: float, now: float
 ) -> list[Snapshot]:
     """The snapshots that were replaced over `older_than` ago, by every clock that has a say.
 
@@ -90,10 +92,10 @@ def _replaced_before(
     """
     if not older_than:
         return snapshots[:-1]
-    stored, count, latest_time = disk.list("snapshots"), 0, 0.0
+    stored, count, latest_time = storage.list("snapshots"), 0, 0.0
     for position, snapshot in enumerate(snapshots):
         status = stored.get(snapshot_name(snapshot.number))
-        stored_at = status.st_mtime if status else now
+        stored_at = status.modified if status else now
         age = min(time.time() - snapshot.time, now - stored_at)
         if snapshot.time >= latest_time and age >= older_than:
             count = position
@@ -105,23 +107,25 @@ def _replaced_before(
 def _remove_snapshots(store: Store, expired: list[Snapshot]) -> bool:
     """Returns False, and puts them back, if a tag that was made meanwhile may name one."""
     for snapshot in expired:
-        store.disk.delete(snapshot_name(snapshot.number))
+        store.storage.delete(snapshot_name(snapshot.number))
     try:
         store.tags()
     except (TileAssetsError, OSError):
         for snapshot in expired:
-            store.disk.put(snapshot_name(snapshot.number), snapshot.to_json())
+            store.storage.put(snapshot_name(snapshot.number), snapshot.to_json())
         return False
     return True
 
 
-def _expired_models(disk: Disk, kept: list[Snapshot], replaced_by: float) -> dict[str, Stat]:
+def _expired_models(
+    storage: Storage, kept: list[Snapshot], replaced_by: float
+) -> dict[str, FileStatus]:
     """The replaced models and predictions whose tables are in no snapshot that is kept."""
-    files = disk.list("models")
-    expired: dict[str, Stat] = {}
-    for series in model_series(disk).values():
+    files = storage.list("models")
+    expired: dict[str, FileStatus] = {}
+    for series in model_series(storage).values():
         for (record, made), (following, _) in pairwise(series):
-            is_recent = following not in files or files[following].st_mtime > replaced_by
+            is_recent = following not in files or files[following].modified > replaced_by
             if not is_recent and all(made.behind(snapshot) for snapshot in kept):
                 expired |= {name: files[name] for name in (record, made.path) if name in files}
     return expired

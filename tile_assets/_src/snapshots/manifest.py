@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from tile_assets._src.storage.files import digest
+from tile_assets._src.utils.hashing import digest
 
 
 class Blob(NamedTuple):
@@ -92,11 +92,16 @@ class Manifest:
             name: {key: getattr(table, key) for key in table.__dataclass_fields__}
             for name, table in self.tables.items()
         }
-        return to_json_bytes(vars(self) | {"tables": tables})
+        own = {key: getattr(self, key) for key in self.__dataclass_fields__}
+        return to_json_bytes(own | {"tables": tables})
 
     @property
     def blobs(self) -> list[Blob]:
         return [b for t in self.tables.values() for part in t.parts.values() for b in part.blobs]
+
+    @cached_property
+    def blobs_by_hash(self) -> dict[str, Blob]:
+        return {blob.hash: blob for blob in self.blobs}
 
     def is_behind(self, table: str, *, directly: bool = False) -> bool:
         """Whether a table is absent, or was made from other rows than its inputs have now.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from tile_assets._src.snapshots.disk import Disk
 from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.storage.keyed import Storage
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,14 @@ class Provenance:
     tables: dict[str, str]
     """As `Snapshot.contents` gives them."""
     recipe: str = ""
-    """A digest of all else that it depends on."""
+    """Everything else that it depends on, as text or as a digest."""
     size: int = 0
     sequence: int = 0
     """Orders the versions of one model file, whatever the clocks of their writers said."""
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
 
     @classmethod
     def from_json(cls, content: bytes | None) -> Self | None:
@@ -34,7 +38,7 @@ class Provenance:
         return json.dumps(asdict(self), indent=1).encode()
 
     def behind(self, snapshot: Snapshot) -> list[str]:
-        """Those of its tables that have other rows in this snapshot."""
+        """Return the tables that it was made from and that differ in this snapshot."""
 
         def content(split: str, table: str) -> str | None:
             stored = snapshot.manifest(self.collection, split).tables.get(table)
@@ -43,18 +47,18 @@ class Provenance:
         return [name for name, then in self.tables.items() if content(*name.split("/")) != then]
 
 
-def provenances(disk: Disk, folder: str) -> Iterator[tuple[str, Provenance]]:
+def provenances(storage: Storage, folder: str) -> Iterator[tuple[str, Provenance]]:
     """Each record in a folder of the store, with its name."""
-    for name in sorted(disk.list(folder)):
-        if name.endswith(".json") and (found := Provenance.from_json(disk.get(name))):
+    for name in sorted(storage.list(folder)):
+        if name.endswith(".json") and (found := Provenance.from_json(storage.get(name))):
             yield name, found
 
 
 def model_series(
-    disk: Disk, folder: str = "models"
+    storage: Storage, folder: str = "models"
 ) -> dict[tuple[str, str], list[tuple[str, Provenance]]]:
     """The records of each collection's ranker, and of each split's predictions, oldest first."""
     series: dict[tuple[str, str], list[tuple[str, Provenance]]] = {}
-    for name, made in sorted(provenances(disk, folder), key=lambda each: each[1].sequence):
-        series.setdefault((made.collection, made.path.rpartition("/")[2]), []).append((name, made))
+    for name, made in sorted(provenances(storage, folder), key=lambda each: each[1].sequence):
+        series.setdefault((made.collection, made.name), []).append((name, made))
     return series

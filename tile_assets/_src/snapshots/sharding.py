@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from tile_assets._src.storage.files import digest
+from tile_assets._src.utils.hashing import digest
 
 SHARD_FILES = 100
 SHARD_BYTES = 6 * 10**6

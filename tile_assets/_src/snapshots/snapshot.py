@@ -4,16 +4,16 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, Self
 
 from tile_assets._src.errors import DamagedError, Option, TileAssetsError
 from tile_assets._src.schema.collections import SPLITS, in_order
 from tile_assets._src.schema.settings import Settings
-from tile_assets._src.snapshots.disk import Disk
 from tile_assets._src.snapshots.manifest import Blob, Manifest, StoredTable
 from tile_assets._src.snapshots.stored_file import StoredFile, fetch_all
-from tile_assets._src.storage.files import StoragePath, bytes_hash, digest
+from tile_assets._src.storage.keyed import Storage
+from tile_assets._src.storage.uri import StoragePath
+from tile_assets._src.utils.hashing import digest
 
 
 def snapshot_name(number: int) -> str:
@@ -22,7 +22,7 @@ def snapshot_name(number: int) -> str:
 
 @dataclass(frozen=True)
 class Snapshot:
-    disk: Disk = field(compare=False)
+    storage: Storage = field(compare=False)
     number: int = 0
     """0 stands for the time before the first."""
     time: float = 0
@@ -41,24 +41,24 @@ class Snapshot:
     _opened: dict[Blob, Manifest] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
-    def from_json(cls, disk: Disk, content: bytes) -> Self:
+    def from_json(cls, storage: Storage, content: bytes) -> Self:
         fields = json.loads(content)
         manifests = {
             collection: {split: Blob(*blob) for split, blob in splits.items()}
             for collection, splits in fields.pop("manifests").items()
         }
         settings = Settings(**fields.pop("settings"))
-        return cls(disk, manifests=manifests, settings=settings, **fields)
+        return cls(storage, manifests=manifests, settings=settings, **fields)
 
     def to_json(self) -> bytes:
         fields = {
-            name: value for name, value in vars(self).items() if name not in ("disk", "_opened")
+            name: value for name, value in vars(self).items() if name not in ("storage", "_opened")
         }
         return json.dumps(fields | {"settings": asdict(self.settings)}, indent=1).encode()
 
     @property
     def root(self) -> StoragePath:
-        return self.disk.root.parent
+        return self.storage.root.parent
 
     @property
     def id(self) -> str:
@@ -101,6 +101,13 @@ class Snapshot:
                     del manifests[name][split]
         return replace(self, manifests={name: kept for name, kept in manifests.items() if kept})
 
+    def file_names(self, collection: str) -> set[str]:
+        """Return the keys of all the stored files that a collection needs."""
+        names = set()
+        for split, blob in self.manifests.get(collection, {}).items():
+            names |= {blob.name, *(each.name for each in self.manifest(collection, split).blobs)}
+        return names
+
     def table(self, collection: str, table: str, split: str) -> StoredTable:
         if stored := self.manifest(collection, split).tables.get(table):
             return stored
@@ -110,10 +117,8 @@ class Snapshot:
         return self.root / collection / table / f"split={split}"
 
     def file(self, blob: Blob, label: str) -> StoredFile:
-        if unmigrated := self.disk.unmigrated(blob.name):
-            return StoredFile(self.disk.path(blob.name), blob.hash, label, None, unmigrated)
-        own = self.disk.path(snapshot_name(self.number))
-        return StoredFile(self.disk.path(blob.name), blob.hash, label, own)
+        own = self.storage.path(snapshot_name(self.number))
+        return StoredFile(self.storage.path(blob.name), blob.hash, label, own)
 
     def files(self, collection: str, table: str, split: str) -> dict[str, StoredFile]:
         """By shard, in the order of the rows."""
@@ -176,9 +181,6 @@ class Snapshot:
         return TileAssetsError(*parts)
 
     def _read(self, blob: Blob, label: str) -> bytes:
-        content = isinstance(self.root, Path) and self.disk.get(blob.name)
-        if content and bytes_hash(content) == blob.hash:
-            return content
         return self.file(blob, label).verified().read_bytes()
 
 

@@ -12,11 +12,11 @@ from typing import Any
 from tile_assets._src.errors import Option, TileAssetsError, suggest
 from tile_assets._src.schema.collections import TILE_XLA
 from tile_assets._src.schema.settings import Settings
-from tile_assets._src.snapshots.disk import Disk
 from tile_assets._src.snapshots.manifest import to_json_bytes
 from tile_assets._src.snapshots.snapshot import Snapshot, snapshot_name
 from tile_assets._src.snapshots.stored_file import collected_error
-from tile_assets._src.storage.files import StoragePath
+from tile_assets._src.storage.keyed import Storage
+from tile_assets._src.storage.uri import StoragePath
 
 FORMAT_VERSION = 2
 STATE = "_state"
@@ -31,22 +31,20 @@ class Defaults:
     source: str | None = None
     source_collection: str = TILE_XLA
     settings: Settings = field(default_factory=Settings)
-    synthetic_id: str | None = None
-    """Of format 1. Snapshots have their own."""
     format_version: int = FORMAT_VERSION
     plain_folders: bool = True
 
 
 @dataclass(frozen=True)
 class Store:
-    disk: Disk
+    storage: Storage
 
     @property
     def root(self) -> StoragePath:
-        return self.disk.root.parent
+        return self.storage.root.parent
 
     def defaults(self) -> Defaults:
-        if (content := self.disk.get(_DEFAULTS)) is None:
+        if (content := self.storage.get(_DEFAULTS)) is None:
             return Defaults()
         try:
             fields = json.loads(content)
@@ -58,11 +56,13 @@ class Store:
                     Option("out"),
                     ".",
                 )
-            return Defaults(**fields | {"settings": Settings(**fields["settings"])})
+            known = {name: fields[name] for name in vars(Defaults()) if name in fields}
+            known["settings"] = Settings(**fields["settings"])
+            return Defaults(**known)
         except (ValueError, KeyError, TypeError):
             raise TileAssetsError(
-                f"{self.disk.path(_DEFAULTS)} is damaged, so the source and settings are unknown. "
-                "Delete that file, and build again with ",
+                f"{self.storage.path(_DEFAULTS)} is damaged, so the source and settings are "
+                "unknown. Delete that file, and build again with ",
                 Option("source"),
                 " and your settings.",
             ) from None
@@ -75,22 +75,22 @@ class Store:
             format_version=FORMAT_VERSION,
             **changes,
         )
-        if new != old or self.disk.get(_DEFAULTS) is None:
-            self.disk.put(_DEFAULTS, to_json_bytes(asdict(new)))
+        if new != old or self.storage.get(_DEFAULTS) is None:
+            self.storage.put(_DEFAULTS, to_json_bytes(asdict(new)))
 
     def numbers(self) -> list[int]:
         """Of the snapshots that there are, oldest first."""
-        stems = (Path(name).stem for name in self.disk.list("snapshots"))
+        stems = (Path(name).stem for name in self.storage.list("snapshots"))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
     def get(self, number: int) -> Snapshot | None:
-        if (content := self.disk.get(snapshot_name(number))) is None:
+        if (content := self.storage.get(snapshot_name(number))) is None:
             return None
         try:
-            return Snapshot.from_json(self.disk, content)
+            return Snapshot.from_json(self.storage, content)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise TileAssetsError(
-                f"{self.disk.path(snapshot_name(number))} is damaged. Delete that file and any "
+                f"{self.storage.path(snapshot_name(number))} is damaged. Delete that file and any "
                 "tag of it, which loses that one snapshot, and run `tile-assets build`."
             ) from None
 
@@ -98,7 +98,7 @@ class Store:
         while numbers := self.numbers():
             if snapshot := self.get(numbers[-1]):
                 return snapshot
-        return Snapshot(self.disk)
+        return Snapshot(self.storage)
 
     def snapshot(self, name: object = None) -> Snapshot:
         """By number or by tag. None means the latest."""
@@ -137,11 +137,11 @@ class Store:
     def commit(self, parent: Snapshot, **changes: Any) -> Snapshot | None:
         """The snapshot after `parent`, or None if another commit got there first."""
         child = replace(parent, number=parent.number + 1, time=time.time(), **changes)
-        created = self.disk.put_if_absent(snapshot_name(child.number), child.to_json())
+        created = self.storage.put_if_absent(snapshot_name(child.number), child.to_json())
         return child if created else None
 
     def tag_names(self) -> list[str]:
-        names = (name.split("/")[1] for name in self.disk.list("tags"))
+        names = (name.split("/")[1] for name in self.storage.list("tags"))
         return sorted(set(filter(_TAG.fullmatch, names)))
 
     def tags(self) -> dict[str, int]:
@@ -150,28 +150,18 @@ class Store:
 
     def _tagged(self, tag: str) -> str | None:
         """The reference that a tag stands for, or its number alone if no id is recorded."""
-        if (content := self.disk.get(f"tags/{tag}")) is None:
+        if (content := self.storage.get(f"tags/{tag}")) is None:
             return None
         number = content.decode(errors="replace").strip()
-        reference = (self.disk.get(f"tag_ids/{tag}") or content).decode(errors="replace").strip()
+        reference = (self.storage.get(f"tag_ids/{tag}") or content).decode(errors="replace").strip()
         recorded = reference.partition("@")[0]
         if not number.isdecimal() or recorded != number:
             known = recorded if recorded.isdecimal() else "NUMBER"
             raise TileAssetsError(
-                f"The tag {tag} is damaged, in {self.disk.path(f'tags/{tag}')}. To make it again, "
-                f"run `tile-assets tag --delete {tag}` and `tile-assets tag {tag} {known}`."
+                f"The tag {tag} is damaged, in {self.storage.path(f'tags/{tag}')}. To make it "
+                f"again, run `tile-assets tag --delete {tag}` and `tile-assets tag {tag} {known}`."
             )
         return reference
-
-    def record_tag_ids(self) -> None:
-        """Record the snapshot's id for each tag that has only a number."""
-        recorded = self.disk.list("tag_ids")
-        for tag in self.tag_names():
-            with suppress(TileAssetsError):  # A damaged tag names nothing.
-                if f"tag_ids/{tag}" not in recorded and (number := self._tagged(tag)):
-                    snapshot = self.get(int(number.partition("@")[0]))
-                    reference = snapshot.reference if snapshot else f"{number}@removed"
-                    self.disk.put(f"tag_ids/{tag}", reference.encode())
 
     def tag(self, tag: str, name: object) -> int:
         if not (isinstance(tag, str) and _TAG.fullmatch(tag)):
@@ -182,16 +172,16 @@ class Store:
         snapshot = self.snapshot(name)
         if not (number := snapshot.number):
             raise TileAssetsError(f"{self.root} has no snapshot to tag. Run `tile-assets build`.")
-        if not self.disk.put_if_absent(f"tags/{tag}", str(number).encode()):
+        if not self.storage.put_if_absent(f"tags/{tag}", str(number).encode()):
             if (taken := self.snapshot(tag).number) != number:
                 raise TileAssetsError(
                     f"{tag} already names snapshot {taken}. Choose another name, or first run "
                     f"`tile-assets tag --delete {tag}`."
                 )
         elif not self.get(number):  # A gc took it before it could see the tag.
-            self.disk.delete(f"tags/{tag}")
+            self.storage.delete(f"tags/{tag}")
             raise collected_error(number)
-        self.disk.put(f"tag_ids/{tag}", snapshot.reference.encode())
+        self.storage.put(f"tag_ids/{tag}", snapshot.reference.encode())
         return number
 
     def untag(self, tag: str) -> int:
@@ -203,6 +193,6 @@ class Store:
         number = 0
         with suppress(TileAssetsError, OSError):
             number = int((self._tagged(tag) or "0").partition("@")[0])
-        self.disk.delete(f"tag_ids/{tag}")
-        self.disk.delete(f"tags/{tag}")
+        self.storage.delete(f"tag_ids/{tag}")
+        self.storage.delete(f"tags/{tag}")
         return number

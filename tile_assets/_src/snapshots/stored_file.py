@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from tile_assets._src.errors import DamagedError, TileAssetsError
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.client import prefetch
-from tile_assets._src.storage.files import StoragePath, content_hash, signature
-from tile_assets._src.storage.object_cache import fetch, mirrored
+from tile_assets._src.storage.local_path import LocalPath
+from tile_assets._src.storage.uri import StoragePath
+from tile_assets._src.utils.hashing import content_hash
+from tile_assets._src.utils.prefetch import prefetch
 
 
 def fresh_hash(path: StoragePath) -> str | None:
@@ -25,7 +24,7 @@ def fresh_hash(path: StoragePath) -> str | None:
 def hash_of(path: StoragePath) -> str | None:
     """A process hashes a file again only if it may have changed."""
     with suppress(FileNotFoundError, NotADirectoryError):
-        return _hash_of(path, signature(path.stat()))
+        return _hash_of(path, path.status().signature)
     return None
 
 
@@ -42,21 +41,20 @@ class StoredFile:
     """What users know it as."""
     snapshot: StoragePath | None = None
     """The file of the snapshot that it was opened from."""
-    unmigrated: Path | None = None
-    """Where it is until an output of an older format is migrated."""
 
-    def located(self) -> StoragePath:
-        return self.unmigrated if self.unmigrated and not self.path.exists() else self.path
+    @property
+    def cache_name(self) -> str:
+        return self.hash.partition(":")[2]
 
-    def verified(self) -> Path:
+    def verified(self) -> LocalPath:
         """A local file, which for one in a bucket is a copy."""
-        path = self.located()
-        local = path if isinstance(path, Path) else mirrored(self.hash.partition(":")[2])
+        path = self.path
+        local = path.cached_as(self.cache_name)
         found = hash_of(local)
-        if found != self.hash and isinstance(path, BucketPath):
+        if found != self.hash:
             found = None
             with suppress(FileNotFoundError):
-                found = hash_of(fetch(path, local.name))
+                found = hash_of(path.fetch_as(self.cache_name))
         if found == self.hash:
             return local
         if found is None and self.snapshot and not self.snapshot.exists():
@@ -78,12 +76,9 @@ def fetch_all(files: Iterable[StoredFile]) -> None:
         with suppress(TileAssetsError):
             file.verified()
 
-    remote = (file for file in files if isinstance(file.path, BucketPath))
-    list(
-        prefetch(
-            try_to_fetch, (f for f in remote if not mirrored(f.hash.partition(":")[2]).exists())
-        )
-    )
+    remote = [file for file in files if file.path.is_remote]
+    missing = [file for file in remote if not file.path.cached_as(file.cache_name).exists()]
+    list(prefetch(try_to_fetch, missing))
 
 
 def collected_error(number: int) -> TileAssetsError:

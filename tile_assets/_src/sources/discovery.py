@@ -1,18 +1,14 @@
 """Finding collections, splits and files, wherever people usually keep them."""
 
-import errno
 import io
 import json
 import os
 import re
-import stat
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from tempfile import SpooledTemporaryFile
-from typing import BinaryIO, NamedTuple, cast
+from typing import BinaryIO, NamedTuple
 
 from tile_assets._src.errors import Option, TileAssetsError, format_list
 from tile_assets._src.schema.collections import (
@@ -25,88 +21,85 @@ from tile_assets._src.schema.collections import (
     is_collection,
 )
 from tile_assets._src.sources.npz import BadFileError
-from tile_assets._src.storage.bucket_path import BucketPath, ObjectStat
-from tile_assets._src.storage.client import RefusedError, prefetch
-from tile_assets._src.storage.files import StoragePath, content_hash, digest, is_within, signature
-from tile_assets._src.utils.machine import spill_folder
+from tile_assets._src.storage.backend import SMALL_FILE_BYTES, Entry, FileStatus, RefusedError
+from tile_assets._src.storage.local_path import PERMISSION_DENIED
+from tile_assets._src.storage.uri import StoragePath, is_within
+from tile_assets._src.utils.hashing import content_hash, digest
+from tile_assets._src.utils.prefetch import prefetch
 
 SYNTHETIC_MARKER = "SYNTHETIC.json"
 
 _WRAPPERS = ("npz", "npz_all", "predict-ai-model-runtime")
 _SPLIT_FOLDERS = {split: split for split in SPLITS} | {"val": "valid", "validation": "valid"}
-_DENIED = "permission to read it is denied"
-_READ_WHOLE = 8 << 20
 _DEEPEST = len(_WRAPPERS) + 5
-
-Entry = os.DirEntry[str] | BucketPath
 
 
 class SourceFile(NamedTuple):
     file_id: str
-    folder: str
+    folder: StoragePath
     name: str
-    size: int
-    signature: str
-    changed_at: float
-    problem: str | None = None
-    """What is wrong with it, if that shows without opening it."""
+    status: FileStatus
     content: bytes | None = None
-    """Set for an object that has been fetched ahead."""
+    """Set for a remote file that has been prefetched."""
+
+    @classmethod
+    def of(cls, folder: StoragePath, name: str, status: FileStatus) -> "SourceFile":
+        return cls(_text(name.rpartition(".")[0] or name), folder, name, status)
+
+    @classmethod
+    def at(cls, path: StoragePath) -> "SourceFile":
+        return cls.of(path.parent, path.name, path.status())
 
     @property
-    def path(self) -> str:
-        return os.path.join(self.folder, self.name)
+    def path(self) -> StoragePath:
+        return self.folder / self.name
 
     @property
-    def _object(self) -> tuple[BucketPath, ObjectStat] | None:
-        if "://" not in self.folder[:8]:
-            return None
-        stat = ObjectStat(self.size, self.changed_at, self.signature.partition(":")[2])
-        return BucketPath.parse(self.folder) / self.name, stat
+    def size(self) -> int:
+        return self.status.size
+
+    @property
+    def signature(self) -> str:
+        return self.status.signature
+
+    @property
+    def problem(self) -> str | None:
+        return self.status.problem
 
     def lasting_signature(self, listed_at: float) -> str | None:
-        """The signature, unless another write could have landed in the same tick of the clock."""
-        if self._object:
-            return self.signature
-        tick = 0.02 if self.changed_at % 1 else 2
-        return self.signature if abs(listed_at - self.changed_at) > tick else None
+        """Return the signature, unless another write could have had the same time stamp."""
+        tick = 0.02 if self.status.changed % 1 else 2
+        is_safe = self.folder.is_remote or abs(listed_at - self.status.changed) > tick
+        return self.signature if is_safe else None
 
     @contextmanager
     def opened(self) -> Iterator[tuple[BinaryIO, str, int]]:
-        """The file with its hash and size, which are sure to describe the bytes read."""
+        """Give the file with its hash and size, which are sure to describe the bytes read."""
         if self.problem:
             raise BadFileError(self.problem)
-        if self._object:
-            with SpooledTemporaryFile(_READ_WHOLE, dir=spill_folder()) as copy:
-                pieces = (
-                    [(0, self.content)] if self.content else self._object[0].pieces(self._object[1])
-                )
-                for _, piece in pieces:
-                    copy.write(piece)
-                copy.seek(0)
-                yield cast(BinaryIO, copy), content_hash(copy), self.size
-            return
-        try:
-            file = open(self.path, "rb")  # noqa: SIM115
-        except PermissionError as error:
-            raise BadFileError(_DENIED) from error
-        with file:
-            status = os.fstat(file.fileno())
-            content = io.BytesIO(file.read()) if status.st_size <= _READ_WHOLE else file
-            yield content, content_hash(content), status.st_size
-            if signature(os.fstat(file.fileno())) != signature(status):
-                raise OSError(errno.EAGAIN, "The file changed while it was being read", self.path)
+        with ExitStack() as stack:
+            if self.content:
+                file: BinaryIO = io.BytesIO(self.content)
+            else:
+                try:
+                    file = stack.enter_context(self.path.open_whole(self.status))
+                except PermissionError as error:
+                    raise BadFileError(PERMISSION_DENIED) from error
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            yield file, content_hash(file), size
 
 
 def prefetch_files(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
-    """Small objects come many at once, or their latency would be all of a build's time."""
+    """Fetch small remote files many at once, or their latency would be all of a build's time."""
 
-    def fetched(file: SourceFile) -> SourceFile:
-        if file._object and not file.problem and file.size <= _READ_WHOLE:
-            return file._replace(content=file._object[0].read_bytes(file._object[1]))
-        return file
+    def fetch(file: SourceFile) -> SourceFile:
+        if file.problem or file.size > SMALL_FILE_BYTES:
+            return file
+        with file.path.open_whole(file.status) as opened:
+            return file._replace(content=opened.read())
 
-    return prefetch(fetched, files) if any(file._object for file in files) else iter(files)
+    return prefetch(fetch, files) if files and files[0].folder.is_remote else iter(files)
 
 
 def sample_listing(folder: StoragePath) -> list[str]:
@@ -132,12 +125,11 @@ class Source:
 
     @cached_property
     def _top(self) -> StoragePath:
-        return self.root.listed() if isinstance(self.root, BucketPath) else self.root
+        return self.root.listed()
 
     def list_again(self) -> None:
         """A bucket is otherwise seen as it was at the first look."""
-        if isinstance(self._top, BucketPath):
-            self._top.list_again()
+        self._top.list_again()
 
     @cached_property
     def folders(self) -> dict[str, StoragePath]:
@@ -218,30 +210,26 @@ class Source:
         return [split for split in SPLITS if self._has_files(collection, split)]
 
     def _has_files(self, collection: str, split: str) -> bool:
-        return any(
-            isinstance(entry, BucketPath) or not entry.is_symlink() or os.path.exists(entry)
-            for _, entry in self._entries(collection, split)
-        )
+        return any(not entry.is_dead_link for _, entry in self._entries(collection, split))
 
     def require_readable(self, collection: str, split: str) -> None:
         """Raise if a folder or link on the way to a split is out of reach, and not absent."""
-        names = {*_WRAPPERS, *Collection(collection).folders}
-        names |= {name for name, meaning in _SPLIT_FOLDERS.items() if meaning == split}
-        waiting = [(self.root, _DEEPEST)] if isinstance(self.root, Path) else []
+        aliases = [name for name, meaning in _SPLIT_FOLDERS.items() if meaning == split]
+        names = set(map(_normal_name, (*_WRAPPERS, *Collection(collection).folders, *aliases)))
+
+        def visit(folder: StoragePath, depth: int) -> None:
+            for entry in folder.entries():
+                is_folder = entry.is_dir or entry.is_dead_link  # Listing a dead link raises.
+                if depth and is_folder and _normal_name(entry.name) in names:
+                    visit(folder / entry.name, depth - 1)
+
         try:
-            while waiting:
-                folder, depth = waiting.pop()
-                for child in folder.iterdir():
-                    if depth and _normal_name(child.name) in map(_normal_name, names):
-                        waiting += [(child, depth - 1)] * stat.S_ISDIR(child.stat().st_mode)
+            visit(self._top, _DEEPEST)
         except OSError as error:
             raise TileAssetsError(
                 f"Whether the source still has {collection} {split} cannot be told, so its tables "
                 f"were kept: {error}. Make that readable, or remove it."
             ) from None
-
-    def count(self, collection: str, split: str) -> int:
-        return sum(1 for _ in self._entries(collection, split))
 
     def files(self, collection: str, split: str) -> dict[str, SourceFile]:
         """A split's files by id, in id order."""
@@ -250,24 +238,23 @@ class Source:
             return files
         for folder, entry in self._entries(collection, split):
             try:
-                file = describe_file(folder, entry)
+                file = SourceFile.of(folder, entry.name, entry.status())
             except FileNotFoundError:
                 continue  # It was removed after the listing.
             if twin := files.get(file.file_id):
-                file = min(file, twin)
-                file = file._replace(
-                    problem="two files have this id: "
-                    + " and ".join(sorted(map(_short_name, (twin.path, f"{folder}/{entry.name}"))))
-                )
+                names = " and ".join(sorted(_short_name(each.path) for each in (file, twin)))
+                file = min(file, twin, key=lambda each: str(each.path))
+                status = file.status._replace(problem=f"two files have this id: {names}")
+                file = file._replace(status=status)
             files[file.file_id] = file
         return dict(sorted(files.items()))
 
     def require_files(self) -> None:
         if not self._top.is_dir():
             cause = "is not a folder" if self.root.exists() else "does not exist"
-            mend = "Mount it" if isinstance(self.root, Path) else "Upload it"
+            way_out = "Upload it" if self.root.is_remote else "Mount it"
             raise TileAssetsError(
-                f"The source {self.root} {cause}, so nothing was changed. {mend}, name another "
+                f"The source {self.root} {cause}, so nothing was changed. {way_out}, name another "
                 "with ",
                 Option("source"),
                 ", or get data with `tile-assets download` or `tile-assets sample`.",
@@ -281,24 +268,17 @@ class Source:
                 "that holds train, valid or test." + "".join(f"\n{note}" for note in self.notes()),
             )
 
-    def _entries(self, collection: str, split: str) -> Iterator[tuple[str, Entry]]:
+    def _entries(self, collection: str, split: str) -> Iterator[tuple[StoragePath, Entry]]:
         if collection not in self.folders:
             return
         for child in _subfolders(self.folders[collection]):
             if _SPLIT_FOLDERS.get(child.name.lower()) == split:
-                folder = str(child)
-                with _scanned(child) as entries:
-                    yield from ((folder, entry) for entry in entries if _is_npz(entry))
-
-
-def _scanned(folder: StoragePath) -> AbstractContextManager[Iterator[Entry]]:
-    return nullcontext(folder.iterdir()) if isinstance(folder, BucketPath) else os.scandir(folder)
+                yield from ((child, entry) for entry in child.entries() if _is_npz(entry))
 
 
 def _subfolders(folder: StoragePath) -> list[StoragePath]:
     try:
-        with _scanned(folder) as entries:
-            return [folder / name for name in sorted(e.name for e in entries if e.is_dir())]
+        return [folder / name for name in sorted(e.name for e in folder.entries() if e.is_dir)]
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -309,13 +289,13 @@ def _split_parents(folder: StoragePath, depth: int) -> Iterator[StoragePath]:
     if any(child.name.lower() in _SPLIT_FOLDERS for child in children):
         yield folder
     for child in children if depth else ():
-        if isinstance(child, BucketPath) or os.access(child, os.R_OK):
+        if child.is_readable():
             yield from _split_parents(child, depth - 1)
 
 
 def _npz_folders(folder: StoragePath, depth: int) -> Iterator[StoragePath]:
-    with suppress(OSError), _scanned(folder) as entries:
-        if any(map(_is_npz, entries)):
+    with suppress(OSError):
+        if any(map(_is_npz, folder.entries())):
             yield folder
         for child in _subfolders(folder) if depth else ():
             if child.name[0] not in "._":
@@ -339,36 +319,12 @@ def _normal_name(name: str) -> str:
 
 
 def _is_npz(entry: Entry) -> bool:
-    return entry.name.lower().endswith(".npz") and entry.name[0] != "." and not entry.is_dir()
+    return entry.name.lower().endswith(".npz") and entry.name[0] != "." and not entry.is_dir
 
 
 def _text(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _short_name(path: str) -> str:
-    return _text("/".join(Path(path).parts[-2:]))
-
-
-def describe_file(folder: str, entry: Entry | Path) -> SourceFile:
-    file_id, problem = _text(entry.name.rpartition(".")[0] or entry.name), None
-    if isinstance(entry, BucketPath):
-        found = entry.stat()
-        return SourceFile(
-            file_id, folder, entry.name, found.st_size, signature(found), found.st_mtime
-        )
-    try:
-        status = entry.stat()
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ELOOP, errno.EACCES):
-            raise
-        status = entry.stat(follow_symlinks=False)
-    if stat.S_ISLNK(status.st_mode):
-        problem = "it is a link to a file that is missing or out of reach"
-    elif not stat.S_ISREG(status.st_mode):
-        problem = "it is not a regular file"
-    elif not os.access(entry, os.R_OK):
-        problem = _DENIED
-    return SourceFile(
-        file_id, folder, entry.name, status.st_size, signature(status), status.st_ctime, problem
-    )
+def _short_name(path: StoragePath) -> str:
+    return _text("/".join(path.parts[-2:]))

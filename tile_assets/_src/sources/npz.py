@@ -21,7 +21,7 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.files import StoragePath
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.utils.sizes import format_sizes
 
 ARRAY_LIMIT = 10**9

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from tile_assets._src.schema.names import CONFIGURABLE
 from tile_assets._src.sources.discovery import SYNTHETIC_MARKER, sample_listing
 from tile_assets._src.sources.npz import holds, npz_bytes
 from tile_assets._src.sources.synthetic_graphs import kernel, program
-from tile_assets._src.storage.files import files_below
+from tile_assets._src.storage.local_path import LocalPath
 from tile_assets._src.utils.numbers import Arrays
 
 _FILES = {"tile": (60, 12, 12), "layout": (4, 2, 2)}
@@ -98,11 +97,11 @@ def _sample(seed: int) -> Iterator[tuple[str, Arrays]]:
                 yield "/".join((*collection.folders, split, name)), arrays
 
 
-def write_sample(folder: Path, seed: int) -> list[Path]:
+def write_sample(folder: LocalPath, seed: int) -> list[LocalPath]:
     """Write the sample into a new or empty folder, or over an earlier sample."""
     marker = folder / SYNTHETIC_MARKER
     earlier = _earlier_sample(folder)
-    found = [path for path in files_below(folder) if path.suffix.lower() == ".npz"]
+    found = [path for path in folder.files() if path.suffix.lower() == ".npz"]
     if foreign := [path for path in found if path not in earlier or not holds(path, earlier[path])]:
         raise TileAssetsError(
             f"{folder} holds npz files that are edited or not from a sample, such as {foreign[0]}, "
@@ -122,7 +121,7 @@ def write_sample(folder: Path, seed: int) -> list[Path]:
     return [folder / name for name in files]
 
 
-def _earlier_sample(folder: Path) -> dict[Path, Arrays]:
+def _earlier_sample(folder: LocalPath) -> dict[LocalPath, Arrays]:
     """The files of the sample that was written here, as they were then."""
     if not sample_listing(folder):
         return {}

@@ -1,1 +1,1 @@
-"""Objects in S3, Google Cloud Storage and Azure, behind the little of `pathlib` that we use."""
+"""The only code that knows a disk from a bucket. `backend` lists what each must do."""

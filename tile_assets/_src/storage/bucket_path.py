@@ -1,41 +1,58 @@
-"""A key in a bucket. It is no `os.PathLike`, so it can never become a local folder by mistake."""
+"""The back end for S3, Google Cloud Storage and Azure.
+
+A key is no `os.PathLike`, so it can never become a local folder by mistake.
+"""
 
 import errno
+import glob
 import io
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple, Self, cast
+from typing import Any, BinaryIO, ClassVar, Self, cast
 
-from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.client import CREDENTIALS, prefetch, requesting
+from tile_assets._src.errors import Option, TileAssetsError
+from tile_assets._src.storage.backend import (
+    SMALL_FILE_BYTES,
+    Backend,
+    ChangedError,
+    Entry,
+    FileStatus,
+    RefusedError,
+)
+from tile_assets._src.storage.client import CREDENTIALS, requesting
+from tile_assets._src.storage.local_path import LocalPath
+from tile_assets._src.storage.object_cache import (
+    cached_object,
+    objects_folder,
+    own_folder,
+    writing_cached,
+)
+from tile_assets._src.storage.sparse_copy import SparseCopy
+from tile_assets._src.utils.hashing import digest
 from tile_assets._src.utils.machine import spill_folder
+from tile_assets._src.utils.prefetch import prefetch
 
+_CONFLICT_RETRIES = 10
 _PIECE = 4 << 20
 _PIECES_AT_ONCE = 4
 _LARGEST_COPY = 5 * 10**9
 """S3's."""
 
 
-class ObjectStat(NamedTuple):
-    st_size: int
-    st_mtime: float
-    e_tag: str
-    """Opaque. That of a multipart upload, or of any Azure blob, is no hash of the content."""
-
-    @classmethod
-    def of(cls, meta: Any) -> Self:
-        e_tag = (meta["e_tag"] or "").strip('"')  # Azure quotes it in a header, but not in a list.
-        return cls(meta["size"], meta["last_modified"].timestamp(), e_tag)
-
-    @property
-    def st_ctime(self) -> float:
-        return self.st_mtime
+def _status_of(meta: Any) -> FileStatus:
+    """An ETag is opaque. That of a multipart upload, or of any Azure blob, is no content hash."""
+    e_tag = (meta["e_tag"] or "").strip('"')  # Azure quotes it in a header, but not in a list.
+    modified = meta["last_modified"].timestamp()
+    return FileStatus(
+        meta["size"], modified, modified, f"{meta['size']}:{e_tag or modified}", e_tag
+    )
 
 
 class _Tree:
@@ -48,7 +65,7 @@ class _Tree:
     def refresh(self) -> None:
         with requesting(self.top.bucket, self.top.key) as store:
             found = store.list(self.top.key or None).collect()
-        self.files = {meta["path"]: ObjectStat.of(meta) for meta in found}
+        self.files = {meta["path"]: _status_of(meta) for meta in found}
         self.children: dict[str, set[str]] = defaultdict(set)
         for key in self.files:
             while key != self.top.key and key:
@@ -59,12 +76,14 @@ class _Tree:
 
 
 @dataclass(frozen=True, order=True)
-class BucketPath:
+class BucketPath(Backend):
+    is_remote: ClassVar[bool] = True
+
     bucket: str
     """With its scheme."""
     key: str = ""
     _tree: _Tree | None = field(default=None, compare=False, repr=False)
-    _stat: ObjectStat | None = field(default=None, compare=False, repr=False)
+    _status: FileStatus | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def parse(cls, url: str) -> Self:
@@ -87,10 +106,10 @@ class BucketPath:
         return f"{self.bucket}/{self.key}".removesuffix("/")
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
-        return type(self), (self.bucket, self.key, None, self._stat)
+        return type(self), (self.bucket, self.key, None, self._status)
 
     def __truediv__(self, name: str | PurePosixPath) -> Self:
-        return replace(self, key=f"{self.key}/{name}".strip("/"), _stat=None)
+        return replace(self, key=f"{self.key}/{name}".strip("/"), _status=None)
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -111,7 +130,7 @@ class BucketPath:
     @property
     def parent(self) -> Self:
         tree = self._tree if self._tree and self != self._tree.top else None
-        return replace(self, key=self.key.rpartition("/")[0], _tree=tree, _stat=None)
+        return replace(self, key=self.key.rpartition("/")[0], _tree=tree, _status=None)
 
     @property
     def parents(self) -> list[Self]:
@@ -127,19 +146,16 @@ class BucketPath:
         return self
 
     def listed(self) -> Self:
-        """The same path, from which all below is known by one listing, as it is now."""
         return replace(self, _tree=_Tree(BucketPath(self.bucket, self.key)))
 
     def pinned(self) -> Self:
-        """The same object, as it is now."""
-        return replace(self, _stat=self.stat())
+        return replace(self, _status=self.status())
 
     def list_again(self) -> None:
         if self._tree:
             self._tree.refresh()
 
-    def files(self) -> dict[Self, ObjectStat]:
-        """At every depth."""
+    def files(self) -> dict[Self, FileStatus]:
         tree = self._tree or _Tree(self)
         start = f"{self.key}/".lstrip("/")
         return {
@@ -168,35 +184,34 @@ class BucketPath:
             elif fnmatchcase(child.name, first):
                 yield from child.glob(rest) if rest else [child]
 
-    def stat(self) -> ObjectStat:
-        if self._stat:
-            return self._stat
+    def status(self) -> FileStatus:
+        if self._status:
+            return self._status
         if not self._tree and self.key:
             with requesting(self.bucket, self.key) as store:
-                return ObjectStat.of(store.head(self.key))
+                return _status_of(store.head(self.key))
         if self._tree and (found := self._tree.files.get(self.key)):
             return found
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
 
     def is_file(self) -> bool:
         with suppress(FileNotFoundError):
-            return bool(self.stat())
+            return bool(self.status())
         return False
 
     def is_dir(self) -> bool:
         if self._tree:
             return self.key in self._tree.children
-        return not self._stat and any(self.iterdir())
+        return not self._status and any(self.iterdir())
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 
-    def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
-        """A folder is there once a key is in it."""
-
-    def read_bytes(self, stat: ObjectStat | None = None, part: range | None = None) -> bytes:
-        """With `stat`, only of that version."""
-        options: dict[str, Any] = {"if_match": f'"{stat.e_tag}"'} if stat and stat.e_tag else {}
+    def read_bytes(self, status: FileStatus | None = None, part: range | None = None) -> bytes:
+        """With `status`, only of that version."""
+        options: dict[str, Any] = (
+            {"if_match": f'"{status.version}"'} if status and status.version else {}
+        )
         options |= {"range": (part.start, part.stop)} if part else {}
         with requesting(self.bucket, self.key) as store:
             return bytes(store.get(self.key, options=options).bytes())
@@ -205,16 +220,16 @@ class BucketPath:
         return self.read_bytes().decode(encoding)
 
     def pieces(
-        self, stat: ObjectStat, parts: Iterable[range] | None = None
+        self, status: FileStatus, parts: Iterable[range] | None = None
     ) -> Iterator[tuple[int, bytes]]:
         """Each with its offset, in order. Several are fetched at once."""
         wanted = [
             range(start, min(start + _PIECE, part.stop))
-            for part in ([range(stat.st_size)] if parts is None else parts)
+            for part in ([range(status.size)] if parts is None else parts)
             for start in part[::_PIECE]
         ]
         return prefetch(
-            lambda part: (part.start, self.read_bytes(stat, part)), wanted, _PIECES_AT_ONCE
+            lambda part: (part.start, self.read_bytes(status, part)), wanted, _PIECES_AT_ONCE
         )
 
     def write_bytes(self, content: bytes | Path, *, if_absent: bool = False) -> None:
@@ -232,7 +247,7 @@ class BucketPath:
     @contextmanager
     def open(self, mode: str = "rb", buffering: int = -1) -> Iterator[BinaryIO]:
         if "r" in mode:
-            with io.BufferedReader(_Stream(self, self.stat())) as stream:
+            with self.open_version(None) as stream:
                 yield stream
         else:
             with tempfile.NamedTemporaryFile(dir=spill_folder()) as draft:
@@ -240,22 +255,147 @@ class BucketPath:
                 draft.flush()
                 self.write_bytes(Path(draft.name))
 
-    def copy_to(self, target: "BucketPath") -> None:
-        """Within the server, if it can."""
-        stat = self.stat()
-        if target.bucket != self.bucket or stat.st_size > _LARGEST_COPY:
-            with target.open("wb") as file:
-                file.writelines(piece for _, piece in self.pieces(stat))
-            return
-        with requesting(self.bucket, self.key) as store:
-            store.copy(self.key, target.key)
-            # Azure may answer before it has finished, and shows an empty blob until then.
-            is_unsure = self.bucket.startswith("az:")
-            if is_unsure and store.head(target.key)["size"] != stat.st_size:
-                raise OSError(errno.EAGAIN, "The server has not finished copying it", str(target))
+    def entries(self) -> Iterator[Entry]:
+        for child in self.iterdir():
+            yield Entry(child.name, child.is_dir(), False, child.status)
 
-    def replace(self, target: Any) -> None:
-        self.copy_to(target)
+    def expand(self) -> tuple[Self, list[Self]]:
+        if self.is_file():
+            return self, [self.pinned()]
+        is_pattern = glob.has_magic(self.key) and not self.is_dir()
+        candidates = (self, *self.parents)
+        root = next(p for p in candidates if not (is_pattern and glob.has_magic(p.key))).listed()
+        if root == self:
+            return root, [root] if root.is_dir() else []
+        return root, list(root.glob(str(self.relative_to(root))))
+
+    def is_symlink(self) -> bool:
+        return False
+
+    def is_readable(self) -> bool:
+        return True  # A request that is refused raises.
+
+    def is_writable(self) -> bool:
+        with suppress(RefusedError):  # Only trying tells.
+            (self / "probe").write_bytes(b"")
+            return True
+        return False
+
+    @contextmanager
+    def open_version(self, version: str | None) -> Iterator[BinaryIO]:
+        status = self.status()
+        if version not in (None, status.version):
+            raise ChangedError(errno.EAGAIN, "The object has been replaced", str(self))
+        with io.BufferedReader(_Stream(self, status)) as stream:
+            yield stream
+
+    @contextmanager
+    def open_whole(self, listed: FileStatus) -> Iterator[BinaryIO]:
+        with tempfile.SpooledTemporaryFile(SMALL_FILE_BYTES, dir=spill_folder()) as copy:
+            for _, piece in self.pieces(listed):
+                copy.write(piece)
+            copy.seek(0)
+            yield cast(BinaryIO, copy)
+
+    def local_copy(self) -> Path:
+        status = self.status()
+        copy = self.cached_as(digest(str(self), status.signature))
+        if copy.exists() and copy.status().size == status.size:
+            return copy
+        return self.fetch_as(copy.name)
+
+    def cached_as(self, name: str) -> LocalPath:
+        return cached_object(name)
+
+    def fetch_as(self, name: str) -> LocalPath:
+        copy = cached_object(name)
+        with writing_cached(copy) as draft, draft.open("wb") as file:
+            file.writelines(piece for _, piece in self.pieces(self.status()))
+        return copy
+
+    def sparse_copy(self) -> SparseCopy:
+        status = self.status()
+        return SparseCopy(status.size, partial(self.pieces, status), f"{self}:{status.signature}")
+
+    def make_folder(self) -> None:
+        """A folder exists as soon as a key is in it."""
+
+    def temp_file(self) -> AbstractContextManager[Path]:
+        return objects_folder().temp_file()
+
+    def publish(self, finished: Path, cache_as: str | None = None) -> None:
+        self.write_bytes(finished)
+        if cache_as:
+            LocalPath(finished).move_to(cached_object(cache_as))
+
+    def create(self, content: bytes, temp: Any) -> bool:
+        for _ in range(_CONFLICT_RETRIES):
+            with suppress(FileExistsError):
+                self.write_bytes(content, if_absent=True)
+                return True
+            with suppress(FileNotFoundError):  # S3 also refuses a put that met another under way.
+                return self.read_bytes() == content  # It is ours if a lost reply caused a retry.
+        raise OSError(errno.EBUSY, "The server keeps reporting a conflict", str(self))
+
+    def require_create_only(self) -> None:
+        cause = "it replaced an object that it was told to create only if absent"
+        try:
+            self.write_bytes(self.read_bytes(), if_absent=True)
+        except FileExistsError:
+            return
+        except TileAssetsError as error:
+            cause = str(error).partition(". Check")[0]
+        raise TileAssetsError(
+            f"The server of {self.bucket} lacks conditional puts: {cause}. Two builds could then "
+            "undo each other's commits, so nothing was built. Upgrade it, or give another ",
+            Option("out"),
+            ".",
+        )
+
+    def copy_from(self, source: Any, temp: Any) -> None:
+        status = source.status()
+        if source.bucket != self.bucket or status.size > _LARGEST_COPY:
+            with self.open("wb") as file:
+                file.writelines(piece for _, piece in source.pieces(status))
+            return
+        with requesting(self.bucket, source.key) as store:
+            store.copy(source.key, self.key)
+            # Azure may answer before it has finished, and shows an empty blob until then.
+            if self.bucket.startswith("az:") and store.head(self.key)["size"] != status.size:
+                raise OSError(errno.EAGAIN, "The server has not finished copying it", str(self))
+
+    def replace_files(
+        self, remove: Collection[Any], copy: Mapping[Any, Any], *, together: bool, temp: Any
+    ) -> list[Self]:
+        """Old files go first, so the folder may lack rows for a moment, but never mixes them."""
+
+        def copy_one(path: Self) -> list[Self]:
+            with suppress(FileNotFoundError):
+                path.copy_from(copy[path], temp)
+                return [path]
+            return []
+
+        list(prefetch(BucketPath.unlink, remove))
+        return [path for each in prefetch(copy_one, copy) for path in each]
+
+    def recover_folder(self, temp: Any) -> None:
+        pass
+
+    def sync_folder(self) -> None:
+        pass
+
+    def remove_if_empty(self) -> None:
+        pass
+
+    def remove_tree(self) -> None:
+        list(prefetch(BucketPath.unlink, self.files()))
+
+    def lock(self, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[None]:
+        """A bucket has no locks, so this holds only among one user's processes on one machine."""
+        return (own_folder() / f"{digest(str(self))}.lock").lock(on_wait)
+
+    def move_to(self, target: Any) -> None:
+        target.copy_from(self, None)
         self.unlink()
 
     def unlink(self, missing_ok: bool = True) -> None:
@@ -266,8 +406,8 @@ class BucketPath:
 class _Stream(io.RawIOBase):
     """One version of an object. It reads ahead once the reads have passed its first piece."""
 
-    def __init__(self, path: BucketPath, stat: ObjectStat) -> None:
-        self._path, self._stat, self._at = path, stat, 0
+    def __init__(self, path: BucketPath, status: FileStatus) -> None:
+        self._path, self._status, self._at = path, status, 0
         self._start, self._piece = 0, b""
         self._following: Iterator[tuple[int, bytes]] | None = None
 
@@ -278,19 +418,19 @@ class _Stream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._stat.st_size)[whence]
+        self._at = offset + (0, self._at, self._status.size)[whence]
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        end, size = self._start + len(self._piece), self._stat.st_size
+        end, size = self._start + len(self._piece), self._status.size
         if self._at >= size:
             return 0
         if self._piece and self._at == end:
-            self._following = self._following or self._path.pieces(self._stat, [range(end, size)])
+            self._following = self._following or self._path.pieces(self._status, [range(end, size)])
             self._start, self._piece = next(self._following)
         elif not self._start <= self._at < end:
             part = range(self._at, min(self._at + _PIECE // 16, size))
-            self._start, self._piece = self._at, self._path.read_bytes(self._stat, part)
+            self._start, self._piece = self._at, self._path.read_bytes(self._status, part)
             self._following = None
         found = memoryview(self._piece)[self._at - self._start :][: len(buffer)]
         buffer[: len(found)] = found

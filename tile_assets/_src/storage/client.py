@@ -3,18 +3,14 @@
 import errno
 import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from tile_assets._src.errors import TileAssetsError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from tile_assets._src.storage.backend import ChangedError, RefusedError
 
 CREDENTIALS = {
     "s3": "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION",
@@ -22,7 +18,6 @@ CREDENTIALS = {
     "az": "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
 }
 """The schemes, each with its usual variables."""
-AT_ONCE = 16
 
 _RETRIES = 8
 _NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound|bucket does not exist")
@@ -31,14 +26,6 @@ _REFUSED = re.compile(
 )
 _MAY_PASS = re.compile(r"status code: (408|429|5(?!01))|HTTP error|error sending|body|timed out")
 _first_used_by: list[int] = []
-
-
-class RefusedError(TileAssetsError):
-    """The credentials do not allow it."""
-
-
-class ChangedError(OSError):
-    """The object no longer has the ETag that it was listed with."""
 
 
 @contextmanager
@@ -113,17 +100,3 @@ def _gist(text: str) -> str:
     return (f"the server answered {status[1]}" if status else words[:300]) + (
         f" ({code[1]})" if code else ""
     )
-
-
-def prefetch(
-    function: Callable[[Item], Result], items: Iterable[Item], at_once: int = AT_ONCE
-) -> Iterator[Result]:
-    """`map`, with enough calls under way to hide a request's latency, and no more results held."""
-    started: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(at_once) as threads:
-        for item in items:
-            started.append(threads.submit(function, item))
-            if len(started) >= at_once:
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()

@@ -1,4 +1,4 @@
-"""Local copies of objects, for libraries that read files. One that is lost is fetched again."""
+"""This machine's cache of fetched objects and graph arrays. A lost file is made again."""
 
 import os
 import re
@@ -6,38 +6,46 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.files import (
-    StoragePath,
-    digest,
-    make_folder,
-    publish,
-    resolve_local,
-    signature,
-    temp_file,
-)
-from tile_assets._src.utils.machine import own_folder
+from tile_assets._src.storage.local_path import LocalPath
+from tile_assets._src.utils.machine import spill_folder
 
 _HOUR = 3600
-_OURS = re.compile(r"[0-9a-f]{64}|[0-9a-f]{24}(\.footer)?|\.[0-9a-f]{32}\.draft")
+_OURS = re.compile(r"[0-9a-f]{64}|[0-9a-f]{24}(\.footer|\.arrays)?|\.[0-9a-f]{32}\.draft")
 _KEPT_SECONDS, _KEPT_BYTES = 7 * 24 * _HOUR, 20 * 10**9
 
 
-def cache_folder() -> Path:
+def own_folder() -> LocalPath:
+    """Return this user's folder on a local disk. It outlasts a reboot where that is possible."""
+    folder = LocalPath(spill_folder(), f"tile-assets-{os.getuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} belongs to another user")
+    return folder
+
+
+def cache_folder() -> LocalPath:
     if chosen := os.environ.get("TILE_ASSETS_CACHE"):
-        make_folder(resolve_local(chosen))
-        return resolve_local(chosen)
+        folder = LocalPath(chosen).expanduser().absolute()
+        folder.make_folder()
+        return folder
     return own_folder()
 
 
-def mirrored(name: str) -> Path:
-    """Where the copy of this name is, or would be."""
+def objects_folder() -> LocalPath:
     folder = cache_folder() / "objects"
-    if not os.access(folder, os.W_OK) and folder.exists():  # Another user's.
-        folder = folder.with_name(f"objects-{os.getuid()}")
-    path = _swept(folder) / name
+    if not os.access(folder, os.W_OK) and folder.exists():  # It is another user's.
+        return folder.with_name(f"objects-{os.getuid()}")
+    return folder
+
+
+def cached_object(name: str) -> LocalPath:
+    return use_cached(objects_folder() / name)
+
+
+def use_cached(path: LocalPath) -> LocalPath:
+    """Mark a cached file as used now, so that it is not evicted. It need not exist."""
+    _evict_once(path.parent)
     with suppress(FileNotFoundError, PermissionError):
         if time.time() - path.stat().st_mtime > _HOUR:
             os.utime(path)
@@ -45,35 +53,24 @@ def mirrored(name: str) -> Path:
 
 
 @contextmanager
-def mirroring(name: str) -> Iterator[Path]:
-    with temp_file(mirrored(name).parent) as draft:
+def writing_cached(path: LocalPath) -> Iterator[LocalPath]:
+    """As `atomic_write`, but without waiting for the disk: whoever reads the file checks it."""
+    with path.parent.temp_file() as draft:
         yield draft
-        publish(draft, mirrored(name))
-
-
-def fetch(path: BucketPath, name: str) -> Path:
-    with mirroring(name) as draft, draft.open("wb") as file:
-        file.writelines(piece for _, piece in path.pieces(path.stat()))
-    return mirrored(name)
-
-
-def local_copy(path: StoragePath) -> Path:
-    if isinstance(path, Path):
-        return path
-    copy = mirrored(digest(str(path), signature(stat := path.stat())))
-    return copy if copy.exists() and copy.stat().st_size == stat.st_size else fetch(path, copy.name)
+        draft.move_to(path)
 
 
 @cache
-def _swept(folder: Path) -> Path:
-    """What was used within a day stays whatever its size, since a reader may have it open."""
+def _evict_once(folder: LocalPath) -> None:
+    """Remove the least recently used files. One used within a day stays, as it may be open."""
     found, total, now = [], 0, time.time()
-    for path in filter(lambda path: _OURS.fullmatch(path.name), folder.glob("*")):
-        with suppress(OSError):
-            found.append((now - (stat := path.stat()).st_mtime, stat.st_size, path))
+    for path in folder.glob("*"):
+        if _OURS.fullmatch(path.name):
+            with suppress(OSError):
+                status = path.status()
+                found.append((now - status.modified, status.size, path))
     for age, size, path in sorted(found):
         total += size
         if age > _KEPT_SECONDS or (total > _KEPT_BYTES and age > 24 * _HOUR):
             with suppress(OSError):
                 path.unlink()
-    return folder

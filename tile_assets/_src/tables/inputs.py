@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from tile_assets._src.parquet.polars_io import read_parquet, read_rows, rows_amo
 from tile_assets._src.schema.graph import FileMetadata, Graph
 from tile_assets._src.schema.settings import Settings
 from tile_assets._src.sources.layout_stream import BATCH_BYTES
+from tile_assets._src.storage.local_path import LocalPath
 from tile_assets._src.tables.call_tree import Computations, find_computations
 from tile_assets._src.tables.table import Table, Tables
 from tile_assets._src.utils.numbers import Ints, offsets
@@ -53,7 +53,7 @@ class Shard:
     tables: Tables
     settings: Settings
     split: str
-    stored: dict[str, Callable[[], Path]]
+    stored: dict[str, Callable[[], LocalPath]]
     files: Mapping[str, FileMetadata] = field(default_factory=dict)
     frames: dict[str, pl.DataFrame] = field(default_factory=dict)
     graphs: Graphs | None = None

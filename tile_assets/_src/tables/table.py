@@ -13,7 +13,7 @@ from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.schema.columns import Column
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.schema.settings import Settings
-from tile_assets._src.storage.files import digest
+from tile_assets._src.utils.hashing import digest
 
 if TYPE_CHECKING:
     from tile_assets._src.tables.checks import Check, WarningCheck

@@ -10,7 +10,7 @@ from tile_assets._src.schema.columns import CONFIG_ID, FILE_ID, FLOAT64, Column,
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.schema.runs import owners, runs
 from tile_assets._src.tables.checks import files_where, miscounted, per_row
-from tile_assets._src.tables.column_stats import moments
+from tile_assets._src.tables.column_stats import training_moments
 from tile_assets._src.tables.inputs import Shard
 from tile_assets._src.tables.sampling import draw, fastest_of_each
 from tile_assets._src.tables.table import Table, Tables, table
@@ -54,7 +54,7 @@ def _summary(shard: Shard, rows: pl.DataFrame) -> dict[str, Any]:
     counts = np.histogram(rows["label"].drop_nulls(), (*_LABEL_BINS, np.inf))[0].tolist()
     summary: dict[str, Any] = {"tally": dict(zip(map(str, _LABEL_BINS), counts, strict=True))}
     if shard.split == "train":
-        summary["moments"] = moments(rows, per_graph_columns(shard.tables.values()))
+        summary["moments"] = training_moments(rows, per_graph_columns(shard.tables.values()))
     return summary
 
 

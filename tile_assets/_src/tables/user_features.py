@@ -19,9 +19,9 @@ import polars as pl
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import KINDS
 from tile_assets._src.schema.columns import CONFIG_ID, FILE_ID, Column
-from tile_assets._src.storage.files import digest
 from tile_assets._src.tables.table import Table
 from tile_assets._src.utils.arguments import as_tuple, check_choice
+from tile_assets._src.utils.hashing import digest
 
 DTYPES: dict[str, pl.DataType] = {
     str(dtype()): dtype()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tile_assets._src.engines.spark_engine import SparkEngine
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.files import StoragePath
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.tfrecord.description import NULLS
 from tile_assets._src.tfrecord.records import Encoder, Record
 from tile_assets._src.tfrecord.staging import ShardOptions, Staged, stage_records

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tile_assets._src.errors import TileAssetsError, import_extra
-from tile_assets._src.storage.client import ChangedError, prefetch
-from tile_assets._src.storage.object_cache import local_copy
+from tile_assets._src.storage.backend import ChangedError
 from tile_assets._src.tfrecord import union
 from tile_assets._src.tfrecord.description import STORED_AS, Feature, side_key
 from tile_assets._src.tfrecord.folders import Piece, RecordSource
@@ -15,6 +14,7 @@ from tile_assets._src.tfrecord.framing import rewritten
 from tile_assets._src.tfrecord.mixing import STRIDE, Mix, Schedule
 from tile_assets._src.tfrecord.reader import piece_frames
 from tile_assets._src.utils.arguments import check_int
+from tile_assets._src.utils.prefetch import prefetch
 
 tf: Any = import_extra("tensorflow", "tensorflow")
 
@@ -115,14 +115,14 @@ def _records(plan: Mix, source: RecordSource, share: range, shard_seed: int | No
 
 def _local_file(piece: Piece) -> Path:
     try:
-        return local_copy(piece.path)
+        return piece.path.local_copy()
     except (FileNotFoundError, ChangedError):
         raise rewritten(piece.path) from None
 
 
 def _assert_not_rewritten(source: RecordSource, description_path: Any) -> Any:
     """A writer changes the description first. The local copies of objects never change."""
-    if not isinstance(source.description_path, Path):
+    if source.description_path.is_remote:
         return tf.no_op()
     is_same = tf.io.read_file(description_path) == source.stored_description
     return tf.debugging.Assert(is_same, [str(rewritten(source.folder))])
@@ -135,7 +135,7 @@ def _as_is(function: Any) -> Any:
 
 def _check_size(piece: Piece) -> None:
     """TensorFlow's own error would come mid-epoch, so find the damage now."""
-    if piece.path.stat().st_size != piece.shard.bytes:
+    if piece.path.status().size != piece.shard.bytes:
         deque(piece_frames(piece._replace(stop=piece.shard.records)), maxlen=0)
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.files import StoragePath
+from tile_assets._src.storage.uri import StoragePath
 
 SUFFIX = "_feature_desc.json"
 _FORMAT, _VERSION = "tile-assets-tfrecord", 1

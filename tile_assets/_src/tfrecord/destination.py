@@ -10,19 +10,10 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from tile_assets._src.errors import Option, TileAssetsError, format_list
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.files import (
-    StoragePath,
-    atomic_write,
-    locked,
-    make_folder,
-    remove_folder,
-    share_with_group,
-)
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.tfrecord.description import (
     SUFFIX,
     Description,
@@ -83,15 +74,15 @@ class Destination:
     def claimed(self, *, is_export: bool, replace: bool) -> Iterator[Description | None]:
         """Wait for other writers, refuse files that are not ours, and give what is there."""
         try:
-            make_folder(self.folder)
+            self.folder.make_folder()
         except (FileExistsError, NotADirectoryError):
             raise TileAssetsError(
                 f"{self.folder} cannot be a folder, as a file is in the way. Choose another."
             ) from None
-        with locked(self.folder / f".{self.split}.lock"):
+        with (self.folder / f".{self.split}.lock").lock():
             previous = self._previous(is_export, replace)
             self._clear_staging()
-            make_folder(self.staging)
+            self.staging.make_folder()
             try:
                 yield previous
             finally:
@@ -125,7 +116,7 @@ class Destination:
             if isinstance(shard, Staged):
                 name = shard_name(self.split, index)
                 moves[name] = shard.path
-                shard = RecordFile(name, shard.records, shard.path.stat().st_size, shard.digest)
+                shard = RecordFile(name, shard.records, shard.path.status().size, shard.digest)
             listed.append(shard)
         description = Description(features, tuple(listed), compression, source)
         names, present = {shard.file for shard in listed}, self._shard_sizes().keys()
@@ -143,9 +134,7 @@ class Destination:
             for name in present - names:
                 (self.folder / name).unlink()
             for name, path in moves.items():
-                if isinstance(path, Path):
-                    share_with_group(path)
-                cast(Path, path).replace(cast(Path, self.folder / name))  # Or both in a bucket.
+                path.move_to(self.folder / name)
             self._put(self.description_path, description.to_json())
         self._journal.unlink(missing_ok=True)
         return Written._of(description, len(moves), changed)
@@ -186,13 +175,11 @@ class Destination:
         return previous
 
     def _shard_sizes(self) -> dict[str, int]:
-        pattern = shard_pattern(self.split)
-        folder = self.folder.listed() if isinstance(self.folder, BucketPath) else self.folder
-        shards = [path for path in folder.iterdir() if pattern.fullmatch(path.name)]
-        return {p.name: (p.lstat() if isinstance(p, Path) else p.stat()).st_size for p in shards}
+        pattern, entries = shard_pattern(self.split), self.folder.listed().entries()
+        return {each.name: each.status().size for each in entries if pattern.fullmatch(each.name)}
 
     def _put(self, path: StoragePath, text: str) -> None:
-        with atomic_write(path, self.staging) as draft:
+        with path.atomic_write(self.staging) as draft:
             draft.write_text(text)
 
     def _clear_staging(self) -> None:
@@ -202,4 +189,4 @@ class Destination:
                     path.unlink()
         else:
             # A speculative task that lost its race may still be writing here.
-            remove_folder(self.staging)
+            self.staging.remove_tree()

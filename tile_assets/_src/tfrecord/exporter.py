@@ -15,9 +15,8 @@ from tile_assets._src.parquet.polars_io import scan_parquet
 from tile_assets._src.schema.collections import OFFICIAL
 from tile_assets._src.snapshots.provenance import Provenance
 from tile_assets._src.snapshots.snapshot import Snapshot
-from tile_assets._src.snapshots.store import FORMAT_VERSION, Store
 from tile_assets._src.snapshots.stored_file import StoredFile
-from tile_assets._src.storage.files import StoragePath, digest, is_within
+from tile_assets._src.storage.uri import StoragePath, is_within
 from tile_assets._src.tfrecord import graph_records, row_records
 from tile_assets._src.tfrecord.description import RecordFile
 from tile_assets._src.tfrecord.destination import Destination, Written
@@ -29,6 +28,7 @@ from tile_assets._src.tfrecord.ownership import (
 )
 from tile_assets._src.tfrecord.staging import ShardOptions, Staged, stage
 from tile_assets._src.utils.arguments import check_choice, check_int
+from tile_assets._src.utils.hashing import digest
 
 _RECORDS = {"rows": row_records, "graphs": graph_records}
 ENCODING_VERSION = 1
@@ -66,8 +66,8 @@ class _Exporter:
             ([f.hash.partition(":")[2] for f in part.input.files.values()], part.start, part.stop)
             for part in slices
         ]
-        recipe = (ENCODING_VERSION, self.records, self.compression, inputs)
-        return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()
+        contents = (ENCODING_VERSION, self.records, self.compression, inputs)
+        return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
 
     def write(self, slices: Sequence[_Slice]) -> Staged:
         path = stage(self._frames(slices), self.staging, self.compression)
@@ -156,9 +156,8 @@ def export_split(
 
 def _register(snapshot: Snapshot, provenance: Provenance) -> None:
     """For `status`. Reading an output must never depend on writing to it."""
-    store = Store(snapshot.disk)
-    if store.disk.is_writable() and store.defaults().format_version == FORMAT_VERSION:
-        store.disk.put(f"exports/{digest(provenance.path)}.json", provenance.to_json())
+    if snapshot.storage.is_writable():
+        snapshot.storage.put(f"exports/{digest(provenance.path)}.json", provenance.to_json())
 
 
 def _folder(snapshot: Snapshot, to: StoragePath, collection: str) -> StoragePath:

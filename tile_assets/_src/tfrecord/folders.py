@@ -1,17 +1,15 @@
 """Find the described shards that a reader was pointed at."""
 
 import glob
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tile_assets._src.errors import TileAssetsError, format_list, suggest
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.files import Location, StoragePath, resolve_uri
+from tile_assets._src.storage.uri import Location, StoragePath, is_location, resolve_uri
 from tile_assets._src.tfrecord.description import SUFFIX, Description, RecordFile, load_description
 from tile_assets._src.tfrecord.destination import Destination
-from tile_assets._src.tfrecord.framing import rewritten, version_of
+from tile_assets._src.tfrecord.framing import rewritten
 from tile_assets._src.utils.arguments import as_tuple
 
 Folders = Location | Sequence[Location] | Mapping[str, Location]
@@ -24,8 +22,8 @@ class Piece(NamedTuple):
     shard: RecordFile
     start: int
     stop: int
-    version: object
-    """The file's `version_of` when the reader was made."""
+    version: str
+    """The file's version when the reader was made."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class RecordSource:
     folder: StoragePath
     description: Description
     stored_description: bytes
-    versions: dict[str, object]
+    versions: dict[str, str]
     """Of each shard's file."""
     description_path: StoragePath
 
@@ -49,15 +47,13 @@ class RecordSource:
 
 def is_several(folders: Folders, collection: str | Sequence[str] | None) -> bool:
     """A list of one counts too, so that records do not change form with the list's length."""
-    return not (
-        isinstance(folders, str | os.PathLike | BucketPath) and isinstance(collection, str | None)
-    )
+    return not (is_location(folders) and isinstance(collection, str | None))
 
 
 def open_sources(
     folders: Folders, collection: str | Sequence[str] | None, split: str | None
 ) -> list[RecordSource]:
-    if isinstance(folders, str | os.PathLike | BucketPath):
+    if is_location(folders):
         root = resolve_uri(folders)
         if collection is None:
             folder = _only_collection(root)
@@ -116,9 +112,9 @@ def _open_source(name: str, folder: StoragePath, split: str) -> RecordSource:
     place = Destination(folder, split)
     if (path := place.description_path).is_file():
         stored, description = path.read_bytes(), load_description(path)
-        folder = folder.listed() if isinstance(folder, BucketPath) else folder
+        folder = folder.listed()
         shards = [folder / shard.file for shard in description.shards]
-        versions = {each.name: version_of(each.stat()) for each in shards if each.is_file()}
+        versions = {each.name: each.status().version for each in shards if each.is_file()}
         # A writer removes the description before it touches a shard.
         if not path.is_file() or path.read_bytes() != stored:
             raise rewritten(folder)

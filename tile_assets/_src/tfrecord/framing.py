@@ -1,13 +1,11 @@
 """The TFRecord container: each record is a length, its checksum, the data and its checksum."""
 
 import io
-import os
 import struct
 import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,9 +13,8 @@ from google_crc32c import value as _crc32c
 from numpy.typing import NDArray
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.bucket_path import ObjectStat
-from tile_assets._src.storage.client import ChangedError
-from tile_assets._src.storage.files import Stat, StoragePath
+from tile_assets._src.storage.backend import ChangedError
+from tile_assets._src.storage.uri import StoragePath
 
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 FRAME_BYTES = _HEADER.size + _CHECKSUM.size
@@ -77,27 +74,16 @@ def rewritten(path: StoragePath) -> TileAssetsError:
     )
 
 
-def version_of(status: Stat) -> object:
-    """What changes when a file is written again or replaced."""
-    if isinstance(status, ObjectStat):
-        return status.e_tag
-    return status.st_size, status.st_mtime_ns, status.st_ino
-
-
 @contextmanager
-def _opened(path: StoragePath, version: object) -> Iterator[BinaryIO]:
-    """An open file stays as it is when it is replaced. In a bucket, each request checks."""
+def _opened(path: StoragePath, version: str | None) -> Iterator[BinaryIO]:
     try:
-        with path.open("rb", buffering=_BUFFER) as file:
-            status = os.fstat(file.fileno()) if isinstance(path, Path) else path.stat()
-            if version not in (None, version_of(status)):
-                raise rewritten(path)
+        with path.open_version(version) as file:
             yield file
     except (FileNotFoundError, ChangedError):
         raise rewritten(path) from None
 
 
-def read_frames(path: StoragePath, version: object = None) -> Iterator[tuple[int, bytes]]:
+def read_frames(path: StoragePath, version: str | None = None) -> Iterator[tuple[int, bytes]]:
     """Each record's data, and its offset before any compression. `version` is the one expected."""
     with _opened(path, version) as file:
         stream = io.BufferedReader(_Inflated(file), _BUFFER) if _is_compressed(file) else file

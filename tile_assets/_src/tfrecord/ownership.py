@@ -7,9 +7,10 @@ from tile_assets._src.errors import Option, TileAssetsError, format_list
 from tile_assets._src.snapshots.provenance import Provenance, provenances
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.store import Store
-from tile_assets._src.storage.files import StoragePath, digest
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.tfrecord.description import SUFFIX, Description, load_description
 from tile_assets._src.tfrecord.destination import Destination
+from tile_assets._src.utils.hashing import digest
 
 
 def require_own_folder(snapshot: Snapshot, to: StoragePath, collection: str) -> None:
@@ -49,19 +50,19 @@ def output_id(snapshot: Snapshot) -> str:
 
 def is_ours(snapshot: Snapshot, place: Destination, description: Description) -> bool:
     """Whether a split holds this snapshot's tables, or this output exported it earlier."""
-    source, store = description.source or {}, Store(snapshot.disk)
+    source, store = description.source or {}, Store(snapshot.storage)
     tables = {f"{place.split}/{name}": content for name, content in source["tables"].items()}
     exported = Provenance("", source.get("snapshot", 0), source["collection"], tables)
     if not exported.behind(snapshot):
         return True
     if source.get("output", output_id(snapshot)) != output_id(snapshot):
         return False
-    notes = [note for _, note in provenances(store.disk, "exports") if note.tables == tables]
+    notes = [note for _, note in provenances(store.storage, "exports") if note.tables == tables]
     if any("output" in source or note.path == str(place.description_path) for note in notes):
         return True
     # A read-only output has no notes.
     then = store.get(exported.snapshot)
-    if "output" not in source and store.disk.is_writable():
+    if "output" not in source and store.storage.is_writable():
         return False
     return then is not None and not exported.behind(then.readable(exported.collection))
 

@@ -1,19 +1,16 @@
 """Follow a plan with NumPy."""
 
-import glob
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.files import StoragePath
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.tfrecord import parser, union
 from tile_assets._src.tfrecord.description import Feature
 from tile_assets._src.tfrecord.folders import Piece, RecordSource
-from tile_assets._src.tfrecord.framing import FRAME_BYTES, damaged, read_frames, version_of
+from tile_assets._src.tfrecord.framing import FRAME_BYTES, damaged, read_frames
 from tile_assets._src.tfrecord.mixing import Mix, Schedule
 from tile_assets._src.tfrecord.records import Record, numpy_type, restore
 
@@ -27,22 +24,13 @@ def read_plan(plan: Mix) -> Iterator[Record]:
 
 
 def files_matching(pattern: StoragePath) -> list[StoragePath]:
-    """The one file, or the files that a pattern matches. A folder gives no files."""
-    if pattern.exists():
-        return [pattern] if pattern.is_file() else []
-    if isinstance(pattern, BucketPath):
-        top = next(p for p in (pattern, *pattern.parents) if not glob.has_magic(p.key))
-        found = top.listed().glob(str(pattern.relative_to(top))) if top != pattern else ()
-        return [path for path in found if path.is_file()]
-    return [
-        path
-        for path in map(Path, sorted(glob.glob(str(pattern), recursive=True)))
-        if path.is_file()
-    ]
+    """Return the one file, or the files that a pattern matches. A folder gives no files."""
+    matches: Sequence[StoragePath] = pattern.expand()[1]
+    return [path for path in matches if path.is_file()]
 
 
 def read_as_stored(paths: list[StoragePath]) -> Iterator[Record]:
-    versions = {path: version_of(path.stat()) for path in paths}
+    versions = {path: path.status().version for path in paths}
     return (
         _decode(path, offset, data, None)
         for path, version in versions.items()

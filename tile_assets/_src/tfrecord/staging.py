@@ -10,7 +10,7 @@ from typing import Any
 from isal import isal_zlib
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.files import StoragePath
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.tfrecord.framing import frame
 from tile_assets._src.tfrecord.records import Encoder
 from tile_assets._src.utils.arguments import check_int

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.files import StoragePath
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.tfrecord.dataframes import stage_dataframe
 from tile_assets._src.tfrecord.destination import Destination, Written
 from tile_assets._src.tfrecord.records import Encoder

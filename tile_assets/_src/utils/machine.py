@@ -5,7 +5,6 @@ import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 
 def available_cores() -> int:
@@ -33,15 +32,6 @@ def spill_folder() -> str:
     if "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
         return "/var/tmp"
     return os.environ.get("TMPDIR") or tempfile.gettempdir()
-
-
-def own_folder() -> Path:
-    """This user's, on a local disk. It outlasts a reboot where the machine has such a place."""
-    folder = Path(spill_folder(), f"tile-assets-{os.getuid()}")
-    folder.mkdir(0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(f"{folder} belongs to another user")
-    return folder
 
 
 def this_process() -> str:

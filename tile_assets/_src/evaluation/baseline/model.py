@@ -11,12 +11,12 @@ import polars as pl
 from tile_assets._src.errors import TileAssetsError, import_extra, plural
 from tile_assets._src.evaluation.baseline.feature_rows import every_row, matrix
 from tile_assets._src.evaluation.baseline.ranker import negate_leaves
-from tile_assets._src.evaluation.baseline.train_config import MAX_RELEVANCE
 from tile_assets._src.evaluation.predictions import PREDICTIONS
+from tile_assets._src.migrations.models import collection_of_unnamed, is_format_1_ranker
 from tile_assets._src.read.output import open_snapshot
 from tile_assets._src.read.selection import FileIds, Splits, StoredShard, file_ids, select
-from tile_assets._src.schema.collections import TILE_XLA
-from tile_assets._src.storage.files import Location, atomic_write, bytes_hash, resolve_uri
+from tile_assets._src.storage.uri import Location, resolve_uri
+from tile_assets._src.utils.hashing import bytes_hash
 
 # LightGBM passes over lines of the header that it does not know.
 _HEADER = re.compile(r"tree\ncollection=(\w+)\nchecksum=(\S+)\n")
@@ -78,7 +78,7 @@ class Model:
     def save(self, path: Location) -> None:
         """As LightGBM's own text, which `load` and `lightgbm.Booster` both read."""
         try:
-            with atomic_write(resolve_uri(path)) as draft:
+            with resolve_uri(path).atomic_write() as draft:
                 draft.write_text(self._text())
         except OSError as error:
             raise TileAssetsError(
@@ -105,12 +105,11 @@ def load(
     if not is_whole or (header and bytes_hash(text[header.end() :].encode()) != header[2]):
         raise TileAssetsError(f"{path} is not a model, or is damaged. {way_out}")
     booster = lightgbm.Booster(model_str=text)
-    if not any(name.startswith("cost_") for name in booster.feature_name()):
-        if booster.params.get("label_gain") != list(range(MAX_RELEVANCE + 1)):
-            raise TileAssetsError(f"{path} is a LightGBM model that is not the baseline. {way_out}")
-        booster = negate_leaves(booster)  # The rankers of format 1 scored faster configs higher.
-    folder = resolve_uri(path).parent
-    unnamed = folder.name if folder.parent.name == "models" else TILE_XLA
+    if is_format_1_ranker(booster):
+        booster = negate_leaves(booster)
+    elif not any(name.startswith("cost_") for name in booster.feature_name()):
+        raise TileAssetsError(f"{path} is a LightGBM model that is not the baseline. {way_out}")
+    collection = header[1] if header else collection_of_unnamed(resolve_uri(path))
     if snapshot is not None:
         snapshot = open_snapshot(out, snapshot).reference
-    return Model(booster, header[1] if header else unnamed, out and resolve_uri(out), snapshot)
+    return Model(booster, collection, out and resolve_uri(out), snapshot)

@@ -2,7 +2,7 @@
 
 import atexit
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -23,10 +23,12 @@ from tile_assets._src.read.examples import example_tables
 from tile_assets._src.read.scan import scan_table
 from tile_assets._src.read.selection import shards_of
 from tile_assets._src.schema.collections import OFFICIAL
-from tile_assets._src.snapshots.disk import Disk
 from tile_assets._src.snapshots.provenance import Provenance, model_series
 from tile_assets._src.snapshots.snapshot import Snapshot
-from tile_assets._src.storage.files import StoragePath, atomic_write, digest, locked
+from tile_assets._src.storage.keyed import Storage
+from tile_assets._src.storage.local_path import LocalPath
+from tile_assets._src.storage.uri import StoragePath
+from tile_assets._src.utils.hashing import digest
 from tile_assets._src.utils.numbers import Floats
 
 _VERSION = 2
@@ -63,49 +65,54 @@ class ModelStore:
     snapshot: Snapshot
     collection: str
     note: Callable[[str], None] | None = None
-    asked: TrainConfig | None = None
-    """None stands for the recipe that the ranker was last trained by."""
-    made: list[str] = field(default_factory=list)
-    """The files that it has had to write."""
+    requested: TrainConfig | None = None
+    """None means the config that the ranker was last trained with."""
+    written: list[str] = field(default_factory=list)
+    """The names of the files that it had to make."""
 
     @property
     def splits(self) -> list[str]:
-        """Those that there are to predict."""
-        return [
-            split for split in self.snapshot.splits(self.collection, "config") if split != "train"
-        ]
+        """The splits to predict."""
+        built = self.snapshot.splits(self.collection, "config")
+        return [split for split in built if split != "train"]
 
     @cached_property
-    def recipe(self) -> TrainConfig:
-        for disk in () if self.asked else (self._writable_disk(), self.snapshot.disk):
-            for _, made in self._versions(disk, _RANKER)[-1:]:
+    def config(self) -> TrainConfig:
+        if self.requested:
+            return self.requested
+        for storage in (self._writable_storage(), self.snapshot.storage):
+            for _, newest in self._versions(storage, _RANKER)[-1:]:
                 with suppress(ValueError, TypeError, KeyError):
-                    return TrainConfig(**json.loads(made.recipe)["recipe"])
-        return self.asked or TrainConfig()
+                    return TrainConfig(**json.loads(newest.recipe)["recipe"])
+        return TrainConfig()
 
     def ranker(self) -> StoragePath:
         def write(path: Path) -> None:
-            booster = fit(self.snapshot, self.collection, self.recipe)
+            booster = fit(self.snapshot, self.collection, self.config)
             if self.note and not booster.feature_importance("gain").any():
                 self.note(
                     f"The {self.collection} ranker found nothing in train to rank configs by."
                 )
             path.write_text(Model(booster, self.collection, None, None)._text())
 
-        return self._kept(_RANKER, _TRAINED_ON, write)
+        return self._find_or_make(self._wanted(None), write)
 
     def model(self) -> Model:
         return load(self.ranker(), self.snapshot.root, snapshot=self.snapshot.reference)
 
     def predictions(self, split: str) -> StoragePath:
-        """A Parquet file with a row for every config, where lower is faster."""
-        inputs = example_tables(self.snapshot, self.collection, split)["training"].inputs
+        """Return a Parquet file with a row for every config, where lower is faster."""
         batches = self.model()._predicted(shards_of(self.snapshot, self.collection, split))
         write = partial(
             stream_parquet, schema=PREDICTIONS, batches=(rows.to_arrow() for rows in batches)
         )
-        tables = _TRAINED_ON | {split: (*inputs, "edge")}
-        return self._kept(f"predictions_{split}.parquet", tables, write)
+        return self._find_or_make(self._wanted(split), write)
+
+    def stored_version(self, splits: Sequence[str] = ()) -> str | None:
+        """Return a digest of the ranker and these splits' predictions, if all are stored."""
+        found = [self._find(self.snapshot.storage, self._wanted(each)) for each in (None, *splits)]
+        paths = [record.path for record in found if record]
+        return digest(paths) if len(paths) == len(found) else None
 
     def scores(self) -> dict[str, Scores] | None:
         """On valid, beside two rankings that need no model. None if valid has no labels."""
@@ -125,56 +132,66 @@ class ModelStore:
             for title, rank in _WITHOUT_A_MODEL.items()
         }
 
-    def _writable_disk(self) -> Disk:
-        disk = self.snapshot.disk
-        return disk if disk.is_writable() else Disk(Path(_spare_folder(disk.root).name, "_state"))
+    def _writable_storage(self) -> Storage:
+        storage = self.snapshot.storage
+        return (
+            storage
+            if storage.is_writable()
+            else Storage(LocalPath(_spare_folder(storage.root).name, "_state"))
+        )
 
-    def _versions(self, disk: Disk, name: str) -> list[tuple[str, Provenance]]:
-        return model_series(disk, f"models/{self.collection}").get((self.collection, name), [])
+    def _versions(self, storage: Storage, name: str) -> list[tuple[str, Provenance]]:
+        return model_series(storage, f"models/{self.collection}").get((self.collection, name), [])
 
-    def _kept(
-        self, name: str, tables: Mapping[str, Iterable[str]], write: Callable[[Path], object]
-    ) -> StoragePath:
-        """The version of this file that was made from these tables' rows. Others are kept too."""
-        snapshot, disk = self.snapshot, self._writable_disk()
+    def _wanted(self, split: str | None) -> Provenance:
+        """Describe the current predictions of a split, or for None the current ranker."""
+        snapshot, name, tables = self.snapshot, _RANKER, dict[str, Iterable[str]](_TRAINED_ON)
+        if split:
+            name = f"predictions_{split}.parquet"
+            inputs = example_tables(snapshot, self.collection, split)["training"].inputs
+            tables[split] = (*inputs, "edge")
         seed = snapshot.table(self.collection, "training", "train").settings.get("seed")
         contents = snapshot.contents(self.collection, tables)
         recipe = json.dumps(
-            {"version": _VERSION, "seed": seed, "recipe": asdict(self.recipe)}, sort_keys=True
+            {"version": _VERSION, "seed": seed, "recipe": asdict(self.config)}, sort_keys=True
         )
+        path = f"models/{self.collection}/{digest(contents, recipe)}/{name}"
+        return Provenance(path, snapshot.number, self.collection, contents, recipe)
 
-        def find(disk: Disk) -> Provenance | None:
-            for _, made in self._versions(disk, name):
-                if (made.tables, made.recipe) == (contents, recipe):
-                    path = disk.path(made.path)
-                    if path.exists() and path.stat().st_size == made.size:
-                        return made
-            return None
+    def _find(self, storage: Storage, wanted: Provenance) -> Provenance | None:
+        for _, record in self._versions(storage, wanted.name):
+            if (record.tables, record.recipe) == (wanted.tables, wanted.recipe):
+                path = storage.path(record.path)
+                if path.exists() and path.status().size == record.size:
+                    return record
+        return None
 
-        if disk is not snapshot.disk and (made := find(snapshot.disk)):
-            return snapshot.disk.path(made.path)
-        with locked(disk.path(f"locks/{self.collection}.{name}")):
-            if not (made := find(disk)):
+    def _find_or_make(self, wanted: Provenance, write: Callable[[Path], object]) -> StoragePath:
+        """Return the wanted version of a file. Its other versions stay."""
+        output, storage, name = self.snapshot.storage, self._writable_storage(), wanted.name
+        if storage is not output and (record := self._find(output, wanted)):
+            return output.path(record.path)
+        with storage.path(f"locks/{self.collection}.{name}").lock():
+            record = self._find(storage, wanted)
+            if not record:
                 if self.note:
                     self.note(f"Making {self.collection}/{name}…")
-                place = f"models/{self.collection}/{digest(contents, recipe)}/{name}"
-                with atomic_write(disk.path(place)) as draft:
-                    write(draft)
-                    size = draft.stat().st_size
-                made = Provenance(place, snapshot.number, self.collection, contents, recipe, size)
-                self.made.append(name)
-                self._record_as_newest(disk, name, made)
-            elif self.asked:
-                self._record_as_newest(disk, name, made)
-        return disk.path(made.path)
+                with storage.path(wanted.path).atomic_write() as temp:
+                    write(temp)
+                    record = replace(wanted, size=temp.stat().st_size)
+                self.written.append(name)
+                self._record_as_newest(storage, record)
+            elif self.requested:
+                self._record_as_newest(storage, record)
+        return storage.path(record.path)
 
-    def _record_as_newest(self, disk: Disk, name: str, made: Provenance) -> None:
-        """Later commands go on with the newest ranker's recipe, and gc keeps the newest files."""
-        newest = [each for _, each in self._versions(disk, name)[-1:]]
+    def _record_as_newest(self, storage: Storage, made: Provenance) -> None:
+        """Later commands use the newest ranker's config, and gc keeps the newest files."""
+        newest = [each for _, each in self._versions(storage, made.name)[-1:]]
         if newest != [made]:
             sequence = 1 + max((each.sequence for each in newest), default=0)
             record = str(Path(made.path).with_suffix(".json"))
-            disk.put(record, replace(made, sequence=sequence).to_json())
+            storage.put(record, replace(made, sequence=sequence).to_json())
 
 
 @cache

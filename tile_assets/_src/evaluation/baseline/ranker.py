@@ -18,8 +18,8 @@ from tile_assets._src.evaluation.baseline.train_config import (
 from tile_assets._src.evaluation.folds import Fold, group_k_fold, programs_of
 from tile_assets._src.evaluation.metrics import HIGHER_IS_BETTER, graph_scores
 from tile_assets._src.kinds import kind_of
-from tile_assets._src.loaders.rows.from_table import training_stats
 from tile_assets._src.read.selection import StoredShard, select
+from tile_assets._src.read.training_stats import training_stats
 from tile_assets._src.schema.runs import runs
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.tables.costs import COSTS
@@ -49,7 +49,7 @@ class _LabelledRows:
 def fit(
     snapshot: Snapshot,
     collection: str,
-    recipe: TrainConfig,
+    config: TrainConfig,
     files: Sequence[str] | None = None,
     stop_on: Sequence[str] | None = None,
 ) -> Any:
@@ -60,21 +60,21 @@ def fit(
     stats = training_stats(snapshot, collection, None if files is None else shards)
     costs = COSTS[kind.name].columns
     features = [
-        *(n for n, row in stats.items() if not row["is_constant"] and n not in costs),
+        *(n for n, row in stats.items() if not row.is_constant and n not in costs),
         *costs,
     ]
-    parameters = recipe.parameters(kind, seed, features)
+    parameters = config.parameters(kind, seed, features)
     held: list[StoredShard] = []
-    if recipe.early_stopping:
+    if config.early_stopping:
         kept, stop_on = (None, stop_on) if stop_on else _held_out(shards, seed)
         held = select(snapshot, [collection], "valid", stop_on, "training")
         shards = [replace(s, only=frozenset(kept or s.facts()) - set(stop_on)) for s in shards]
     with explain_lightgbm_errors():
         data = _read(shards, features, seed).dataset(feature_name=features, params=parameters)
         options = (
-            _stopping(_read(held, features, seed), data, kind.scores[0], recipe) if held else {}
+            _stopping(_read(held, features, seed), data, kind.scores[0], config) if held else {}
         )
-        booster = lightgbm.train(parameters, data, recipe.rounds, **options)
+        booster = lightgbm.train(parameters, data, config.rounds, **options)
     return negate_leaves(booster)
 
 
@@ -121,7 +121,7 @@ def _held_out(shards: Sequence[StoredShard], seed: int) -> Fold:
 
 
 def _stopping(
-    rows: _LabelledRows, trained_on: Any, name: str, recipe: TrainConfig
+    rows: _LabelledRows, trained_on: Any, name: str, config: TrainConfig
 ) -> dict[str, Any]:
     """By the score that the kind is judged by."""
     ends = np.cumsum([len(labels) for labels in rows.labels])
@@ -131,7 +131,7 @@ def _stopping(
         scores = [graph_scores([name], labels, labels, costs)[name] for labels, costs in graphs]  # type: ignore[arg-type]
         return name, float(np.mean([score or 0 for score in scores])), name in HIGHER_IS_BETTER
 
-    stop = import_extra("lightgbm", "model").early_stopping(recipe.early_stopping, verbose=False)
+    stop = import_extra("lightgbm", "model").early_stopping(config.early_stopping, verbose=False)
     return {
         "valid_sets": [rows.dataset(reference=trained_on)],
         "feval": eval_metric,

@@ -11,8 +11,8 @@ from tile_assets._src.read.selection import StoredShard
 from tile_assets._src.read.shard_arrays import ShardArrays
 from tile_assets._src.schema.names import NODE_FEATURES
 from tile_assets._src.snapshots.cache import Cache
-from tile_assets._src.storage.files import digest
 from tile_assets._src.tables.table import Table
+from tile_assets._src.utils.hashing import digest
 
 EXTRAS = {"graph": "graph_extra", "config": "config_extra"}
 """The array that has the features of users, for each thing that they can be per."""
@@ -37,7 +37,7 @@ class GraphCatalog:
             files = {table: shard.file(table) for table in tables}
             arrays = ShardArrays(kind, files, hops, dedupe, features)
             if (place := (shard.collection, shard.split)) not in caches:
-                caches[place] = Cache(shard.snapshot.disk, *place)
+                caches[place] = Cache(shard.snapshot.storage, *place)
             caches[place].require_intact(files.values())
             contents.append([*place, list(facts), [file.hash for file in files.values()]])
             for file_id, its in facts.items():

@@ -10,7 +10,7 @@ from tile_assets._src.kinds.kind import ratios
 from tile_assets._src.loaders.graphs.config_records import ConfigRecords
 from tile_assets._src.loaders.graphs.graph_catalog import EXTRAS
 from tile_assets._src.loaders.graphs.graph_scaling import Scaler
-from tile_assets._src.loaders.rows.collate import Batch
+from tile_assets._src.loaders.source import Batch
 from tile_assets._src.read.array_cache import concatenated
 from tile_assets._src.utils.numbers import Ints
 

@@ -9,12 +9,18 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from tile_assets._src.kinds.kind import Kind, choices_of
+from tile_assets._src.loaders.batch_transforms import SignedLog, Standardize
 from tile_assets._src.loaders.graphs.graph_catalog import EXTRAS, GraphCatalog
-from tile_assets._src.loaders.scaling import Moments, Scaling, fit_columns
+from tile_assets._src.loaders.scaling import Scaling, fit_columns
 from tile_assets._src.read.array_cache import Records
 from tile_assets._src.read.shard_arrays import ShardArrays
-from tile_assets._src.utils.numbers import Arrays
-from tile_assets.transforms import SignedLog
+from tile_assets._src.tables.statistics import (
+    ColumnStats,
+    count_nulls,
+    describe_column,
+    matrix_moments,
+)
+from tile_assets._src.utils.numbers import Array, Arrays, Floats
 
 _CODES_AT_ONCE = 1 << 20
 _NEARLY = 1 - 2**-20
@@ -31,16 +37,14 @@ class Scaler:
         padding: float | None = None,
     ) -> None:
         self._kept = np.array([names.index(name) for name in kept], np.intp)
-        self._origin, self._unit = np.array(list(kept.values()), np.float32).reshape(-1, 2).T
+        self._standardize = Standardize(*np.array(list(kept.values())).reshape(-1, 2).T)
         self._method, self._padding = method, padding
 
     def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
         values = values.take(self._kept, -1)
-        if not self._method:
+        if not (self._method and values.size):
             return values
-        scaled = SignedLog()(values)
-        scaled -= self._origin
-        scaled /= self._unit
+        scaled = self._standardize(SignedLog()(values))
         if self._padding is not None:
             scaled[scaled == self._padding] = self._padding * _NEARLY  # Only padding is that.
             scaled[values == self._padding] = self._padding
@@ -57,28 +61,41 @@ def scalers(scaling: Scaling, catalog: GraphCatalog) -> dict[str, Scaler]:
 
 def fit_scaling(catalog: GraphCatalog, method: str | None, drop_constant: bool) -> Scaling:
     """Over every node and every config of the catalog's graphs."""
-    total = {name: Moments.of(np.zeros((0, len(row)))) for name, row in catalog.columns.items()}
+    parts: dict[str, list[Floats]] = {array: [] for array in catalog.columns}
     graphs = zip(catalog.shards, catalog.file_ids, strict=True)
     shown = tqdm(graphs, "Fitting the scaling", len(catalog), leave=False, delay=2, disable=None)
     for shard, files in groupby(shown, lambda graph: graph[0]):
-        cached = shard.cached(_moments, shard.files, shard.hops)
+        cached = shard.cached(_file_moments, shard.files, shard.hops)
         for _, file_id in files:
-            for name, rows in cached.read(file_id).items():
-                total[name] = total[name].merged(Moments(*rows))
+            for array, moments in cached.read(file_id).items():
+                parts[array].append(moments)
     columns = {
-        array: fit_columns(total[array].described(names), method, drop_constant)
+        array: fit_columns(_describe(names, parts[array]), method, drop_constant)
         for array, names in catalog.columns.items()
     }
     return {"method": method, "columns": columns}
 
 
-def _moments(shard: ShardArrays) -> Records:
+def _describe(names: Sequence[str], by_file: Sequence[Floats]) -> dict[str, ColumnStats]:
+    stats = {}
+    for name, column in zip(names, np.stack(by_file, 1), strict=True):
+        stats[name] = count_nulls(describe_column(column[:, :-1]), column[:, -1].sum())
+    return stats
+
+
+def _with_row_count(rows: Array, weights: Floats | None = None) -> Floats:
+    """Return `matrix_moments`, and after them the number of rows, which shows any nulls."""
+    count = len(rows) if weights is None else weights.sum()
+    return np.column_stack([matrix_moments(rows, weights), np.full(rows.shape[1], count)])
+
+
+def _file_moments(shard: ShardArrays) -> Records:
     for file_id in shard.file_ids():
         plain = {"node_feat": shard.graphs.read(file_id)["node_feat"]}
         if shard.features:
             plain |= {EXTRAS[per]: rows for per, rows in shard.extras.read(file_id).items()}
-        found = {name: np.array(Moments.of(SignedLog()(rows))) for name, rows in plain.items()}
-        configs = np.hstack(list(_config_moments(shard.configs.read(file_id), shard.kind)))
+        found = {name: _with_row_count(SignedLog()(rows)) for name, rows in plain.items()}
+        configs = np.vstack(list(_config_moments(shard.configs.read(file_id), shard.kind)))
         yield file_id, found | {shard.kind.config_array: configs}
 
 
@@ -90,4 +107,4 @@ def _config_moments(coded: Arrays, kind: Kind) -> Iterator[NDArray[np.float64]]:
         weights = np.zeros(len(choices))
         for start in range(0, len(codes), _CODES_AT_ONCE):
             weights += np.bincount(codes[start : start + _CODES_AT_ONCE], minlength=len(choices))
-        yield np.array(Moments.of(values[weights > 0], weights[weights > 0]))
+        yield _with_row_count(values[weights > 0], weights[weights > 0])

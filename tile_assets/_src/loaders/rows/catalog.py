@@ -28,13 +28,11 @@ from tile_assets._src.loaders.rows.parquet_file import (
     open_parquet,
     stamp_of,
 )
-from tile_assets._src.loaders.rows.remote import footer_of
+from tile_assets._src.loaders.rows.remote import prefetch_footers
 from tile_assets._src.loaders.rows.subset import PartOfFile, Subset, TableFiles
 from tile_assets._src.parquet.file_search import FolderKeys, find_files
 from tile_assets._src.snapshots.stored_file import StoredFile, fetch_all
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.client import prefetch
-from tile_assets._src.storage.files import Location, StoragePath
+from tile_assets._src.storage.uri import Location, StoragePath
 
 # A parsed footer holds about this much for each column of each row group, and twice for the schema.
 _FOOTER_BYTES_A_CHUNK = 1000
@@ -69,10 +67,9 @@ class Catalog:
         except OSError as error:
             raise TileAssetsError(f"{error}. Fix that, or name the files to read.") from error
         self.all_files: list[File] = []
-        found = {p.pinned() if isinstance(p, BucketPath) else p: keys for p, keys in found.items()}
-        remote = [path for path in found if isinstance(path, BucketPath)]
-        self._folders, self.is_remote = found, bool(remote)
-        list(prefetch(footer_of, remote))
+        found = {file.pinned(): keys for file, keys in found.items()}
+        self._folders, self.is_remote = found, any(file.is_remote for file in found)
+        prefetch_footers(found)
         fetch_all(stored)
         self._stored_bytes: dict[str, float] = {}
         chosen: list[tuple[int, int]] = []
@@ -129,7 +126,7 @@ class Catalog:
             groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
             if footer_size(descriptor, section) - footer.serialized_size == _SIGNATURE_BYTES:
                 if copy:
-                    copy.fill([range(path.stat().st_size)])
+                    copy.fill([range(path.status().size)])
                 fields = {name: _unless_encrypted(parquet, each) for name, each in fields.items()}
             if self.all_files and fields == self.all_files[-1].fields:
                 fields = self.all_files[-1].fields
@@ -243,7 +240,7 @@ class Catalog:
         digest = hashlib.sha256(self._chosen)
         files = {file.path: file for file in self.files}.values()
         stride = _DIGEST_BLOCK * -(-sum(file.stamp[0] for file in files) // _DIGEST_BYTES)
-        # Saved states have every key that looks like a number as one.
+        # Whichever columns are asked for, a key that looks like a number is hashed as one.
         keys = dict(zip(self._folders, _typed_keys(self._folders.values(), None), strict=True))
         for file in files:
             size = file.stamp[0]

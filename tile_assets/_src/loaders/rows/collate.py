@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.loaders.batch_transforms import MinMax, SignedLog, Standardize
 from tile_assets._src.loaders.rows import lists
 from tile_assets._src.loaders.rows.outputs import (
     ArrowOutput,
@@ -17,11 +18,10 @@ from tile_assets._src.loaders.rows.outputs import (
     chosen_dtype,
 )
 from tile_assets._src.loaders.rows.window_rows import WindowRows
+from tile_assets._src.loaders.source import Batch
 from tile_assets._src.loaders.units import Step
 from tile_assets._src.utils.numbers import FLOAT32, Array, DType, assign
-from tile_assets.transforms import MinMax, SignedLog, Standardize
 
-Batch = dict[str, Array]
 Transform = Callable[[Array], Array]
 Transforms = Mapping[str, Transform | Sequence[Transform]]
 Axes = Mapping[str, Sequence[int]]

@@ -26,10 +26,9 @@ from tile_assets._src.loaders.rows.catalog import Catalog
 from tile_assets._src.loaders.rows.constants import Constants
 from tile_assets._src.loaders.rows.outputs import BatchOutput, DenseOutput, InputColumn
 from tile_assets._src.loaders.rows.parquet_file import File, OpenFile
-from tile_assets._src.loaders.rows.remote import PartialCopy
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.client import prefetch
+from tile_assets._src.loaders.rows.remote import RemoteFile
 from tile_assets._src.utils.machine import available_cores
+from tile_assets._src.utils.prefetch import prefetch
 
 _MOST_THREADS = 4
 _THREAD_BYTES = 8_000_000
@@ -115,13 +114,13 @@ class Decoder:
             with ThreadPoolExecutor(self._threads) as threads:
                 list(threads.map(lambda each: self._read_row_group(*each), work))
 
-    def _fetched(self, outputs: Sequence[BatchOutput], group: int) -> PartialCopy | None:
+    def _fetched(self, outputs: Sequence[BatchOutput], group: int) -> RemoteFile | None:
         file, index = self._catalog.row_groups[group]
-        if not isinstance(file.path, BucketPath):
-            return None
-        fields = [file.fields.get(source.name) for output in outputs for source in output.sources]
-        leaves = [leaf for field in fields if field for leaf in field.leaves]
-        (copy := PartialCopy(file.path)).fill_columns(self._footer(file).row_group(index), leaves)
+        copy = RemoteFile.open(file.path)
+        if copy:
+            fields = [file.fields.get(each.name) for output in outputs for each in output.sources]
+            leaves = [leaf for field in fields if field for leaf in field.leaves]
+            copy.fill_columns(self._footer(file).row_group(index), leaves)
         return copy
 
     def _read_row_group(
@@ -129,7 +128,7 @@ class Decoder:
         outputs: Sequence[BatchOutput],
         group: int,
         pieces: list[_Stretch],
-        copy: PartialCopy | None,
+        copy: RemoteFile | None,
     ) -> None:
         file, index = self._catalog.row_groups[group]
         pieces.sort(key=lambda piece: piece.start)

@@ -8,22 +8,21 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.loaders.batch_transforms import Standardize
 from tile_assets._src.loaders.rows.collate import as_list
 from tile_assets._src.loaders.rows.outputs import name_outputs
 from tile_assets._src.loaders.rows.subset import PartOfFile, TableFiles
-from tile_assets._src.loaders.scaling import METHODS, Moments, Scaling, fit_columns, given_scaling
-from tile_assets._src.parquet.arrow_io import file_rows, matrix_of, read_arrow, row_groups
+from tile_assets._src.loaders.scaling import METHODS, fit_columns, given_scaling
+from tile_assets._src.loaders.source import SnapshotId
+from tile_assets._src.parquet.arrow_io import file_rows, read_arrow
 from tile_assets._src.read.output import stored_tables
 from tile_assets._src.read.selection import Splits, StoredShard, named_splits, require_ids, select
+from tile_assets._src.read.training_stats import training_stats
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile
 from tile_assets._src.tables.training import NOT_FEATURES, per_graph_columns
 from tile_assets._src.utils.arguments import check_choice
 from tile_assets._src.utils.numbers import Array
-from tile_assets.transforms import Standardize
-
-Stats = dict[str, dict[str, Any]]
-"""Rows of `column_stats`, by feature."""
 
 
 def table_arguments(
@@ -35,8 +34,8 @@ def table_arguments(
     scale: Any,
     drop_constant: bool,
     options: Mapping[str, Any],
-) -> tuple[TableFiles, dict[str, Any], Scaling | None]:
-    """The files and the options for `Batches`, and the scaling that is among those."""
+) -> tuple[TableFiles, dict[str, Any]]:
+    """Return the files and the options for `Batches`."""
     declared = stored_tables(snapshot, collection)
     check_choice("table", table, declared)
     if scale is not None and not isinstance(scale, Mapping):
@@ -75,6 +74,7 @@ def table_arguments(
         if scaling["method"]:
             filled["transforms"] = _with_scaling(filled, kept)
     stored = TableFiles(files)
+    stored.snapshot, stored.scaling = SnapshotId(snapshot.number, snapshot.id), scaling
     if table == "training":
         stored.features = frozenset(features)
         # Until `training` has caught up, a feature's name may stand for other rows in it.
@@ -82,7 +82,7 @@ def table_arguments(
         is_behind = any(each.is_behind(table) for each in manifests)
         tables = [each for each in declared.values() if not (is_behind and each.is_feature)]
         stored.per_graph = frozenset({"file_id", *per_graph_columns(tables)})
-    return stored, filled, scaling
+    return stored, filled
 
 
 def column_names(file: StoredFile) -> list[str]:
@@ -94,33 +94,6 @@ def _part(shard: StoredShard, table: str) -> PartOfFile:
     places = file_rows(read_arrow(file.verified(), ["file_id"]))
     rows = tuple((at.start, at.stop) for name, at in places.items() if shard.has(name))
     return PartOfFile(**vars(file), rows=rows)
-
-
-def training_stats(
-    snapshot: Snapshot, collection: str, shards: Sequence[StoredShard] | None
-) -> Stats:
-    """Of these files' rows of `training`, or else of the train split."""
-    if shards is None:
-        (stored,) = snapshot.files(collection, "column_stats", "train").values()
-        snapshot.require_joinable(collection, ["column_stats"], "train", directly=True)
-        rows = read_arrow(stored.verified()).to_pylist()
-        return {row["column"]: row for row in rows if row["column"] not in NOT_FEATURES}
-    names = [n for n in column_names(shards[0].file("training")) if n not in NOT_FEATURES]
-    same = per_graph_columns(stored_tables(snapshot, collection).values())
-    per_graph, per_config = ([n for n in names if (n in same) == flag] for flag in (True, False))
-    graphs, configs = (Moments.of(np.zeros((0, len(each)))) for each in (per_graph, per_config))
-    for shard in shards:
-        for group in row_groups(shard.file("training").verified(), ["file_id", *names]):
-            places = [at for name, at in file_rows(group).items() if shard.has(name)]
-            if not places:
-                continue
-            firsts = matrix_of(group, per_graph, "f8", np.array([at.start for at in places]))
-            weights = np.array([at.stop - at.start for at in places], np.float64)
-            graphs = graphs.merged(Moments.of(firsts, weights))
-            values = matrix_of(group, per_config, "f8", np.r_[tuple(places)])
-            configs = configs.merged(Moments.of(values))
-    stats = graphs.described(per_graph) | configs.described(per_config)
-    return {name: stats[name] for name in names}
 
 
 def _without(

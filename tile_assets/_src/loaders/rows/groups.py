@@ -19,8 +19,6 @@ def group_edges(catalog: Catalog, name: str, *, may_repeat: bool = False) -> Int
     key_type = common_type(catalog, name)
     if is_list(key_type):
         raise TileAssetsError(f"Column {name!r} holds lists. Group by a column of single values.")
-    if pa.types.is_decimal32(key_type) or pa.types.is_decimal64(key_type):
-        key_type = pa.decimal128(key_type.precision, key_type.scale)  # These cannot be counted.
     starts, keys, row = [], [], 0
     last_key = None
     for chunk in catalog.chunks(name, _CHUNK_ROWS):

@@ -12,7 +12,7 @@ from tile_assets._src.loaders.rows import lists
 from tile_assets._src.loaders.rows.casting import dtype_of, view
 from tile_assets._src.loaders.rows.catalog import Catalog
 from tile_assets._src.loaders.rows.parquet_file import File
-from tile_assets._src.storage.files import Location
+from tile_assets._src.storage.uri import Location
 from tile_assets._src.utils.numbers import Array, limits
 
 _BAND_COLUMNS = 32

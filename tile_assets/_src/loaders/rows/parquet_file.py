@@ -13,10 +13,9 @@ from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.loaders.rows.casting import indices
 from tile_assets._src.loaders.rows.fields import Field
 from tile_assets._src.loaders.rows.footers import Section
-from tile_assets._src.loaders.rows.remote import PartialCopy, changed
+from tile_assets._src.loaders.rows.remote import RemoteFile, changed
 from tile_assets._src.snapshots.stored_file import StoredFile
-from tile_assets._src.storage.bucket_path import ObjectStat
-from tile_assets._src.storage.files import StoragePath
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.utils.numbers import Ints
 
 Chunks = Generator[tuple[int, list[pa.Array]], None, None]
@@ -31,7 +30,7 @@ class File:
     path: StoragePath
     section: Section | None
     stamp: tuple[int, object]
-    """Size and modification time when the footer was read."""
+    """Its size and version when the footer was read."""
     row_groups: tuple[int, ...]
     fields: dict[str, Field]
     keys: dict[str, str | int | None]
@@ -43,7 +42,7 @@ class File:
 
     @contextmanager
     def open(
-        self, footer: pq.FileMetaData | None = None, copy: PartialCopy | None = None
+        self, footer: pq.FileMetaData | None = None, copy: RemoteFile | None = None
     ) -> Iterator["OpenFile"]:
         with open_parquet(
             self.check_unchanged(), footer or self.section, self.int96_unit, copy
@@ -54,7 +53,7 @@ class File:
         """Each request for an object names its ETag, and so checks for itself."""
         if self.stored:
             return self.stored.verified()
-        if isinstance(self.path, Path) and not (
+        if not self.path.is_remote and not (
             self.path.exists() and stamp_of(self.path) == self.stamp
         ):
             raise changed(self.path)
@@ -66,7 +65,7 @@ class OpenFile:
     file: File
     parquet: pq.ParquetReader
     descriptor: int
-    copy: PartialCopy | None
+    copy: RemoteFile | None
 
     def fetch(self, row_group: int, names: Iterable[str]) -> None:
         if self.copy:
@@ -113,13 +112,14 @@ class OpenFile:
 
 @contextmanager
 def on_disk(
-    path: StoragePath, copy: PartialCopy | None = None
-) -> Iterator[tuple[Path, PartialCopy | None]]:
-    if isinstance(path, Path):
-        yield path, None
+    path: StoragePath, copy: RemoteFile | None = None
+) -> Iterator[tuple[Path, RemoteFile | None]]:
+    copy = copy or RemoteFile.open(path)
+    if copy is None:
+        yield path.local_copy(), None
     else:
-        with closing(copy or PartialCopy(path)) as opened:
-            yield opened.path, opened
+        with closing(copy):
+            yield copy.path, copy
 
 
 @contextmanager
@@ -127,8 +127,8 @@ def open_parquet(
     path: StoragePath,
     footer: pq.FileMetaData | Section | None,
     int96_unit: str,
-    copy: PartialCopy | None = None,
-) -> Iterator[tuple[pq.ParquetReader, int, PartialCopy | None]]:
+    copy: RemoteFile | None = None,
+) -> Iterator[tuple[pq.ParquetReader, int, RemoteFile | None]]:
     with (
         explained(path),
         on_disk(path, copy) as (local, copy),
@@ -167,5 +167,5 @@ def explained(path: StoragePath) -> Iterator[None]:
 
 
 def stamp_of(path: StoragePath) -> tuple[int, object]:
-    status = path.stat()
-    return status.st_size, status.e_tag if isinstance(status, ObjectStat) else status.st_mtime_ns
+    status = path.status()
+    return status.size, status.version

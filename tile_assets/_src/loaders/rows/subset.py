@@ -1,11 +1,13 @@
 """Some of a table's rows. The plan numbers them through, as if the others were not there."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from tile_assets._src.loaders.order import Window
 from tile_assets._src.loaders.ranges import Ranges
+from tile_assets._src.loaders.source import SnapshotId
 from tile_assets._src.snapshots.stored_file import StoredFile
 from tile_assets._src.utils.numbers import Ints, offsets
 
@@ -17,6 +19,10 @@ class PartOfFile(StoredFile):
 
 
 class TableFiles(list[StoredFile]):
+    """A built table's files, with what `Batches.from_table` knows about them."""
+
+    snapshot: SnapshotId | None = None
+    scaling: dict[str, Any] | None = None
     features = frozenset[str]()
     """Those of `training`, which the manual says become float32 side by side."""
     per_graph = frozenset[str]()

@@ -18,7 +18,7 @@ from tile_assets._src.loaders.rows.outputs import BatchOutput, DenseOutput
 from tile_assets._src.utils.numbers import Ints, offsets
 
 
-def divided(
+def split_by_graph(
     outputs: Sequence[BatchOutput], per_graph: Container[str]
 ) -> tuple[list[BatchOutput], list[BatchOutput]]:
     """The part of each output that varies by row, and the part that varies only by graph.
@@ -49,7 +49,7 @@ class WindowRows:
         graph_edges: Ints,
     ) -> None:
         """`graph_edges` are the stored rows at which `per_graph` columns may change."""
-        by_row, by_graph = divided(outputs, per_graph)
+        by_row, by_graph = split_by_graph(outputs, per_graph)
         self._decoder, self._graph_edges = decoder, graph_edges
         self._rows, self._graphs = WindowBuffer(by_row, capacity), WindowBuffer(by_graph, 0)
         self._held_edges = np.zeros(1, np.int64)

@@ -1,9 +1,9 @@
 """The official archives: where they are, what they hold, and whom to credit."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from tile_assets._src.schema.collections import Collection
+from tile_assets._src.storage.local_path import LocalPath
 
 # The bucket behind download.tensorflow.org, which has no certificate under its own name.
 BASE_URL = "https://storage.googleapis.com/download.tensorflow.org/data/tpu_graphs/v0"
@@ -30,5 +30,9 @@ class Archive:
         """The folders that hold its files, below `npz`."""
         return (*self.collection.folders, self.split)
 
-    def folder_in(self, target: Path) -> Path:
+    def folder_in(self, target: LocalPath) -> LocalPath:
         return target.joinpath("npz", *self.folders)
+
+    def receipt_in(self, target: LocalPath) -> LocalPath:
+        """Return the file that records the sizes and checksums of its unpacked files."""
+        return target / ".download" / f"{self.name}.json"

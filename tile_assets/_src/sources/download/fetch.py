@@ -1,21 +1,16 @@
 """Bring one archive's files into the target folder, unless they are there."""
 
-import zipfile
-import zlib
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.sources.download.addresses import check_base_url
 from tile_assets._src.sources.download.archives import Archive
-from tile_assets._src.sources.download.progress import Display
+from tile_assets._src.sources.download.progress_bar import Display
 from tile_assets._src.sources.download.receipts import crc32c, load_note, save_note
 from tile_assets._src.sources.download.transfer import Transfer
 from tile_assets._src.sources.download.unpack import BadArchive, ends_like_a_tar, unpack
-from tile_assets._src.storage.files import locked
-
-_STATE = ".download"
+from tile_assets._src.storage.local_path import LocalPath
 
 
 @dataclass(frozen=True)
@@ -26,11 +21,11 @@ class Fetched:
 
 
 def fetch(
-    archive: Archive, target: Path, *, base_url: str, retries: int, progress: Display
+    archive: Archive, target: LocalPath, *, base_url: str, retries: int, progress: Display
 ) -> Fetched:
     check_base_url(base_url)
-    folder, state = archive.folder_in(target), target / _STATE
-    receipt = state / f"{archive.name}.json"
+    folder, receipt = archive.folder_in(target), archive.receipt_in(target)
+    state = receipt.parent
     seen = load_note(receipt)
     if present := _present(receipt, folder, progress):
         return present
@@ -41,7 +36,7 @@ def fetch(
         )
 
     waiting = partial(progress.echo, "waiting for another download of it to finish.")
-    with locked(state / f"{archive.name}.lock", waiting):
+    with (state / f"{archive.name}.lock").lock(waiting):
         if load_note(receipt) != seen and (present := _present(receipt, folder, progress)):
             return present
 
@@ -64,12 +59,12 @@ def fetch(
     return Fetched(len(unpacked.sizes), sum(unpacked.sizes.values()), was_present=False)
 
 
-def _save_receipt(receipt: Path, folder: Path, sizes: dict[str, int]) -> None:
+def _save_receipt(receipt: LocalPath, folder: LocalPath, sizes: dict[str, int]) -> None:
     checksums = {name: crc32c(folder / name) for name in sizes}
     save_note(receipt, sizes=sizes, crc32c=checksums)
 
 
-def _present(receipt: Path, folder: Path, progress: Display) -> Fetched | None:
+def _present(receipt: LocalPath, folder: LocalPath, progress: Display) -> Fetched | None:
     note = load_note(receipt)
     if not (sizes := note.get("sizes")):
         return None
@@ -78,22 +73,11 @@ def _present(receipt: Path, folder: Path, progress: Display) -> Fetched | None:
         path = folder / name
         if not path.is_file() or path.stat().st_size != sizes[name]:
             return False
-        return crc32c(path) == note["crc32c"][name] if "crc32c" in note else _is_sound_zip(path)
+        return bool(crc32c(path) == note.get("crc32c", {}).get(name))
 
     if faulty := [name for name in sizes if not is_sound(name)]:
         progress.echo(
             f"fetching it again, as these are missing or changed: {format_list(faulty, 3)}."
         )
         return None
-    if "crc32c" not in note:
-        _save_receipt(receipt, folder, sizes)
     return Fetched(len(sizes), sum(sizes.values()), was_present=True)
-
-
-def _is_sound_zip(path: Path) -> bool:
-    """For a receipt that has no checksums."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError):
-        return False

@@ -1,22 +1,21 @@
 """The small JSON files that let a later run pick up from this one."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import google_crc32c
 
-from tile_assets._src.storage.files import atomic_write
+from tile_assets._src.storage.local_path import LocalPath
 
 _VERSION = 1
 
 
-def save_note(path: Path, **fields: object) -> None:
-    with atomic_write(path) as draft:
+def save_note(path: LocalPath, **fields: object) -> None:
+    with path.atomic_write() as draft:
         draft.write_text(json.dumps({"version": _VERSION, **fields}))
 
 
-def load_note(path: Path) -> dict[str, Any]:
+def load_note(path: LocalPath) -> dict[str, Any]:
     """Empty if the note is missing or unusable, which only costs a new download."""
     try:
         note = json.loads(path.read_bytes())
@@ -25,7 +24,7 @@ def load_note(path: Path) -> dict[str, Any]:
     return note if isinstance(note, dict) and note.pop("version", None) == _VERSION else {}
 
 
-def crc32c(path: Path) -> int:
+def crc32c(path: LocalPath) -> int:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):

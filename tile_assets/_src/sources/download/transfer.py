@@ -13,8 +13,9 @@ from urllib3 import Retry, exceptions
 
 from tile_assets._src.errors import TileAssetsError, plural
 from tile_assets._src.sources.download.addresses import explain, open_session, without_password
-from tile_assets._src.sources.download.progress import Display
+from tile_assets._src.sources.download.progress_bar import Display
 from tile_assets._src.sources.download.receipts import crc32c, load_note, save_note
+from tile_assets._src.storage.local_path import LocalPath
 from tile_assets._src.utils.sizes import format_sizes
 
 _CHUNK = 1 << 16
@@ -28,7 +29,7 @@ class _Setback(Exception):
 @dataclass(frozen=True)
 class Transfer:
     url: str
-    path: Path
+    path: LocalPath
     """Holds what has arrived so far."""
     progress: Display
     looks_whole: Callable[[Path], bool]
@@ -66,7 +67,7 @@ class Transfer:
         self.path.unlink(missing_ok=True)
 
     @property
-    def _note(self) -> Path:
+    def _note(self) -> LocalPath:
         return self.path.with_suffix(".part.json")
 
     def _size(self) -> int:

@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 
 from tile_assets._src.sources.download.archives import Archive
+from tile_assets._src.storage.local_path import LocalPath
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
 
@@ -30,7 +31,9 @@ def ends_like_a_tar(path: Path) -> bool:
         return file.read() == _END
 
 
-def unpack(path: Path, archive: Archive, folder: Path, report: Callable[[str], None]) -> Unpacked:
+def unpack(
+    path: LocalPath, archive: Archive, folder: LocalPath, report: Callable[[str], None]
+) -> Unpacked:
     """Each file appears in `folder` whole, and none before the whole archive has proved sound.
 
     A file that is there with other content is moved aside, and `report` is told where.
@@ -64,7 +67,7 @@ def unpack(path: Path, archive: Archive, folder: Path, report: Callable[[str], N
     return Unpacked(sizes, [member.name for member in members if not _belongs(member, archive)])
 
 
-def _move_aside(path: Path) -> Path:
+def _move_aside(path: LocalPath) -> LocalPath:
     """The new name does not end in `.npz`, so no build reads it."""
     names = (path.with_name(f"{path.name}.edited-{number}") for number in count(1))
     return path.rename(next(name for name in names if not os.path.lexists(name)))
@@ -84,13 +87,13 @@ def _belongs(member: tarfile.TarInfo, archive: Archive) -> bool:
     )
 
 
-def _copy(tar: tarfile.TarFile, member: tarfile.TarInfo, draft: Path) -> None:
+def _copy(tar: tarfile.TarFile, member: tarfile.TarInfo, draft: LocalPath) -> None:
     source = tar.extractfile(member)
     assert source is not None  # Only what is not a regular file has no content.
     with source, draft.open("wb") as copy:
         shutil.copyfileobj(source, copy)
 
 
-def _is_same(draft: Path, existing: Path) -> bool:
+def _is_same(draft: LocalPath, existing: LocalPath) -> bool:
     filecmp.clear_cache()  # It knows files by name, size and time, and `draft` is reused.
     return os.path.isfile(existing) and filecmp.cmp(draft, existing, shallow=False)

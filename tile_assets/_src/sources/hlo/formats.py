@@ -1,4 +1,4 @@
-"""Telling from a file's content which programs it holds."""
+"""Detect a file's format from its content, and read the programs in it."""
 
 import gzip
 import re
@@ -13,14 +13,14 @@ from tile_assets._src.utils.text import decode_text
 _HEAD = 1 << 16
 _LIMIT = 2**31 - 1
 """Protobuf's."""
-# Before a module, people paste comments and a Markdown fence.
+# Before a module, people paste comments.
 _HLO = re.compile(
-    r"(?:\s|//.*|/\*(?s:.*?)\*/|```.*)*+"
+    r"(?:\s|//.*|/\*(?s:.*?)\*/)*+"
     r"(?:HloModule\s|ENTRY\s|%?[\w.-]+ (?:\(.*\) -> .* )?\{\s*\n.* = )"
 )
-_MLIR = re.compile(
-    r"^\s*(module (@|\{|attributes)|func\.func )|\b(stablehlo|mhlo)\.\w|^ML.{1,2}R", re.M
-)
+_MLIR = re.compile(r"^\s*(module (@|\{|attributes)|func\.func )|\b(stablehlo|mhlo)\.\w", re.M)
+_MLIR_BYTECODE = b"ML\xefR"
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _FORMS = "HLO text, or a serialized HloModuleProto, HloProto, TuningData or ModuleTuningData"
 
 
@@ -31,26 +31,23 @@ class NotHloError(TileAssetsError):
 def programs_of(path: Path) -> list[Program]:
     head = _content(path, _HEAD)
     text = decode_text(head)
+    is_text = bool(text) and not _CONTROL_CHARACTER.search(text)
     # Each of the messages starts with its field 1, as a text may with a newline.
     if head.startswith(b"\n") and (found := programs_in(_content(path, _LIMIT))):
         return found
     if _HLO.match(text.replace("\xa0", " ").replace("\r\n", "\n")):
         return _from_text(path, decode_text(_content(path, _LIMIT)))
-    if "\0" not in text and (header := re.search(r"^\s*?HloModule\s", text, re.M)):
+    if is_text and (header := re.search(r"^\s*?HloModule\s", text, re.M)):
         line = text.count("\n", 0, header.end() - 1) + 1
         raise NotHloError(f"{path} has other text before its HloModule at line {line}. Cut that.")
     if re.search(r'^\s*"?(entry_computation_name|entryComputationName)"?: "', text, re.M):
         raise NotHloError(f"{path} is an HLO proto in text or JSON form. Give {_FORMS}.")
-    if (
-        _MLIR.search(text)
-        and not head.startswith(b"\n\0")
-        and (head[:2] == b"ML" or "\0" not in text)
-    ):
+    if head.startswith(_MLIR_BYTECODE) or (is_text and _MLIR.search(text)):
         raise NotHloError(
             f'{path} is StableHLO or other MLIR, not HLO. From JAX, save lowered.as_text("hlo") '
             "or use hlo.from_jax. Otherwise compile it with XLA_FLAGS=--xla_dump_to=FOLDER."
         )
-    if head.startswith(b"\n") and not text.replace("\n", "").replace("\t", "").isprintable():
+    if head.startswith(b"\n") and not is_text:
         if not is_message(_content(path, _LIMIT)):
             raise TileAssetsError(f"{path} is a protobuf message that is cut short. Copy it again.")
         raise (TileAssetsError if ".hlo.pb" in path.name else NotHloError)(
@@ -73,7 +70,7 @@ def _content(path: Path, limit: int) -> bytes:
 
 
 def _from_text(path: Path, text: str) -> list[Program]:
-    text = re.sub(r"^```.*", "", "\n".join(text.replace("\xa0", " ").splitlines()), flags=re.M)
+    text = "\n".join(text.replace("\xa0", " ").splitlines())
     starts = [found.start() for found in re.finditer(r"^\s*HloModule\s", text, re.M)][1:]
     programs = []
     for start, end in zip([0, *starts], [*starts, len(text)], strict=True):

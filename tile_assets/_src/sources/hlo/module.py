@@ -24,7 +24,7 @@ from tile_assets._src.sources.hlo.candidates import (
 )
 from tile_assets._src.sources.hlo.instructions import Nodes, nodes_of, program_id
 from tile_assets._src.sources.hlo.protos import Program
-from tile_assets._src.storage.files import Location, StoragePath, resolve_uri
+from tile_assets._src.storage.uri import Location, StoragePath, resolve_uri
 from tile_assets._src.utils.arguments import check_choice
 from tile_assets._src.utils.numbers import Arrays, Ints
 

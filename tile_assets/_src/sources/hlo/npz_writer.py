@@ -9,7 +9,7 @@ from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.schema.collections import Collection
 from tile_assets._src.sources.discovery import Source, sample_listing
 from tile_assets._src.sources.npz import holds, npz_bytes
-from tile_assets._src.storage.files import StoragePath, create
+from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.utils.numbers import Arrays
 
 _GRAPH = ("node_feat", "node_opcode", "edge_index")
@@ -61,10 +61,10 @@ def save(
     is_stored = any(holds(path, arrays) for path in paths)
     if program_id and not is_stored and holds(unclaimed, arrays):
         claim = folder / f".{unclaimed.stem}.program"
-        if create(claim, program_id.encode(), folder) or claim.read_text() == program_id:
+        if claim.create(program_id.encode(), folder) or claim.read_text() == program_id:
             return unclaimed, False
     for path in sorted(paths, key=lambda path: not holds(path, arrays)):
-        if not path.exists() and create(path, npz_bytes(arrays), folder):
+        if not path.exists() and path.create(npz_bytes(arrays), folder):
             return path, True
         if holds(path, arrays):
             return path, False

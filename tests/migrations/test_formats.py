@@ -1,0 +1,205 @@
+"""What a release wrote keeps opening. Each archive is an output of one format version."""
+
+import json
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tests import needs
+from tests.building import assert_same_tables, build, flip_a_bit, run, status, tables
+from tests.invoking import invoke
+from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
+from tests.snapshots.crashing import at_every_step, seen
+from tile_assets import Batches, Project, TileAssetsError, baseline, load_arrays, load_graph, scan
+from tile_assets._src.snapshots.store import FORMAT_VERSION
+
+HERE = Path(__file__).parent
+
+
+def unpack(version, folder):
+    with tarfile.open(HERE / f"format_{version}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+
+
+def everything(out):
+    return {
+        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())
+        for path in out.rglob("*")
+    }
+
+
+def assert_resumes(version, out):
+    saved = json.loads((HERE / f"format_{version}_loader.json").read_text())
+    batches = Batches.from_table(out=out, batch_size=2)
+    batches.load_state_dict(saved["state"])
+    assert [batch["y"].tolist() for batch in batches] == saved["rest"] != []
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_each_format_opens_without_its_source_and_without_a_write(tmp_path, source, out, version):
+    unpack(version, tmp_path)
+    moved, before = source.rename(tmp_path / "moved"), everything(out)
+    for collection in ("tile_xla", "layout_xla_random"):
+        with np.load(moved.joinpath(*collection.split("_"), "train/made_up.npz")) as arrays:
+            loaded = load_arrays("made_up", "train", collection, out)
+            assert all(np.array_equal(loaded[key], arrays[key]) for key in arrays)
+        examples = scan("examples", "train", collection, out).collect()
+        assert len(examples) == len(loaded["config_runtime"])
+        assert ("halved" in examples.columns) == (version > 1)
+        assert len(load_graph("made_up", "train", collection, out)) == 6
+    assert_resumes(version, out)
+    assert len(next(iter(Batches.from_table(out=out, scale="standard")))["y"]) == 5
+    invoke("report", "--out", out, "--to", tmp_path / "report.html")
+    found = Project(moved, out).status(verify=True)
+    assert (found["format_version"], found["current"]) == (version, True)
+    assert Project(out=out).history()[0]["settings"]["max_configs"] == 5
+    assert everything(out) == before
+
+
+@pytest.mark.slow
+def test_format_2_keeps_its_tags_and_builds_on(tmp_path, source, out):
+    unpack(2, tmp_path)
+    build(source, out, prune=True)
+    build(source, tmp_path / "clean", max_configs=5)
+    assert_same_tables(out, tmp_path / "clean")
+    assert scan("training", out=out, snapshot="three").collect()["halved"].len() == 3
+
+
+@pytest.mark.slow
+def test_the_first_build_migrates_format_1_and_makes_nothing_again(tmp_path, source, out):
+    unpack(1, tmp_path)
+    (model := out / "_state/models/tile_xla/ranker.txt").parent.mkdir(parents=True)
+    model.write_text("tree")
+    before, open_already = tables(out), Batches.from_table(out=out)
+    expected = next(iter(open_already))["y"].tolist()
+    held = scan("training", out=out).filter(pl.col("config_id") > 0).select("label")
+    labels = held.collect()
+    result = build(source, out)
+    assert (result.snapshot, result.rebuilt) == (1, {})
+    assert all(rows.equals(before[name]) for name, rows in tables(out).items())
+    assert (status(out)["format_version"], status(out)["settings"]["max_configs"]) == (2, 5)
+    assert "Nothing is stale" in repr(status(out))
+    assert not (out / "_state/manifest").exists()
+    assert_resumes(1, out)
+
+    assert next(iter(open_already))["y"].tolist() == expected
+    assert held.collect().equals(labels)
+    save(tile_path(source, "made_up"), tile_arrays(3))
+    build(source, out)
+    with pytest.raises(TileAssetsError, match="is damaged"):  # It had opened the plain files.
+        held.collect()
+    assert (model.read_text(), status(out)["models"][0]["behind"]) == ("tree", ["train/training"])
+
+
+@pytest.mark.slow
+def test_dying_at_every_step_of_a_migration(tmp_path, source, out):
+    unpack(1, tmp_path)
+    expected = [seen(out), seen(out, collection="layout_xla_random")]
+    with at_every_step(out, tmp_path) as steps:
+        build(source, out)
+    assert len(steps) > 30
+    for left in steps:
+        assert [seen(left), seen(left, collection="layout_xla_random")] == expected
+    for left in steps[::4]:
+        assert build(source, left).rebuilt == {}
+        assert_same_tables(left, out)
+
+
+@pytest.mark.parametrize("harm", ["flipped", "cut", "no records"])
+@pytest.mark.slow
+def test_a_harmed_output_of_format_1_is_never_misread_and_is_mended(tmp_path, source, out, harm):
+    unpack(1, tmp_path)
+    expected, path = seen(out), next(out.glob("tile_xla/training/*/*"))
+    shutil.copytree(out, out := tmp_path / "harmed")
+    path = next(out.glob("tile_xla/training/*/*"))
+    if harm == "no records":
+        shutil.rmtree(out / "_state/manifest")
+        assert len(load_arrays("made_up", out=out)["node_feat"]) == 6
+        assert len(scan("training", out=out).collect()) == 5
+    else:
+        flip_a_bit(path) if harm == "flipped" else path.write_bytes(path.read_bytes()[:-50])
+        with pytest.raises(TileAssetsError, match="is damaged"):
+            scan("training", out=out).collect()
+    build(source, out)
+    assert seen(out) == expected
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """Runs the command of the release that wrote format 1."""
+    folder = tmp_path_factory.mktemp("released")
+    git = [needs.program("git"), "-C", needs.ROOT, "archive", "-o", folder / "code.tar", "00fd46b"]
+    if subprocess.run(git, capture_output=True).returncode:
+        pytest.skip("this copy of the project lacks its git history")
+    with tarfile.open(folder / "code.tar") as archive:
+        archive.extractall(folder, filter="data")
+    return lambda *arguments, code=0: run(*arguments, cwd=folder, code=code)
+
+
+@pytest.mark.slow
+def test_the_old_program_hands_over_a_partial_output_and_then_refuses_it(
+    released, source, out, tmp_path
+):
+    save(layout_path(tile_source(source, 130, 2), "a"), layout_arrays())
+    released("build", "--source", source, "--out", out, "--seed", 3, "--max-configs", 4)
+    released("export", "--out", out, "--to", tmp_path / "records", "--split", "valid")
+    save(tile_path(source, "train_129"), tile_arrays(nodes=9))
+    tile_path(source, "z_bad").touch()
+    released("build", "--out", out, code=1)
+
+    assert len(load_graph("train_129", out=out)) == 9
+    with pytest.raises(TileAssetsError, match="cannot be joined"):
+        scan("examples", "train", out=out)
+    assert list(status(out)["collections"]["tile_xla"]["bad_files"]) == ["train/z_bad"]
+    exported = invoke("export", "--out", out, "--to", tmp_path / "records", "--split", "valid")
+    assert "already current" in exported
+
+    tile_path(source, "z_bad").unlink()
+    later = ("opcode_counts", "node_sums", "graph_features", "training", "column_stats")
+    assert build(None, out).rebuilt == {f"tile_xla/{name}": 1 for name in later}
+    build(source, tmp_path / "clean", seed=3, max_configs=4)
+    assert_same_tables(out, tmp_path / "clean")
+    before = everything(out)
+    for arguments in (("build", "--force"), ("build", "--prune"), ("peek", "node")):
+        assert "format version 2" in released(*arguments, "--out", out, code=1)
+    assert everything(out) == before
+
+
+@pytest.mark.slow
+def test_a_table_that_the_old_program_left_half_built_is_not_built(released, source, out):
+    released("build", "--source", tile_source(source, 130, 130), "--out", out)
+    for left_out in (
+        "tile_xla/training/*/shard-00001*",
+        "_state/manifest/*/*/training/*00001*",
+        "tile_xla/column_stats/*/*",
+        "_state/manifest/*/*/column_stats/*",
+    ):
+        for path in list(out.glob(left_out)):
+            path.unlink()
+    for split in ("train", "valid"):
+        with pytest.raises(TileAssetsError, match="is not built"):
+            scan("training", split, out=out)
+    assert set(build(None, out).rebuilt) == {"tile_xla/training", "tile_xla/column_stats"}
+    assert len(scan("training", out=out).collect()) == 260 * 12
+
+
+@pytest.mark.slow
+def test_a_model_of_format_1_opens_with_todays_sign_and_is_fitted_again_once(released, source, out):
+    needs.extra("lightgbm")
+    released("build", "--source", tile_source(source, 9, 1), "--out", out)
+    released("train", "--out", out)
+    folder = out / "_state/models/tile_xla"
+    then = pl.read_parquet(folder / "predictions_valid.parquet")
+    assert then["prediction"].n_unique() > 1
+    assert baseline.load(folder / "ranker.txt", out).predict().equals(then)
+    assert "Nothing is stale" in repr(status(out))
+    assert [run("train", "--out", out).count("Making tile_xla/ranker.txt") for _ in range(2)] == [
+        1,
+        0,
+    ]
+    assert status(out)["format_version"] == 1

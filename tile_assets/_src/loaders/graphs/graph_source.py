@@ -1,0 +1,162 @@
+"""Graphs as a source of batches: draws each graph's configs, and collates them."""
+
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, islice, pairwise
+from typing import Any
+
+import numpy as np
+
+from tile_assets._src.errors import TileAssetsError, format_list
+from tile_assets._src.loaders.graphs.config_records import ConfigRecords
+from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog
+from tile_assets._src.loaders.graphs.graph_collate import collate, padded
+from tile_assets._src.loaders.graphs.graph_order import Entries
+from tile_assets._src.loaders.graphs.graph_scaling import scalers
+from tile_assets._src.loaders.graphs.samplers import SAMPLERS, Keys, Sampler, keys_of
+from tile_assets._src.loaders.order import Order
+from tile_assets._src.loaders.source import Batch, BatchSource, SnapshotId
+from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.utils.numbers import Ints
+from tile_assets._src.utils.sizes import format_size, format_sizes
+
+_STEPS_PER_DRAW = 16
+"""Configs are drawn for this many steps at once, which costs little more than for one."""
+_COPIES = 3
+"""Of a batch in memory: the caller's last one, the records that are read, and the new one."""
+
+
+@dataclass(frozen=True)
+class GraphBatching:
+    """The options that decide which graphs and configs go into which batch."""
+
+    graphs: int | None
+    configs: int
+    max_nodes: int | None
+    hops: int | None
+    sampler: str | Sampler
+    dedupe: bool
+    every_config: bool
+    shuffle: bool
+    seed: int
+
+
+class GraphSource(BatchSource):
+    data: GraphCatalog
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        catalog: GraphCatalog,
+        batching: GraphBatching,
+        *,
+        pad: bool,
+        memory: int,
+    ) -> None:
+        self.data, self._batching, self._pad = catalog, batching, pad
+        self.snapshot = SnapshotId(snapshot.number, snapshot.id)
+        self.is_remote = snapshot.root.is_remote
+        self._require_labels()
+        self._keys = keys_of(catalog.file_ids)
+        chunk = batching.configs if batching.every_config else None
+        self._entries = Entries(catalog, chunk, batching.graphs, batching.max_nodes)
+        self._sizes = largest = self._entries.largest()
+        if pad:
+            self._sizes = largest._replace(graphs=largest.graphs + 1, nodes=largest.nodes + 1)
+        self._records = ConfigRecords(catalog, self._room_left(memory))
+
+    def order(self, world_size: int, window_rows: int | None = None) -> Order:
+        return self._entries.order(
+            world_size, self._batching.seed if self._batching.shuffle else None
+        )
+
+    def settings(self, order: Order) -> dict[str, Any]:
+        sampler = self._batching.sampler
+        name = sampler if isinstance(sampler, str) else "a function"
+        return vars(self._batching) | {"sampler": name, "world_size": order.world_size}
+
+    def read(self, order: Order, epoch: int, rank: int, steps: range) -> Iterator[Batch]:
+        batching, entries = self._batching, self._entries
+        keys = self._keys ^ keys_of([f"{batching.seed}/{epoch}"])
+        by_array = scalers(self.scaling, self.data) if self.scaling else {}
+        remaining = entries.steps(order, epoch, rank, steps)
+        # The other draws read each graph's labels, and so would delay the first batch.
+        at_once = _STEPS_PER_DRAW if batching.sampler == "uniform" and not batching.dedupe else 1
+        while drawn_steps := list(islice(remaining, at_once)):
+            chosen = np.concatenate(drawn_steps)
+            graphs = entries.graphs[chosen]
+            ids = self._config_ids(graphs, entries.first_configs[chosen], keys[graphs])
+            for start, end in pairwise(accumulate(map(len, drawn_steps), initial=0)):
+                batch = collate(self._records, graphs[start:end], ids[start:end].copy(), by_array)
+                yield padded(batch, self._sizes) if self._pad else batch
+
+    def _config_ids(self, graphs: Ints, firsts: Ints, keys: Keys) -> Ints:
+        catalog, size = self.data, self._batching.configs
+        counts = catalog.candidates[graphs]
+        if callable(self._batching.sampler):
+            return np.stack([*map(partial(self._sampled, self._batching.sampler), graphs, keys)])
+        if self._batching.every_config:
+            ids = firsts[:, None] + np.arange(size)
+        else:
+            ids = SAMPLERS[self._batching.sampler](keys, counts, size)
+        ids[ids >= counts[:, None]] = -1
+        if (
+            self._batching.dedupe or self._batching.sampler != "uniform"
+        ):  # These are positions among candidates.
+            name = "config_id" if self._batching.sampler == "uniform" else "by_label"
+            for graph, row in zip(graphs, ids, strict=True):
+                found = catalog.shards[graph].candidates.read(
+                    catalog.file_ids[graph], row[row >= 0]
+                )
+                row[: len(found[name])] = np.sort(found[name])  # So that no place tells a rank.
+        return ids
+
+    def _sampled(self, sampler: Sampler, graph: int, key: np.uint64) -> Ints:
+        file_id, row = self.data.file_ids[graph], np.full(self._batching.configs, -1)
+        found = self.data.shards[graph].candidates.read(file_id)
+        if not (count := len(found["label"])):
+            return row
+        returned = sampler(
+            found["label"].copy(), self._batching.configs, np.random.default_rng(key)
+        )
+        chosen = np.asarray(returned)
+        is_sound = (
+            chosen.ndim == 1 and chosen.dtype.kind in "iu" and len(chosen) <= self._batching.configs
+        )
+        if chosen.size and not (is_sound and 0 <= chosen.min() <= chosen.max() < count):
+            raise TileAssetsError(
+                f"For {file_id}, the sampler returned {reprlib.repr(returned)}. Return at most "
+                f"{self._batching.configs:,} whole positions, each below the {count:,} labels' "
+                "count."
+            )
+        row[: chosen.size] = found["config_id"][chosen.ravel().astype(np.int64)]
+        return row
+
+    def _require_labels(self) -> None:
+        catalog = self.data
+        lacking = (catalog.labelled == 0) & (catalog.candidates > 0)
+        if self._batching.sampler in ("thirds", "neighbours") and lacking.any():
+            names = catalog.splits[lacking] + "/" + catalog.file_ids[lacking]
+            raise TileAssetsError(
+                f"The sampler {self._batching.sampler!r} goes by runtimes, and there are no "
+                "labels in "
+                f'{format_list(names, 3)}. Use sampler="uniform", or every_config=True.'
+            )
+
+    def _room_left(self, budget: int) -> int:
+        sizes = self._sizes
+        width = {array: 4 * len(names) for array, names in self.data.columns.items()}
+        per_config = 48 + width.get("config_feat", 0) + width.get("config_extra", 0)
+        size = sizes.nodes * (width["node_feat"] + 16) + sizes.edges * 17
+        size += self._batching.configs * sizes.graphs * per_config
+        size += self._batching.configs * sizes.config_nodes * width.get("node_config_feat", 0)
+        if _COPIES * size > budget:
+            needed, allowed = format_sizes(_COPIES * size, budget)
+            raise TileAssetsError(
+                f"The largest batch would take {format_size(size)}, so loading needs "
+                f"{needed}, and memory is {allowed}. Raise "
+                "memory, or make batches smaller with graphs, configs, max_nodes or hops."
+            )
+        return budget - _COPIES * size
