@@ -11,10 +11,10 @@ ui: .venv/.runtime  ## Start Dagster's UI and daemon
 	$(BIN)/tile-assets ui
 
 test: .venv/.dev  ## Run the tests. Those that lack an extra or a program skip
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 quick: .venv/.dev  ## Run all but the slow tests
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.measure import Cost, cli, markdown, measure, megabytes, typical
 
 SAMPLE = Path(__file__).parent.parent / "data" / "sample"
-RELEASED = "00fd46b"
+RELEASED = "d63c20b"
 _HISTORY = """
 import sys
 from tile_assets._src.read.output import open_store
@@ -43,8 +43,8 @@ def _change_one(source: Path) -> None:
     np.savez_compressed(path, **arrays | {"config_runtime": arrays["config_runtime"] + 1})
 
 
-def first_release(work: Path) -> Callable[..., Cost]:
-    """Like `cli`, with the code of the first release, from this clone's history."""
+def released_cli(work: Path) -> Callable[..., Cost]:
+    """Like `cli`, with the code of the last release, from this clone's history."""
     (folder := fresh(work / "released")).mkdir()
     archive = subprocess.check_output(["git", "-C", SAMPLE.parents[1], "archive", RELEASED])
     subprocess.run(["tar", "-xC", folder], input=archive, check=True)
@@ -56,9 +56,12 @@ def compare(corpus: Path, baseline: Path | None, work: Path, repeats: int) -> st
     """Leaves the tables in `work/tables`."""
     source, out = shutil.copytree(corpus, fresh(work / "source")), work / "tables"
     usual = [baseline] if baseline else ["-m", "benchmarks.usual"]
-    selection = ("--select", "group:tile_xla", "--partition-range", "train...test")
+    materialize = (
+        "-m dagster asset materialize -m tile_assets.definitions "
+        "--select group:tile_xla --partition-range train...test"
+    )
     runs: dict[str, list[Cost]] = defaultdict(list)
-    released = first_release(work)
+    released = released_cli(work)
     for _ in range(repeats):
         runs["usual"].append(measure(*usual, source, fresh(work / "usual")))
         fresh(work / "usual")
@@ -66,15 +69,7 @@ def compare(corpus: Path, baseline: Path | None, work: Path, repeats: int) -> st
         (home / "dagster.yaml").write_text("telemetry:\n  enabled: false\n")
         runs["dagster"].append(
             measure(
-                *(
-                    "-m",
-                    "dagster",
-                    "asset",
-                    "materialize",
-                    "-m",
-                    "tile_assets.definitions",
-                    *selection,
-                ),
+                *materialize.split(),
                 TILE_ASSETS_SOURCE=source,
                 TILE_ASSETS_OUT=fresh(out),
                 DAGSTER_HOME=home,
@@ -86,57 +81,34 @@ def compare(corpus: Path, baseline: Path | None, work: Path, repeats: int) -> st
                 runs[f"{prefix}same"].append(version("build", "--source", source, "--out", out))
                 _change_one(source)
                 runs[f"{prefix}one"].append(version("build", "--source", source, "--out", out))
-        sample = ("build", "--source", SAMPLE, "--out", fresh(work / "small"))
-        runs["released sample"].append(released(*sample))
-        for name, only in (("sample", ()), ("tile", ("--collection", "tile_xla"))):
-            runs[name].append(
-                cli("build", "--source", SAMPLE, "--out", fresh(work / "small"), *only)
-            )
+            sample = ("build", "--source", SAMPLE, "--out", fresh(work / "small"))
+            runs[f"{prefix}sample"].append(version(*sample))
         runs["help"].append(cli("--help"))
         runs["import"].append(measure("-c", "import tile_assets"))
     cost = {name: typical(costs) for name, costs in runs.items()}
 
-    def row(title: str, name: str, remark: str = "") -> tuple[str, ...]:
-        return title, f"{cost[name].seconds:.2f}", f"{cost[name].peak:,.0f} MB", remark
+    def describe(name: str) -> str:
+        return f"{cost[name].seconds:.2f} s in {cost[name].peak:,.0f} MB"
 
-    def ratio(first: str, second: str) -> str:
-        return f"{cost[first].seconds / cost[second].seconds:.2f} times"
-
-    def more(first: str, second: str) -> str:
-        return f"{cost[first].seconds - cost[second].seconds:+.2f} s"
+    def beside_released(title: str, name: str) -> tuple[str, ...]:
+        ratio = cost[name].seconds / cost[f"released {name}"].seconds
+        return title, describe(name), describe(f"released {name}"), f"{ratio:.2f}"
 
     rows = [
-        row("The usual method", "usual"),
-        row(
-            f"Cold `build`, on {RELEASED}",
-            "released cold",
-            f"{ratio('usual', 'released cold')} as fast",
-        ),
-        row("Cold `build`", "cold", f"{ratio('usual', 'cold')} as fast"),
-        row("Cold `dagster asset materialize`", "dagster", f"{ratio('usual', 'dagster')} as fast"),
-        row(f"Cold `build` of `data/sample`, on {RELEASED}", "released sample"),
-        row(
-            "Cold `build` of `data/sample`",
-            "sample",
-            f"{ratio('sample', 'released sample')} as long",
-        ),
-        row("The same, tile alone", "tile"),
-        row(f"Nothing changed, on {RELEASED}", "released same"),
-        row(
-            f"One file changed, on {RELEASED}",
-            "released one",
-            more("released one", "released same"),
-        ),
-        row("Nothing changed", "same"),
-        row("One file changed", "one", more("one", "same")),
-        row("`tile-assets --help`", "help"),
-        row("`import tile_assets`", "import"),
+        beside_released("Cold `build`", "cold"),
+        beside_released("Nothing changed", "same"),
+        beside_released("One file changed", "one"),
+        beside_released("Cold `build` of `data/sample`", "sample"),
+        ("The usual method", describe("usual")),
+        ("Cold `dagster asset materialize`", describe("dagster")),
+        ("`tile-assets --help`", describe("help")),
+        ("`import tile_assets`", describe("import")),
     ]
     files = list(source.rglob("*.npz"))
     return (
         f"{len(files):,} npz files of {megabytes(files):.0f} MB gave "
         f"{megabytes(out.glob('tile_xla/*/*/*.parquet')):.0f} MB of tables.\n\n"
-        + markdown(("Case", "Seconds", "Peak memory", "Compared"), rows)
+        + markdown(("Case", "This version", f"On {RELEASED}", "Ratio of times"), rows)
     )
 
 

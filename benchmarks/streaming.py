@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from benchmarks.building import RELEASED, first_release, fresh
+from benchmarks.building import RELEASED, fresh, released_cli
 from benchmarks.corpus import write_layout
 from benchmarks.measure import Cost, cli, markdown, measure, megabytes, typical
 
@@ -35,7 +35,7 @@ def compare(big: Path | None, labelled: Path | None, work: Path, repeats: int) -
     load, whole = (typical(costs) for costs in zip(*turns, strict=True))
     costs = {
         "`np.load` of every array": load,
-        f"`build`, on {RELEASED}": first_release(work)(
+        f"`build`, on {RELEASED}": released_cli(work)(
             "build", "--source", work / "whole", "--out", fresh(work / "layouts")
         ),
         "`build`": whole,

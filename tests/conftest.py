@@ -1,4 +1,5 @@
 import os
+import sys
 import uuid
 from collections import defaultdict
 
@@ -12,7 +13,9 @@ from tests.needs import SAMPLE, real_files
 from tile_assets._src.storage.uri import resolve_uri
 
 _NOT_INHERITED = ("TILE_ASSETS_", "DAGSTER_HOME", "AWS_", "GOOGLE_", "AZURE_")
+_LONGEST = ("dagster/test_ui.py", "spark", "snapshots/test_crashes.py", "test_docs.py")
 
+os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 # These JVMs end before optimised code would pay for its compiling.
 os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
@@ -91,3 +94,49 @@ def bucket(request, tmp_path):
             stores = defaultdict(MemoryStore)
             patch.setattr("tile_assets._src.storage.client._store", lambda name, _: stores[name])
             yield f"s3://{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def spark():
+    """One session for all tests: a real cluster of two executor processes, on loopback."""
+    needs.extra("pyspark")
+    needs.program("java")
+    from pyspark.sql import SparkSession
+
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        # Far less than the tests' rows take, so those cannot pass through the driver.
+        "spark.driver.memory": "480m",
+        "spark.driver.maxResultSize": "1m",
+        "spark.sql.shuffle.partitions": "3",
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        builder = SparkSession.builder.master("local-cluster[2,1,1024]").config(map=settings)
+        session = builder.getOrCreate()
+    yield session
+    session.stop()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep each file on one worker, and all tests that share the Spark session on one.
+
+    The groups that take longest start first, so that no worker is left alone with one at the end.
+    """
+
+    def group_of(item):
+        if "spark" in item.fixturenames:
+            return "spark"
+        return item.path.relative_to(needs.ROOT / "tests").as_posix()
+
+    def position(item):
+        group = group_of(item)
+        return _LONGEST.index(group) if group in _LONGEST else len(_LONGEST)
+
+    items.sort(key=position)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))

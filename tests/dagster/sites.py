@@ -99,7 +99,7 @@ class Site:
         wanted = dg.AssetRecordsFilter(key(asset), [partition])
         return self.instance.fetch_materializations(wanted, 1).records[0].asset_materialization
 
-    def verdicts(self, asset, check):
+    def check_results(self, asset, check):
         """What the UI counts: the latest for each split, if it is of the latest materialization."""
         storage, wanted = self.instance.event_log_storage, dg.AssetCheckKey(key(asset), check)
         return {

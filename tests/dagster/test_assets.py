@@ -233,7 +233,7 @@ def test_each_blocking_check_catches_its_fault_and_the_shard_is_never_seen(
     assert found["collections"]["tile_xla"]["failed_checks"] == {check: offenders}
 
 
-def test_verdicts_on_unchanged_shards_are_reported_without_checking_again(
+def test_check_results_on_unchanged_shards_are_reported_without_checking_again(
     site, source, monkeypatch
 ):
     tile_source(source)
@@ -289,7 +289,7 @@ def test_each_split_has_its_own_data_version_and_verdict(site, source):
         False,
         True,
     ]
-    assert site.verdicts("tile_xla/file", "no_skipped_files") == {
+    assert site.check_results("tile_xla/file", "no_skipped_files") == {
         "train": "FAILED",
         "valid": "SUCCEEDED",
         "test": "SUCCEEDED",
@@ -316,8 +316,11 @@ def test_checks_alone_read_what_is_built_and_build_nothing(site, source, out):
 
     flip_a_bit(next(out.glob("tile_xla/training/split=valid/*")))
     ours = [check for check in checks if check.asset_key == key("tile_xla/training")]
-    assert "`force` in the Launchpad" in failure(site.run("tile_xla_tables", {}, checks=ours))
-    assert site.verdicts("tile_xla/training", "schema") == {"train": "SUCCEEDED", "valid": "FAILED"}
+    assert "`force: true` in the Launchpad" in failure(site.run("tile_xla_tables", {}, checks=ours))
+    assert site.check_results("tile_xla/training", "schema") == {
+        "train": "SUCCEEDED",
+        "valid": "FAILED",
+    }
 
 
 def test_checks_alone_find_rows_that_a_build_let_through(site, source, monkeypatch):
@@ -337,13 +340,13 @@ def test_checks_alone_find_rows_that_a_build_let_through(site, source, monkeypat
 
 
 def test_checks_alone_run_on_what_the_first_release_wrote(site, tmp_path):
-    with tarfile.open(needs.ROOT / "tests/snapshots/format_1.tar.xz") as archive:
+    with tarfile.open(needs.ROOT / "tests/migrations/format_1.tar.xz") as archive:
         archive.extractall(tmp_path / "old", filter="data")
     site.out = next((tmp_path / "old").rglob("_state")).parent
     site.define()
     check = dg.AssetCheckKey(key("tile_xla/training"), "every_file_present")
     assert site.run("tile_xla_tables", {}, checks=[check]).success
-    assert site.verdicts("tile_xla/training", "every_file_present")["train"] == "SUCCEEDED"
+    assert site.check_results("tile_xla/training", "every_file_present")["train"] == "SUCCEEDED"
 
 
 def test_a_new_setting_says_what_it_made_stale_and_where_the_old_tables_are(site, source, out):

@@ -8,7 +8,7 @@ import dagster as dg
 import pytest
 
 from tests import needs
-from tests.building import build, status
+from tests.building import build, status, stored_copy
 from tests.dagster.sites import QUIET, Site, key
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
@@ -80,7 +80,7 @@ def test_a_file_that_is_still_being_copied_is_left_alone(site, source, out, monk
 
     site.define(settle_seconds=100)
     tile_source(source, 1)
-    time.sleep(0.05)
+    time.sleep(0.05)  # The kernel dates files by a coarse clock, which no test can replace.
     let_time_pass()
     time.sleep(0.05)
     tile_path(source, "partial").write_bytes(b"PK\x03\x04")
@@ -144,7 +144,7 @@ def test_a_split_that_cannot_be_rebuilt_holds_up_no_other(site, source, out):
     build(tile_source(source, 1, 2, 1), out)
     tile_path(source, "valid_000", "valid").write_bytes(b"")
     site.obey(site.tick())
-    next(out.glob("tile_xla/edge/split=valid/*")).write_bytes(b"")
+    stored_copy(next(out.glob("tile_xla/edge/split=valid/*"))).write_bytes(b"")
     for split in ("train", "test"):
         save(tile_path(source, f"new_{split}", split), tile_arrays())
     assert site.obey(site.tick()) == [True, True, False]
@@ -196,12 +196,12 @@ def test_a_bad_file_is_named_for_as_long_as_it_is_left_out(site, source, out):
     assert "No bad file was left out" not in report()
     save(tile_path(source, "good"), tile_arrays())
     assert site.obey(site.tick()) == [True]
-    assert site.verdicts("tile_xla/file", "no_skipped_files") == {"train": "FAILED"}
+    assert site.check_results("tile_xla/file", "no_skipped_files") == {"train": "FAILED"}
     assert "<code>train/cut</code>" in report()
 
     tile_path(source, "cut").unlink()
     assert site.obey(site.tick()) == [True]
-    assert site.verdicts("tile_xla/file", "no_skipped_files") == {"train": "SUCCEEDED"}
+    assert site.check_results("tile_xla/file", "no_skipped_files") == {"train": "SUCCEEDED"}
     assert "No bad file was left out" in report()
     assert "<code>train/cut</code>" in report("--snapshot", 2)
 
@@ -218,14 +218,14 @@ def test_what_a_command_built_reaches_the_view_once(site, source, out):
     site.settle("table_states")
     both = dict.fromkeys(("train", "valid"), "SUCCEEDED")
     assert site.shown("tile_xla/training") == dict.fromkeys(both, "MATERIALIZED")
-    assert site.verdicts("tile_xla/file", "no_leakage") == both
+    assert site.check_results("tile_xla/file", "no_leakage") == both
 
     shutil.copy(tile_path(source, "train_000"), tile_path(source, "twin", "valid"))
     site.materialize("valid")
     (request,) = site.settle("table_states")  # The run told of valid, but train has a twin too.
     assert request.tags["dagster/partition"] == "train"
     assert {check.asset_key for check in request.asset_check_keys} == {key("tile_xla/file")}
-    assert site.verdicts("tile_xla/file", "no_leakage") == dict.fromkeys(both, "FAILED")
+    assert site.check_results("tile_xla/file", "no_leakage") == dict.fromkeys(both, "FAILED")
 
 
 def test_no_asset_before_a_first_run_is_without_an_event_unless_it_is_needed(site, source):
@@ -361,6 +361,7 @@ def test_the_ui_shows_only_the_collections_that_the_project_names(site, source, 
     assert {each.path[0] for each in site.instance.all_asset_keys()} == {"tile_xla"}
 
 
+@pytest.mark.usefixtures("on_disk")
 def test_a_silent_run_of_ours_is_failed_but_not_a_beating_one_or_a_hosts(site, source, monkeypatch):
     @dg.asset(key=["tile_xla", "my_model"])
     def theirs(): ...
@@ -457,10 +458,9 @@ def test_a_model_that_a_command_trained_is_shown_once_and_the_sensor_trains_none
     expected = score(baseline.predict(out=out), out=out).overall["top_1_slowdown"]
     assert scores.asset_materialization.metadata["top_1_slowdown"].value == expected
 
-    assets = site.defs.resolve_assets_def(key("tile_xla/ranker"))
-    dg.materialize(
-        [assets], run_config=QUIET, instance=site.instance, resources=site.defs.resources
-    )
+    job = site.defs.resolve_implicit_global_asset_job_def()
+    assets = [key(f"tile_xla/{name}") for name in ("ranker", "predictions", "scores")]
+    job.execute_in_process(QUIET, instance=site.instance, asset_selection=assets)
     assert list(map(len, shown())) == [2, 2, 2]
     invoke("train", "--out", out, "--rounds", 2)
     assert list(map(len, shown())) == [3, 3, 3]

@@ -15,8 +15,9 @@ import pytest
 
 import tile_assets
 from tests import needs
-from tests.building import build, status
+from tests.building import status
 from tests.dagster.sites import key
+from tests.invoking import invoke
 from tests.npz_files import tile_source
 from tile_assets import Project, TileAssetsError, scan
 from tile_assets.dagster import build_definitions
@@ -90,7 +91,7 @@ def test_every_setting_can_be_a_variable_that_is_read_when_it_is_needed(
     variables = {name: dg.EnvVar(name) for name in (*values, "collections")}
     project = Project(**variables | {"seed": dg.EnvVar.int("seed")})
     site.defs = build_definitions(project, settle_seconds=dg.EnvVar("settle"))
-    assert "environment variable source, which is not set" in site.tick().skip_message
+    assert re.search(r"environment variable \w+, which is not set", site.tick().skip_message)
     for name, value in values.items():
         monkeypatch.setenv(name, str(value))
     assert len(site.nightly().run_requests) == 1
@@ -104,7 +105,7 @@ def test_every_setting_can_be_a_variable_that_is_read_when_it_is_needed(
     assert len(scan("training", out=out).collect()) == 8
     assert project.build().rebuilt == {}
     monkeypatch.setenv("seed", "lucky")
-    assert "seed comes from seed, and 'lucky' is not a valid integer" in site.tick().skip_message
+    assert "seed comes from seed, and is 'lucky'. Input should be" in site.tick().skip_message
 
 
 def test_a_few_lines_of_yaml_do_the_same_under_dg(tmp_path):
@@ -179,16 +180,15 @@ def test_no_private_part_of_dagster_is_named():
 
 
 def test_a_new_instance_keeps_off_a_network_and_one_that_is_there_warns(
-    source, out, tmp_path, monkeypatch, capsys
+    source, out, tmp_path, monkeypatch
 ):
     mounts = [("/", "ext4"), (str(out), "autofs"), (str(out), "nfs4")]
     found = [SimpleNamespace(mountpoint=point, fstype=kind) for point, kind in mounts]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: found)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    build(tile_source(source, 1), out)
+    invoke("sync", "--source", tile_source(source, 1), "--out", out)
     assert not (out / "_state/dagster").exists()
     assert len(list(tmp_path.glob("tile-assets-*/dagster-*/history/runs.db"))) == 1
-    assert "network" not in capsys.readouterr().err
+    assert "network" not in invoke("sync", "--source", source, "--out", out)
     monkeypatch.setenv("DAGSTER_HOME", str(out / "mine"))
-    build(source, out)
-    assert "on a network file system" in capsys.readouterr().err
+    assert "on a network file system" in invoke("sync", "--source", source, "--out", out)

@@ -1,9 +1,12 @@
+import time
+
 import dagster as dg
 import pytest
 
 from tests.dagster.serving import eventually, postgres, ui
 from tests.npz_files import tile_source
 from tile_assets import scan
+from tile_assets._src.dagster.liveness import heartbeat
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +24,9 @@ project = ta.Project("source", "out", features=[nodes], collections="tile_xla")
 """
 
 
-def test_on_postgresql_a_ui_that_was_killed_in_a_run_recovers_unaided(source, out, tmp_path):
+def test_on_postgresql_a_ui_that_was_killed_in_a_run_recovers_unaided(
+    source, out, tmp_path, monkeypatch
+):
     tile_source(source)
     (tmp_path / "mine.py").write_text(PROJECT)
     with postgres() as url:
@@ -34,7 +39,12 @@ def test_on_postgresql_a_ui_that_was_killed_in_a_run_recovers_unaided(source, ou
             eventually((tmp_path / "started").exists)
         (tmp_path / "go").touch()
         with dg.DagsterInstance.from_config(str(tmp_path)) as instance:
-            assert [run.status.name for run in instance.get_runs()] == ["STARTED"]
+            (killed,) = instance.get_runs()
+            assert killed.status.name == "STARTED"
+            with monkeypatch.context() as patch:  # Its last signs of life are now two minutes old.
+                patch.setattr(time, "time", lambda: time.time_ns() / 1e9 - 120)
+                with heartbeat(instance, killed.run_id):
+                    instance.report_engine_event("Still at work.", killed)
             with ui("--project", "mine:project", **options):
                 eventually(lambda: any(run.is_success for run in instance.get_runs()))
             ours = instance.get_runs(dg.RunsFilter(tags={"dagster/sensor_name": "source_changes"}))

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 LOCATION = "/locations/tile_assets.definitions"
 PLACE = 'repositoryName: "__repository__", repositoryLocationName: "tile_assets.definitions"'
+SCHEDULE = f'scheduleSelector: {{scheduleName: "tile_xla_nightly", {PLACE}}}'
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,12 @@ def live(tmp_path_factory):
     ):
         assert not instance.telemetry_enabled
         page.set_default_timeout(PATIENCE * 1000)
-        yield SimpleNamespace(source=source, out=out, page=page, url=url, instance=instance)
+        live = SimpleNamespace(source=source, out=out, page=page, url=url, instance=instance)
+        # Until the last test, so that the sensors do the work.
+        found = graphql(live, f"{{scheduleOrError({SCHEDULE}) {{... on Schedule {{id}}}}}}")
+        schedule_id = found["scheduleOrError"]["id"]
+        graphql(live, f'mutation {{stopRunningSchedule(id: "{schedule_id}") {{__typename}}}}')
+        yield live
 
 
 def finished(live, **tags):
@@ -67,7 +73,7 @@ def until_shown(live, path, *texts, click=None):
     eventually(look)
 
 
-def verdicts_of(check):
+def check_results_of(check):
     def click(page):
         page.get_by_text(check, exact=True).first.click()
         page.get_by_text("Execution history").wait_for()
@@ -92,9 +98,9 @@ def test_a_first_materialize_all_raises_no_false_alarm(live, group):
     page.unroute("**/graphql?op=Launch*Execution*")
 
 
-def test_what_a_command_built_gets_its_verdicts_and_the_checks_run_alone(live):
+def test_what_a_command_built_gets_its_check_results_and_the_checks_run_alone(live):
     page = live.page
-    assert finished(live, sensor_name="table_states").is_success
+    assert finished(live).is_success
     page.goto(f"{live.url}/assets/tile_xla/training")
     expect(page.get_by_text("Row count").locator("..")).to_contain_text("48")
     page.goto(f"{live.url}/assets/tile_xla/training?view=checks")
@@ -104,7 +110,7 @@ def test_what_a_command_built_gets_its_verdicts_and_the_checks_run_alone(live):
         live,
         "/assets/tile_xla/training?view=checks",
         "Passed (2)",
-        click=verdicts_of("labels_valid"),
+        click=check_results_of("labels_valid"),
     )
     page.get_by_text("valid", exact=True).filter(visible=True).last.click()
     expect(page.get_by_role("row", name="rows 12")).to_be_visible()
@@ -141,7 +147,9 @@ def test_a_bad_file_has_a_real_failed_run_is_named_and_leaves_nothing_red(live):
     save(tile_path(live.source, "good"), tile_arrays(configs=7))
     eventually(lambda: len(scan("training", out=live.out).filter(file_id="good").collect()) == 7)
     checks = "/assets/tile_xla/file?view=checks"
-    until_shown(live, checks, "Failed (1)", "Passed (1)", click=verdicts_of("no_skipped_files"))
+    until_shown(
+        live, checks, "Failed (1)", "Passed (1)", click=check_results_of("no_skipped_files")
+    )
 
     save(tile_path(live.source, "cut"), tile_arrays())
     until_shown(live, "/assets/tile_xla/raw_npz?view=partitions", "Materialized (6)", "Failed (0)")
@@ -162,6 +170,7 @@ def test_the_schedule_fires_and_a_backfill_runs(live):
     sensor = graphql(live, f"{{sensorOrError({selector}) {{... on Sensor {{id}}}}}}")
     graphql(live, f'mutation {{stopSensor(id: "{sensor["sensorOrError"]["id"]}") {{__typename}}}}')
     next(live.out.glob("tile_xla/training/split=valid/*")).write_bytes(b"")
+    graphql(live, f"mutation {{startSchedule({SCHEDULE}) {{__typename}}}}")
     eventually(lambda: status(live.out)["current"])
     assert finished(live, schedule_name="tile_xla_nightly", partition="valid").is_success
 

@@ -1,13 +1,10 @@
-"""Builds on a real standalone cluster: a master, a worker and two executors, all on loopback."""
+"""Builds on a real Spark cluster, whose executors are processes of their own."""
 
-import os
-import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
-from pathlib import Path
 
+import polars as pl
 import psutil
 import pytest
 
@@ -15,8 +12,6 @@ from tests import needs
 from tests.building import (
     assert_same_tables,
     build,
-    command,
-    rewritten,
     run,
     stamps,
     table_files,
@@ -24,135 +19,80 @@ from tests.building import (
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_path, tile_source
 from tile_assets import scan
+from tile_assets._src.build.progress import TerminalReporter
 from tile_assets._src.engines.local_engine import LocalEngine
 
 pytestmark = pytest.mark.slow
 
-SETTINGS = ["spark.ui.enabled=false", "spark.executor.cores=1", "spark.executor.memory=512m"]
+SPARK_TYPES = {
+    "String": "string",
+    "Int32": "int",
+    "Int64": "bigint",
+    "Float32": "float",
+    "Float64": "double",
+    "Boolean": "boolean",
+    "Binary": "binary",
+    "List(Int32)": "array<int>",
+}
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return spare.getsockname()[1]
+def executors():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "--executor-id" in process.cmdline():
+                found.append(process)
+    return found
 
 
-class Cluster:
-    def __init__(self, folder):
-        import pyspark
+def test_a_build_survives_a_killed_executor_and_equals_a_local_one(
+    spark, source, out, tmp_path, small_shards, monkeypatch
+):
+    def kill_after_the_first_shard(reporter, label, done, total):
+        if done == 1 and not killed:
+            killed.append(executors()[0])
+            killed[0].kill()
 
-        launcher, port = Path(pyspark.__file__).parent / "bin" / "spark-class", free_port()
-        self.master = f"spark://127.0.0.1:{port}"
-        self.environment = os.environ | {
-            "SPARK_LOCAL_IP": "127.0.0.1",
-            "SPARK_HOME": str(launcher.parent.parent),
-        }
-        daemons = self.environment | {"SPARK_DAEMON_JAVA_OPTS": "-Dspark.master.rest.enabled=false"}
-        roles = {
-            "master.Master": ["--port", port],
-            "worker.Worker": ["--cores", 2, "--work-dir", folder, self.master],
-        }
-        self.processes = []
-        for role, options in roles.items():
-            arguments = [
-                launcher,
-                f"org.apache.spark.deploy.{role}",
-                "--host",
-                "127.0.0.1",
-                "--webui-port",
-                free_port(),
-                *options,
-            ]
-            with (folder / f"{role}.log").open("w") as log:
-                self.processes.append(
-                    subprocess.Popen(list(map(str, arguments)), env=daemons, stdout=log, stderr=log)
-                )
-            awaited = "ALIVE" if role == "master.Master" else "Successfully registered"
-            while awaited not in (text := (folder / f"{role}.log").read_text()):
-                assert self.processes[-1].poll() is None, text
-                time.sleep(0.2)
-
-    def flags(self, *settings):
-        return [
-            "--engine",
-            "spark",
-            "--master",
-            self.master,
-            *(f"--spark-conf={s}" for s in (*SETTINGS, *settings)),
-        ]
-
-    def newest_executor(self):
-        """A worker's children also include its helpers, and the last application's executors."""
-        executors = []
-        for child in psutil.Process(self.processes[1].pid).children():
-            with suppress(psutil.NoSuchProcess):
-                if "--executor-id" in child.cmdline():
-                    executors.append(child)
-        return max(executors, key=psutil.Process.create_time)
-
-    def stop(self):
-        for process in self.processes:
-            for child in psutil.Process(process.pid).children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
-            process.kill()
-            process.wait()
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    needs.extra("pyspark")
-    needs.program("java")
-    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
-    yield cluster
-    cluster.stop()
-
-
-def test_a_build_survives_a_killed_executor_and_equals_a_local_one(cluster, source, out, tmp_path):
-    tile_source(source, 850, 3)
-    save(layout_path(source, "x"), layout_arrays())
-    speculation = (
-        "spark.speculation=true",
-        "spark.speculation.quantile=0.1",
-        "spark.speculation.multiplier=1",
-        "spark.speculation.minTaskRuntime=1ms",
-    )
-    arguments = command("build", "--source", source, "--out", out, *cluster.flags(*speculation))
-    with (
-        (tmp_path / "log").open("w") as log,
-        subprocess.Popen(arguments, env=cluster.environment, stdout=log, stderr=log) as process,
-    ):
-        while process.poll() is None and not list(out.glob("_state/files/*/*")):
-            time.sleep(0.01)
-        cluster.newest_executor().kill()
-    assert process.returncode == 0, (tmp_path / "log").read_text()
+    killed = []
+    monkeypatch.setattr(TerminalReporter, "progress", kill_after_the_first_shard)
+    save(layout_path(tile_source(source, 24, 2), "x"), layout_arrays())
+    build(source, out, engine="spark")
+    assert killed[0] not in executors()
 
     build(source, tmp_path / "local")
     assert_same_tables(out, tmp_path / "local")
-    before = stamps(out)
-    build(source, out)
-    assert rewritten(out, before) == []
+    assert build(source, out).rebuilt == {}
 
 
-def test_spark_finds_a_local_build_current_and_reports_bad_files_alike(cluster, source, out):
+def test_spark_finds_a_local_build_current_and_reports_bad_files_alike(spark, source, out):
     build(tile_source(source, 2, 1), out)
     before = stamps(out)
     tile_path(source, "train_000").touch()
     tile_path(source, "bad", "valid").write_text("<html>")
-    printed = run("build", "--out", out, *cluster.flags(), env=cluster.environment, code=1)
+    printed = invoke("build", "--out", out, "--engine", "spark", code=1)
     assert "valid/bad.npz: it is an HTML" in printed
     assert "Traceback" not in printed
     assert stamps(out) == before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-def test_what_executors_lack_is_named_before_any_work(cluster, source, out, tmp_path):
+def test_what_executors_lack_is_named_before_any_work(source, out, tmp_path):
     """Their Python has another NumPy and no isal, and the driver's /proc/self is not theirs."""
+    needs.extra("pyspark")
+    needs.program("java")
     bare = tmp_path / "bare"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", bare], check=True)
     (record := next(bare.glob("lib/*/site-packages")) / "numpy-1.0.dist-info").mkdir()
     (record / "METADATA").write_text("Name: numpy\nVersion: 1.0\n")
     tile_source(source)
-    flags = cluster.flags(f"spark.pyspark.python={bare}/bin/python")
+    settings = [
+        f"spark.pyspark.python={bare}/bin/python",
+        "spark.driver.host=127.0.0.1",
+        "spark.executor.memory=512m",
+        "spark.ui.enabled=false",
+    ]
+    flags = ["--engine", "spark", "--master", "local-cluster[1,1,512]"]
+    flags += [f"--spark-conf={setting}" for setting in settings]
     printed = run(
         "build",
         "--source",
@@ -160,7 +100,6 @@ def test_what_executors_lack_is_named_before_any_work(cluster, source, out, tmp_
         "--out",
         out,
         *flags,
-        env=cluster.environment,
         cwd=tmp_path,
         code=1,
     )
@@ -171,38 +110,33 @@ def test_what_executors_lack_is_named_before_any_work(cluster, source, out, tmp_
     assert table_files(out) == []
 
 
-def test_spark_reads_every_table_with_its_types_and_split_as_a_partition_column(
-    cluster, sample_out
-):
-    done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("spark_reader.py"), sample_out],
-        env=cluster.environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.stdout.split() == ["read"] * 20, done.stderr[-2000:]
+def test_spark_reads_every_table_with_its_types_and_split_as_a_partition_column(spark, sample_out):
+    folders = [*sample_out.glob("tile_xla/*"), *sample_out.glob("layout_xla_random/*")]
+    assert len(folders) == 20
+    for folder in folders:
+        frame, expected = spark.read.parquet(str(folder)), pl.read_parquet(folder)
+        assert frame.dtypes == [(name, SPARK_TYPES[str(t)]) for name, t in expected.schema.items()]
+        compared = list(dict.fromkeys([*expected.columns[:2], *expected.columns[-2:]]))
+        rows = frame.where("split = 'train'").select(compared).collect()
+        wanted = expected.filter(split="train").select(compared).rows()
+        assert sorted(map(repr, map(tuple, rows))) == sorted(map(repr, wanted))
 
 
 def test_a_feature_and_its_helpers_reach_executors_that_cannot_import_them(
-    cluster, source, out, tmp_path
+    spark, source, out, tmp_path, monkeypatch
 ):
-    (tmp_path / "helpers.py").write_text("def doubled(column):\n    return 2 * column\n")
-    (tmp_path / "mine.py").write_text(
-        "import helpers, polars as pl, tile_assets as ta\n"
+    (tmp_path / "driver_helpers.py").write_text("def doubled(column):\n    return 2 * column\n")
+    (tmp_path / "driver_project.py").write_text(
+        "import driver_helpers as helpers, polars as pl, tile_assets as ta\n"
         "@ta.feature(per='graph')\n"
         "def twice(node):\n"
         "    return node.group_by('file_id').agg(twice=helpers.doubled(pl.len()))\n"
         "project = ta.Project('source', 'out', features=[twice])\n"
     )
     tile_source(source, 2, 1)
-    run(
-        "build",
-        "--project",
-        "mine:project",
-        *cluster.flags(),
-        env=cluster.environment,
-        cwd=tmp_path,
-    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    invoke("build", "--project", "driver_project:project", "--engine", "spark")
     assert set(scan("training", out=out).collect()["twice"]) == {12}
 
 

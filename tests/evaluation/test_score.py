@@ -155,7 +155,7 @@ def test_a_submission_covers_several_collections_and_may_list_few_tile_configs(s
     ("text", "message"),
     [
         (SUBMISSION.rsplit("tile", 1)[0], "1 graph missing: nét_b"),
-        (TABLE + "other,0,1\n", "not in valid (is --split right?): other"),
+        (TABLE + "other,0,1\n", "not in valid (is that the right split?): other"),
         (TABLE + "net_a,3,1\n", "1 unknown config id: net_a config 3"),
         (TABLE + "net_a.npz,1,1\n", "1 repeated config id: net_a config 1"),
         (SUBMISSION + "tile:xla:net_a,1\n", "several lines for net_a"),

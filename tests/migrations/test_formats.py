@@ -198,8 +198,6 @@ def test_a_model_of_format_1_opens_with_todays_sign_and_is_fitted_again_once(rel
     assert then["prediction"].n_unique() > 1
     assert baseline.load(folder / "ranker.txt", out).predict().equals(then)
     assert "Nothing is stale" in repr(status(out))
-    assert [run("train", "--out", out).count("Making tile_xla/ranker.txt") for _ in range(2)] == [
-        1,
-        0,
-    ]
+    assert "Making tile_xla/ranker.txt" in invoke("train", "--out", out)
+    assert "Making" not in invoke("train", "--out", out)
     assert status(out)["format_version"] == 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests import needs
-from tests.building import build, run, status
+from tests.building import build, status
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, save, tile_arrays, tile_source
 from tile_assets import Batches, TileAssetsError, load_arrays, scan, tfrecord
@@ -86,7 +86,7 @@ def test_it_is_loaded_scored_and_exported(mine, tmp_path):
 
 def test_it_is_trained_on_and_submitted(mine, tmp_path):
     needs.extra("lightgbm")
-    run("submit", "--out", mine[1], "--to", tmp_path / "submission.csv")
+    invoke("submit", "--out", mine[1], "--to", tmp_path / "submission.csv")
     assert (tmp_path / "submission.csv").read_text().splitlines()[1].startswith("tile:gpu_v1:new,")
 
 

@@ -8,7 +8,8 @@ import polars as pl
 import pytest
 
 import tile_assets as ta
-from tests.building import build, run, status
+from tests.building import build, status
+from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets._src.schema.names import NODE_FEATURES
 from tile_assets._src.sources.synthetic_graphs import GraphBuilder
@@ -180,7 +181,7 @@ def test_real_tile_bounds_never_exceed_the_tensor_that_is_taken_to_be_tiled(real
 def test_the_flag_adds_a_feature_which_later_builds_keep_until_one_prunes(source, out):
     build(tile_source(source), out)
     before = ta.feature_names(out=out)
-    run("build", "--out", out, "--feature", "tile_costs")
+    invoke("build", "--out", out, "--feature", "tile_costs")
     save(tile_path(source, "more"), tile_arrays(7))
     assert "tile_xla/tile_costs" in build(source, out).rebuilt
     assert ta.feature_names(out=out) == [*before, *COSTS["tile"].columns]

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from tests import needs
-from tests.building import DAY, build, run, set_clocks, status
+from tests.building import DAY, build, set_clocks, status
+from tests.invoking import invoke
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets import Project, TileAssetsError, baseline
 
@@ -19,7 +20,9 @@ def built(source, out):
 
 
 def train(out, *flags, rounds=2):
-    return run("train", "--out", out, "--param", "min_data_in_leaf=2", "--rounds", rounds, *flags)
+    return invoke(
+        "train", "--out", out, "--param", "min_data_in_leaf=2", "--rounds", rounds, *flags
+    )
 
 
 def stored(out, pattern="ranker.txt"):

@@ -47,12 +47,13 @@ def test_a_loader_outlives_its_cache_and_a_copy_of_it_makes_its_own(odd, cache):
 
 def test_files_unused_for_a_week_are_removed_and_no_others(odd, cache):
     cache.mkdir()
-    for name, age in (("old.arrays", 8), ("recent.arrays", 6), ("mine.txt", 8)):
+    ages = {f"{'0' * 24}.arrays": 8, f"{'1' * 24}.arrays": 6, "mine.arrays": 8}
+    for name, days in ages.items():
         (cache / name).touch()
-        then = (cache / name).stat().st_mtime - age * 86_400
+        then = (cache / name).stat().st_mtime - days * 86_400
         os.utime(cache / name, (then, then))
     load_graph("net_0", out=odd[1])
-    assert [(cache / n).exists() for n in ("old.arrays", "recent.arrays", "mine.txt")] == [0, 1, 1]
+    assert [(cache / name).exists() for name in ages] == [False, True, True]
 
 
 def test_with_nowhere_to_write_single_graphs_load_and_batches_name_the_way_out(odd, cache):
