@@ -4,8 +4,12 @@ export DAGSTER_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test quick lint ui bench extras docs
 
-demo: .venv/.runtime  ## Build the synthetic sample into data/tables
-	$(BIN)/tile-assets build --source data/sample
+demo: .venv/.runtime  ## Build the synthetic sample into data/tables with Dagster, and show the tables
+	TILE_ASSETS_SOURCE=data/sample $(BIN)/dagster asset materialize -m tile_assets.definitions \
+		--select kind:parquet --partition-range train...test \
+		--config-json '{"loggers": {"console": {"config": {"log_level": "WARNING"}}}}'
+	$(BIN)/tile-assets status
+	$(BIN)/tile-assets peek training --rows 5
 
 ui: .venv/.runtime  ## Start Dagster's UI and daemon
 	$(BIN)/tile-assets ui
@@ -42,4 +46,4 @@ TARGET_bench := .[bench,model,tensorflow,torch]
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '$(TARGET_$*)'
-	@touch $@
+	@touch $@ .venv/.runtime

@@ -50,7 +50,7 @@ def commit_collection(
     what = {s: _what_changed(old.get(s), each, reasons.get(s, {})) for s, each in changed.items()}
     blobs = {split: lease.put(each.to_json()) for split, each in changed.items()}
     folders = {f"{collection}/{name}" for each in changed.values() for name in each.tables}
-    lease.renew(surely=True)
+    lease.renew(force=True)
     snapshot = pipeline.store.commit(
         start,
         source=str(pipeline.source.root),

@@ -29,7 +29,7 @@ _LASTS = 24 * 3600
 
 @dataclass(frozen=True)
 class Writer:
-    """Goes to the workers. A name is made from the content, so a task can run twice, anywhere."""
+    """Writes files in a worker. A file is named after its content, so a task may run twice."""
 
     storage: Storage
     lease: str
@@ -38,12 +38,13 @@ class Writer:
         return f"files/{self.lease}/{content_hash.partition(':')[2][:32]}{suffix}"
 
     def add(self, write: Callable[[Path], object], suffix: str) -> Blob:
+        """Write a file. `Lease.note_finished` flushes it, so that no worker waits for the disk."""
         with self.storage.path(f"files/{self.lease}").temp_file() as draft:
             write(draft)
             with draft.open("rb") as file:
                 found = content_hash(file)
             blob = Blob(self.name(found, suffix), found, draft.stat().st_size)
-            self.storage.path(blob.name).publish(draft, cache_as=found.partition(":")[2])
+            self.storage.path(blob.name).publish_immutable(draft, found.partition(":")[2])
         return blob
 
 
@@ -57,8 +58,8 @@ class Lease:
         )
         self._renewed_at = 0.0
 
-    def renew(self, *, surely: bool = False) -> None:
-        if surely or time.time() - self._renewed_at > _LASTS / 100:
+    def renew(self, *, force: bool = False) -> None:
+        if force or time.time() - self._renewed_at > _LASTS / 100:
             if self._renewed_at and self.storage.get(f"leases/{self.name}") is None:
                 raise OSError(
                     errno.ETIMEDOUT, "The build stood still for a day, and gc took its files"
@@ -73,7 +74,11 @@ class Lease:
         return Blob(name, found, len(content))
 
     def note_finished(self, shard: str, parts: Mapping[str, Part]) -> None:
-        """So that a later build need not make these again, whatever becomes of this one."""
+        """Flush a shard's files, and record them so that a later build need not make them again."""
+        for part in parts.values():
+            for blob in part.blobs:
+                if blob.name.startswith(f"files/{self.name}/"):
+                    self.storage.path(blob.name).flush()
         self.storage.put(
             f"finished/{shard}.{uuid.uuid4().hex[:8]}.{self.name}", to_json_bytes(parts)
         )

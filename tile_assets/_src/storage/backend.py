@@ -126,8 +126,12 @@ class Backend(ABC):
         """Give a local path from which `publish` can move a file into this folder."""
 
     @abstractmethod
-    def publish(self, finished: Path, cache_as: str | None = None) -> None:
+    def publish(self, finished: Path) -> None:
         """Make a file from `temp_file` this path's content, so that it survives a power cut."""
+
+    @abstractmethod
+    def publish_immutable(self, finished: Path, content_hash: str) -> None:
+        """Like `publish`, for a path that is named after its content. Call `flush` later."""
 
     @contextmanager
     def atomic_write(self, temp: Any = None) -> Iterator[Path]:
@@ -169,8 +173,8 @@ class Backend(ABC):
         """Undo a `replace_files` that was killed halfway, and clear its `temp`."""
 
     @abstractmethod
-    def sync_folder(self) -> None:
-        """Make this folder's list of names survive a power cut."""
+    def flush(self) -> None:
+        """Make this file's content, or this folder's list of names, survive a power cut."""
 
     @abstractmethod
     def remove_if_empty(self) -> None: ...

@@ -323,10 +323,12 @@ class BucketPath(Backend):
     def temp_file(self) -> AbstractContextManager[Path]:
         return objects_folder().temp_file()
 
-    def publish(self, finished: Path, cache_as: str | None = None) -> None:
+    def publish(self, finished: Path) -> None:
         self.write_bytes(finished)
-        if cache_as:
-            LocalPath(finished).move_to(cached_object(cache_as))
+
+    def publish_immutable(self, finished: Path, content_hash: str) -> None:
+        self.write_bytes(finished)
+        LocalPath(finished).move_to(cached_object(content_hash))
 
     def create(self, content: bytes, temp: Any) -> bool:
         for _ in range(_CONFLICT_RETRIES):
@@ -381,7 +383,7 @@ class BucketPath(Backend):
     def recover_folder(self, temp: Any) -> None:
         pass
 
-    def sync_folder(self) -> None:
+    def flush(self) -> None:
         pass
 
     def remove_if_empty(self) -> None:

@@ -63,21 +63,21 @@ class Storage:
     def put(self, name: str, content: bytes) -> None:
         with self.path(name).atomic_write(self.path(DRAFTS)) as draft:
             draft.write_bytes(content)
-        self._sync_folders(name)
+        self._flush_folders(name)
 
     def put_if_absent(self, name: str, content: bytes) -> bool:
         is_created = self.path(name).create(content, self.path(DRAFTS))
         if is_created:
-            self._sync_folders(name)
+            self._flush_folders(name)
         return is_created
 
     def copy(self, source: StoragePath, name: str) -> None:
         self.path(name).copy_from(source, self.path(DRAFTS))
-        self._sync_folders(name)
+        self._flush_folders(name)
 
     def link(self, existing: str, name: str) -> None:
         self.path(name).link_from(self.path(existing), self.path(DRAFTS))
-        self._sync_folders(name)
+        self._flush_folders(name)
 
     def delete(self, *names: str) -> None:
         def delete_one(name: str) -> None:
@@ -88,6 +88,6 @@ class Storage:
         for _ in map_requests(delete_one, names, self.root):
             pass
 
-    def _sync_folders(self, name: str) -> None:
+    def _flush_folders(self, name: str) -> None:
         for folder in self.path(name).parents[: name.count("/") + 2]:
-            folder.sync_folder()
+            folder.flush()

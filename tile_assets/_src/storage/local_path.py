@@ -124,10 +124,14 @@ class LocalPath(PosixPath, Backend):
         finally:
             draft.unlink(missing_ok=True)
 
-    def publish(self, finished: Path, cache_as: str | None = None) -> None:
+    def publish(self, finished: Path) -> None:
         local_files.fsync(finished)
         self.parent.make_folder()
         LocalPath(finished).move_to(self)
+
+    def publish_immutable(self, finished: Path, content_hash: str) -> None:
+        if not self.exists():  # A task that runs twice must not replace a flushed file.
+            LocalPath(finished).move_to(self)
 
     def create(self, content: bytes, temp: Any) -> bool:
         self.parent.make_folder()
@@ -199,7 +203,7 @@ class LocalPath(PosixPath, Backend):
             (temp / "old").replace(self)
         temp.remove_tree()
 
-    def sync_folder(self) -> None:
+    def flush(self) -> None:
         local_files.fsync(self)
 
     def remove_if_empty(self) -> None:
