@@ -62,9 +62,9 @@ def compare(corpus: Path, baseline: Path | None, work: Path, repeats: int) -> st
     )
     runs: dict[str, list[Cost]] = defaultdict(list)
     released = released_cli(work)
+    runs["usual"].append(measure(*usual, source, fresh(work / "usual")))
+    fresh(work / "usual")
     for _ in range(repeats):
-        runs["usual"].append(measure(*usual, source, fresh(work / "usual")))
-        fresh(work / "usual")
         (home := fresh(work / "home")).mkdir()
         (home / "dagster.yaml").write_text("telemetry:\n  enabled: false\n")
         runs["dagster"].append(

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import lru_cache
 from pathlib import Path
 
 import polars as pl
@@ -23,7 +24,7 @@ def set_clocks(monkeypatch, seconds):
     """Move this machine's clock and the storage's ahead of the true time."""
     monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9 + seconds)
     monkeypatch.setattr("tile_assets._src.storage.keyed.Storage.now", lambda _: time.time())
-    monkeypatch.setattr("tile_assets._src.snapshots.lease._LASTS", 999 * DAY)
+    monkeypatch.setattr("tile_assets._src.snapshots.lease._LEASE_SECONDS", 999 * DAY)
 
 
 def build(source, out, *, force=False, prune=False, **options):
@@ -132,12 +133,17 @@ def table_files(out):
     return sorted(top.glob("[!_]*/*/split=*/*.parquet"))
 
 
+@lru_cache(256)
+def read_parquet(content):
+    return pl.read_parquet(content)
+
+
 def tables(out):
     """Every table as a plain reader sees it, by `<collection>/<table>/split=<split>`."""
     found = {}
     for path in table_files(out):
         name = path.parent.relative_to(resolve_uri(out)).as_posix()
-        found.setdefault(name, []).append(pl.read_parquet(path.read_bytes()))
+        found.setdefault(name, []).append(read_parquet(path.read_bytes()))
     return {name: pl.concat(frames) for name, frames in found.items()}
 
 

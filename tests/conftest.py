@@ -15,6 +15,9 @@ from tile_assets._src.storage.uri import resolve_uri
 _NOT_INHERITED = ("TILE_ASSETS_", "DAGSTER_HOME", "AWS_", "GOOGLE_", "AZURE_")
 _LONGEST = ("dagster/test_ui.py", "spark", "snapshots/test_crashes.py", "test_docs.py")
 
+# Tests run side by side, so a library's idle threads must not spin while they wait.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 # These JVMs end before optimised code would pay for its compiling.

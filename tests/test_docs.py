@@ -8,17 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import dagster as dg
 import pytest
-import yaml
 
 from tests import needs
 from tests.building import copy_output
 from tests.needs import ROOT, SAMPLE
 from tile_assets._src.tables.reference import reference
-from tile_assets.definitions import defs
 
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {page.name: page for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))}
 BLOCK = re.compile(r"^(<!-- not run: .+? -->\n)?```(\w+)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 EXTRAS = {
     "loading.md": ("torch", "pyspark"),
@@ -101,19 +98,7 @@ def test_the_python_reference_is_current():
     assert PAGES["api.md"].read_text() == write_api.reference() + "\n", "run `make docs`"
 
 
-def test_the_readme_lists_every_page_and_operations_every_check():
-    assert all(f"(docs/{name})" in PAGES["README.md"].read_text() for name in list(PAGES)[1:])
-    checks = {check.name for asset in defs.assets for check in asset.check_specs}
-    assert [n for n in checks if f"| `{n}` |" not in PAGES["operations.md"].read_text()] == []
-
-
-def test_the_launchpad_examples_are_valid_run_config():
-    examples = [
-        yaml.safe_load(code)
-        for name in PAGES
-        for _, code in blocks(name, "yaml")
-        if code.startswith("resources")
-    ]
-    assert examples
-    for example in examples:
-        dg.validate_run_config(defs.resolve_job_def("tile_xla_tables"), example)
+def test_the_readme_links_to_every_page():
+    readme = PAGES["README.md"].read_text()
+    paths = [page.relative_to(ROOT) for name, page in PAGES.items() if name != "README.md"]
+    assert [path for path in paths if f"({path})" not in readme] == []

@@ -169,10 +169,15 @@ def test_the_schedule_fires_and_a_backfill_runs(live):
     selector = f'sensorSelector: {{sensorName: "source_changes", {PLACE}}}'
     sensor = graphql(live, f"{{sensorOrError({selector}) {{... on Sensor {{id}}}}}}")
     graphql(live, f'mutation {{stopSensor(id: "{sensor["sensorOrError"]["id"]}") {{__typename}}}}')
-    next(live.out.glob("tile_xla/training/split=valid/*")).write_bytes(b"")
     graphql(live, f"mutation {{startSchedule({SCHEDULE}) {{__typename}}}}")
-    eventually(lambda: status(live.out)["current"])
-    assert finished(live, schedule_name="tile_xla_nightly", partition="valid").is_success
+
+    def is_repaired_by_the_schedule():
+        next(live.out.glob("tile_xla/training/split=valid/*")).write_bytes(b"")
+        eventually(lambda: status(live.out)["current"])
+        repair = finished(live, partition="valid")
+        return repair.is_success and "dagster/schedule_name" in repair.tags
+
+    eventually(is_repaired_by_the_schedule)  # The sensor's last tick may still be running.
 
     home = os.environ | {"DAGSTER_HOME": str(live.out / "_state/dagster")}
     backfill = ("job", "backfill", "-m", "tile_assets.definitions", "-j", "tile_xla_tables")

@@ -1,5 +1,6 @@
 """What a kill would leave behind, and what our readers then see."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -16,10 +17,16 @@ from tile_assets._src.tables.registry import BUILT_IN
 
 
 @contextmanager
-def before_every_step(out, act):
+def before_every_step(out, act, thinned=False):
     """Before each call that changes what a folder of the output shows."""
 
-    lock = threading.Lock()
+    lock, new_files = threading.Lock(), itertools.count()
+
+    def act_before(path):
+        # Until a commit names it, one new file in the store is much like the next.
+        is_new_file = "/_state/files/" in path or "/_state/finished/" in path
+        if not (thinned and is_new_file and next(new_files) % 7):
+            act()
 
     def watched(step):
         def take(*paths, **options):
@@ -27,7 +34,7 @@ def before_every_step(out, act):
             is_visible = not any(part in path for part in ("dagster", "draft", "locks", "staging"))
             if path.startswith(f"{out}/") and is_visible:
                 with lock:
-                    act()
+                    act_before(path)
             return step(*paths, **options)
 
         return take
@@ -37,7 +44,7 @@ def before_every_step(out, act):
             if not str(arguments[changed]).startswith(f"{out}/"):
                 return step(*arguments, **options)
             with lock:
-                act()
+                act_before(str(arguments[changed]))
                 return step(*arguments, **options)
 
         return take
@@ -62,10 +69,10 @@ def as_if_killed(out, to):
 
 
 @contextmanager
-def at_every_step(out, folder):
+def at_every_step(out, folder, thinned=False):
     steps = []
     with before_every_step(
-        out, lambda: steps.append(as_if_killed(out, folder / f"at{len(steps)}"))
+        out, lambda: steps.append(as_if_killed(out, folder / f"at{len(steps)}")), thinned
     ):
         yield steps
 

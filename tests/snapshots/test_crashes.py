@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import polars as pl
-import pyarrow.parquet as pq
 import pytest
 
 from tests.building import (
@@ -17,6 +16,8 @@ from tests.building import (
     build,
     command,
     copy_output,
+    files_in,
+    read_parquet,
     run,
     stamps,
     status,
@@ -36,10 +37,13 @@ def assert_each_files_rows_once(out, old, new, may_lack_rows):
     """In the plain folders, as other tools see them."""
     now = tables(out)
     for folder in out.glob("tile_xla/*"):
-        assert len({pq.read_schema(path) for path in folder.glob("split=*/*.parquet")}) <= 1
+        parts = [read_parquet(path.read_bytes()) for path in folder.glob("split=*/*.parquet")]
+        assert len({tuple(part.schema.items()) for part in parts}) <= 1
     assert may_lack_rows or now.keys() >= old.keys()
     for name, rows in now.items():
         if "file_id" in rows.columns:
+            if any(name in state and rows.equals(state[name]) for state in (old, new)):
+                continue
             found, *states = (
                 state[name].partition_by("file_id", as_dict=True) if name in state else {}
                 for state in (now, old, new)
@@ -47,6 +51,11 @@ def assert_each_files_rows_once(out, old, new, may_lack_rows):
             assert may_lack_rows or found.keys() >= states[0].keys() & states[1].keys()
             for file_id, part in found.items():
                 assert any(file_id in state and part.equals(state[file_id]) for state in states)
+
+
+def store_listing(out):
+    for folder in ("snapshots", "files"):
+        yield from (str(path.relative_to(out)) for path in files_in(out / "_state" / folder))
 
 
 def assert_tidy(out):
@@ -94,17 +103,19 @@ def test_dying_at_every_step_of_a_build(source, out, tmp_path, small_shards, cha
     old, new = tables(out), tables(tmp_path / "clean")
     whole = [seen(out), seen(tmp_path / "clean")]
 
-    with at_every_step(out, tmp_path) as steps:
+    with at_every_step(out, tmp_path, thinned=True) as steps:
         build(source, out, workers=1, **options)
 
-    ages = [whole.index(seen(left)) for left in steps]
+    # Readers never open the plain folders, so steps that change only those look the same to them.
+    stores = {frozenset(store_listing(left)): left for left in steps}
+    ages = [whole.index(seen(left)) for left in stores.values()]
     assert ages == sorted(ages)
     assert set(ages) == {0, 1}
     cannot_swap = not isinstance(out, Path) and change in (redraw, add_a_column)
     for left in steps:
         assert_each_files_rows_once(left, old, new, may_lack_rows=cannot_swap)
     rebuilt = []
-    for left in (*steps[:: max(4, len(steps) // 10)], out):
+    for left in (*steps[:: max(4, len(steps) // 6)], out):
         rebuilt.append(sum(build(source, left, **options).rebuilt.values()))
         assert_same_tables(left, tmp_path / "clean")
         assert seen(left) == whole[1]

@@ -180,7 +180,7 @@ def test_a_lease_that_cannot_be_parsed_still_protects_its_files(tagged, out):
 def test_prune_does_not_take_an_unreachable_split_for_a_removed_one(source, out):
     build(tile_source(source, 2, 1), out)
     link_to_nowhere(source / "tile/xla/valid")
-    with pytest.raises(TileAssetsError, match="cannot be told, so its tables were kept"):
+    with pytest.raises(TileAssetsError, match="is unknown, so its tables were kept"):
         build(source, out, prune=True)
     assert len(scan("file", "valid", out=out).collect()) == 1
 

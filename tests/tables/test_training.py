@@ -10,8 +10,6 @@ from tile_assets import scan
 from tile_assets._src.kinds import duplicates, tile
 from tile_assets._src.tables.sampling import draw
 
-pytestmark = pytest.mark.slow
-
 
 def chosen(out, collection="tile_xla", name="x"):
     return scan("training", "train", collection, out).filter(file_id=name).collect()

@@ -21,8 +21,6 @@ from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_
 from tile_assets import TileAssetsError
 from tile_assets._src.tables.user_features import with_fingerprint
 
-pytestmark = pytest.mark.slow
-
 
 @ta.feature(per="graph")
 def widest(node: pl.DataFrame) -> pl.DataFrame:

@@ -18,6 +18,7 @@ from tile_assets._src.cli.main import main
 from tile_assets._src.kinds import KINDS
 from tile_assets._src.read.output import open_snapshot
 from tile_assets._src.schema.collections import OFFICIAL, SPLITS
+from tile_assets._src.storage.uri import resolve_uri
 from tile_assets._src.tfrecord import graph_records, row_records
 from tile_assets._src.tfrecord.exporter import export_split
 
@@ -265,7 +266,7 @@ def test_interrupted_repeated_and_reordered_tasks_do_no_harm(sample_out, exporte
         options = {"examples_per_file": 700, "compression": None, "replace": False}
         output = open_snapshot(sample_out, None)
         return export_split(
-            output, TILE, "train", tmp_path, records="rows", engine=engine, **options
+            output, TILE, "train", resolve_uri(tmp_path), records="rows", engine=engine, **options
         )
 
     with pytest.raises(KeyboardInterrupt):

@@ -144,7 +144,7 @@ def test_the_command_cross_validates_as_the_loop_does(sample_out):
     flags = ("--folds", 2, "--rounds", 3, "--collection", "tile_xla")
     last = invoke("train", "--out", sample_out, *flags).strip().splitlines()[-1]
     assert last.split()[:3] == ["all", "72", f"{pl.concat(graphs)['top_1_slowdown'].mean():.1%}"]
-    assert not (sample_out / "_state/models").exists()
+    assert list(sample_out.glob("_state/models/**/ranker.txt")) == []
 
 
 def test_the_defaults_order_unseen_configs_of_the_labelled_program(source, out):

@@ -38,7 +38,7 @@ def build(pipeline: Pipeline, *, force: bool, dry_run: bool, verbose: bool) -> B
     """Build the project's collections. If some fail, the others are still built."""
     started = time.monotonic()
     collections = pipeline.collections(pipeline.store.latest())
-    pipeline.require_fit(collections, pipeline.splits)
+    pipeline.require_safe_build(collections, pipeline.splits)
     _require_named_collections(pipeline)
     with open_engine(pipeline.options) as engine, closing(TerminalReporter()) as reporter:
         pipeline = replace(pipeline, engine=engine, reporter=reporter)

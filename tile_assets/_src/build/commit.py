@@ -1,4 +1,4 @@
-"""From finished manifests to the next snapshot."""
+"""Commit a build's manifests as the next snapshot."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ def commit_collection(
     built: Mapping[str, Manifest],
     reasons: Mapping[str, Mapping[str, Reasons]],
 ) -> Snapshot | None:
-    """`parent` itself if nothing has changed, and None if another build committed first."""
+    """Commit a collection. Returns `parent` if nothing changed, and None if another build won."""
     start = pipeline.starting_point(parent).readable(collection)
     old = {split: start.manifest(collection, split) for split in start.splits(collection)}
     is_whole = any(table.joins for table in tables.values())

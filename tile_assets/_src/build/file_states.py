@@ -17,7 +17,7 @@ from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.snapshots.sharding import SHARD_FILES
 from tile_assets._src.sources.discovery import SourceFile, prefetch_files
 
-Facts = dict[str, FileMetadata]
+MetadataByFile = dict[str, FileMetadata]
 
 
 def source_files(pipeline: Pipeline, collection: str) -> dict[str, SourceFile]:
@@ -39,24 +39,26 @@ def files_named(pipeline: Pipeline, collection: str, keys: Iterable[str]) -> dic
     return {key: files[key] for key in keys}
 
 
-def validate(pipeline: Pipeline, collection: str, files: dict[str, SourceFile]) -> Facts:
+def validate(pipeline: Pipeline, collection: str, files: dict[str, SourceFile]) -> MetadataByFile:
     """Read files as a build would, and write nothing."""
     kind, entries = kind_of(collection), list(files.items())
     step, memory = (1, STREAMING_MEMORY) if kind.streams else (SHARD_FILES, 0)
     batches = [dict(entries[at : at + step]) for at in range(0, len(entries), step)]
     pipeline.engine.prepare(list(pipeline.source.folders.values()), [])
     results = pipeline.engine.map(partial(_validate, kind), batches, lambda _: memory)
-    return {key: facts for _, found in results for key, facts in found.items()}
+    return {key: metadata for _, found in results for key, metadata in found.items()}
 
 
-def _validate(kind: Kind, files: dict[str, SourceFile]) -> Facts:
+def _validate(kind: Kind, files: dict[str, SourceFile]) -> MetadataByFile:
     fetched = zip(files, prefetch_files(list(files.values())), strict=True)
     return {key: read_file(file, kind, key.partition("/")[0])[0] for key, file in fetched}
 
 
-def file_states(pipeline: Pipeline, collection: str, scope: Scope) -> tuple[Facts, Facts]:
-    """Those whose rows are current, and the bad ones. The rest have yet to be converted."""
-    current, latest = Facts(), pipeline.store.latest()
+def file_states(
+    pipeline: Pipeline, collection: str, scope: Scope
+) -> tuple[MetadataByFile, MetadataByFile]:
+    """Return the files whose rows are current, and the bad files. The rest are not converted."""
+    current, latest = MetadataByFile(), pipeline.store.latest()
     for each in (found := list(split_statuses(pipeline, latest, [collection], scope=scope))):
         split, known = each.state.split, each.state.source.known
         with suppress(TileAssetsError):

@@ -16,7 +16,7 @@ class FinishedParts:
         self._lease, self._storage, self._collection = lease, lease.storage, collection
         self._others: dict[str, dict[str, tuple[Part, bool]]] = {}
         self._signatures: dict[str, str | None] = {}
-        """Of each file that a task has written, just after the task hashed it."""
+        """The signature of each file that a task wrote, taken just after the task hashed it."""
 
     def noted_shards(self, split: str) -> set[str]:
         """Return the shards of which other builds have left parts."""
@@ -75,7 +75,7 @@ class FinishedParts:
         return part._replace(data=choose(part.data), summary=part.summary and choose(part.summary))
 
     def _signature(self, blob: Blob) -> str | None:
-        """None for a remote file, where it would take a request."""
+        """Return the file's signature, or None for a remote file, where it would cost a request."""
         path = self._storage.path(blob.name)
         with suppress(FileNotFoundError):
             return None if path.is_remote else path.status().signature

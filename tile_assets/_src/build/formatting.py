@@ -1,4 +1,4 @@
-"""Builds, plans and the state of an output, in words."""
+"""Format build results, plans and the status as text."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from tile_assets._src.utils.sizes import format_size
 
 
 def text_table(headers: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> str:
-    """`align` has an l or an r for each column."""
+    """Format rows as aligned text. `align` has an l or an r for each column."""
     sides = ["left" if side == "l" else "right" for side in align]
     rows = list(rows)
     return tabulate(rows, headers, colalign=sides, disable_numparse=True) if rows else ""
@@ -68,7 +68,7 @@ def summary_lines(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
                 )
             elif findings:
                 files = plural(len(findings), "file")
-                yield f"Note: {collection} has {files} {check.wording}: {format_list(findings, 1)}."
+                yield f"Note: {collection} has {files} {check.phrase}: {format_list(findings, 1)}."
 
 
 def stale_lines(found: Sequence[SplitStatus], is_all_else_well: bool = True) -> Iterator[str]:

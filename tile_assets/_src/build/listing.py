@@ -20,7 +20,7 @@ from tile_assets._src.tables.registry import tables_of
 class Listing:
     files: Mapping[str, SourceFile]
     known: Mapping[str, FileMetadata]
-    """Of the files whose content is known. One that was only hashed counts as good."""
+    """The files whose content is known. A file that was only hashed counts as good."""
 
     @property
     def bad(self) -> dict[str, FileMetadata]:

@@ -67,7 +67,10 @@ class Pipeline:
         return cls(options, features, store, source, settings, is_new, plain, prunes)
 
     def save_settings(self) -> None:
-        """Only what was said, so that a slow build does not undo what a later one was told."""
+        """Save the options that were given.
+
+        The others stay, since a later build may have changed them.
+        """
         where = {"source": str(self.source.root), "source_collection": self.source.unnamed}
         is_said = os.environ.get("TILE_ASSETS_SOURCE") or (
             self.options.source and not self.is_automated
@@ -89,13 +92,13 @@ class Pipeline:
 
     @property
     def splits(self) -> Sequence[str]:
-        """Those that the project names, or else all."""
+        """The splits that the project names, or else all."""
         return [split for split in SPLITS if split in (self.options.splits or SPLITS)]
 
     def tables(
         self, snapshot: Snapshot, collection: str, columns: Mapping[str, Any] | None = None
     ) -> dict[str, Table]:
-        """A feature has the columns that are given, or those it had with the same version."""
+        """Return a collection's tables. A feature gets the given columns, or those it last had."""
         known = {
             (f["name"], f["version"]): f["columns"] for f in snapshot.features.get(collection, ())
         }
@@ -106,7 +109,10 @@ class Pipeline:
         return tables_of(kind_of(collection), features)
 
     def starting_point(self, latest: Snapshot) -> Snapshot:
-        """What a build keeps of the latest snapshot. Synthetic rows never mix with others."""
+        """Return what a build keeps of the latest snapshot.
+
+        Synthetic rows never mix with others.
+        """
         if latest.synthetic_id != self.source.synthetic_id and self.source.folders:
             return replace(latest, manifests={}, features={}, synthetic_id=self.source.synthetic_id)
         return latest
@@ -114,7 +120,7 @@ class Pipeline:
     def gone(
         self, snapshot: Snapshot, collections: Sequence[str], splits: Sequence[str]
     ) -> list[tuple[str, str]]:
-        """The built splits that the source no longer has."""
+        """Return the built splits that the source no longer has."""
         return [
             (collection, split)
             for collection in collections
@@ -129,7 +135,9 @@ class Pipeline:
             each.name for each in stored_features(snapshot, collection) if each.name not in ours
         ]
 
-    def require_fit(self, collections: Sequence[str] = (), splits: Sequence[str] = ()) -> None:
+    def require_safe_build(
+        self, collections: Sequence[str] = (), splits: Sequence[str] = ()
+    ) -> None:
         """Refuse to build where that would lose tables."""
         self.source.require_files()
         self.require_compatible(latest := self.store.latest(), collections)
@@ -170,7 +178,7 @@ class Pipeline:
             )
 
     def has_good_file(self) -> bool:
-        """Usually the first one is, and no other is read."""
+        """Whether any source file is valid. It stops at the first valid one."""
         return any(
             not read_file(file, kind_of(collection), split)[0].error
             for collection in self.source.folders

@@ -36,7 +36,7 @@ def describe(reasons: Reasons, limit: int = 5) -> str:
 
 @dataclass(frozen=True)
 class Target:
-    """What a split is to become."""
+    """The state that a split should reach."""
 
     kind: Kind
     split: str
@@ -236,7 +236,7 @@ class _Planner:
     def _add_base_task(
         self, task: ShardTask, wanted: WantedFiles, not_read: dict[str, FileMetadata]
     ) -> None:
-        """The rows of the good files that are not read come from the stored shards."""
+        """Plan the base tables of a shard. Good files that are not read keep their stored rows."""
         carried = [name for name, each in not_read.items() if not each.error]
         holders = sorted({self.stored.shard_of[name] for name in carried})
         if not all(_is_reusable(self.stored, self.target, shard) for shard in holders):

@@ -24,11 +24,14 @@ from tile_assets._src.tables.table import with_inputs
 def build_collection(
     pipeline: Pipeline, collection: str, splits: Sequence[str], scope: Scope
 ) -> Outcome:
-    """Bad files and failed checks are reported in the outcome, and other problems are raised."""
+    """Build one collection.
+
+    Bad files and failed checks are in the outcome, and other errors raise.
+    """
     tables = pipeline.tables(pipeline.store.latest(), collection)
     reads_source = any(scope.selects(name) for name, table in tables.items() if table.is_base)
     if reads_source or pipeline.is_new_source:
-        pipeline.require_fit([collection], splits)
+        pipeline.require_safe_build([collection], splits)
     pipeline = replace(pipeline, store=migrate(pipeline.store))
     if pipeline.plain_folders:
         separate_plain_files(pipeline.store)
@@ -52,7 +55,7 @@ class _CollectionBuild:
         """What this build keeps of the snapshot that it builds on."""
         self.states = {split: self._new_state(split, scope) for split in splits}
         self.feature_columns: dict[str, dict[str, str]] = {}
-        """Of the features that have just been run for the first time."""
+        """The columns of the features that have just run for the first time."""
         self.has_saved_settings = False
 
     def run(self) -> Outcome:
@@ -147,7 +150,7 @@ class _CollectionBuild:
         return plans
 
     def _skips_bad_files(self, plans: Mapping[str, SplitPlan]) -> bool:
-        """Bad files are never skipped in a source that has no good one."""
+        """Whether bad files are skipped. They never are in a source that has no good file."""
         if self.pipeline.settings.on_bad_file != "skip":
             return False
         return not any(plan.all_bad for plan in plans.values()) or self.pipeline.has_good_file()
@@ -168,7 +171,10 @@ class _CollectionBuild:
         return min(trials, key=lambda task: task.size, default=None)
 
     def _add_splits_with_outdated_schemas(self) -> bool:
-        """Readers open a table across its splits, so a schema changes in all of them at once."""
+        """Add the other splits whose schema must change too.
+
+        Readers open a table across its splits.
+        """
         tables, is_added = self.outcome.tables, False
         for split in set(self.start.splits(self.collection)) - self.states.keys():
             stored = self.start.manifest(self.collection, split).tables
@@ -198,13 +204,16 @@ class _CollectionBuild:
             reporter.progress(self.collection, done, len(tasks))
 
     def _save_settings(self) -> None:
-        """Called only after a valid file, so that a wrong source is never saved."""
+        """Save the source and settings.
+
+        Called after the first valid file, so a wrong source is never saved.
+        """
         if not self.has_saved_settings:
             self.pipeline.save_settings()
             self.has_saved_settings = True
 
     def _commit(self, parent: Snapshot, plans: Mapping[str, SplitPlan]) -> bool:
-        """Returns False if another build has committed since `parent`."""
+        """Commit the plans. Returns False if another build has committed since `parent`."""
         manifests = {
             split: plan.manifest
             for split, plan in plans.items()

@@ -1,4 +1,4 @@
-"""Which tables and files a build is about."""
+"""The tables and files that a build selects."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Reading one source file: its facts, and its graph if it is good."""
+"""Read one source file: its metadata, and its graph if it is valid."""
 
 import hashlib
 from collections import deque
@@ -13,7 +13,7 @@ from tile_assets._src.sources.npz import BadFileError, NpzFile
 from tile_assets._src.tables.config import is_implausible
 
 STREAMING_MEMORY = 250 * 10**6
-"""What a file whose configs are streamed needs, however many it has."""
+"""The memory that a file with streamed configs needs, however many it has."""
 
 
 def _discard(batches: Iterable[object], _: int) -> None:
@@ -23,18 +23,18 @@ def _discard(batches: Iterable[object], _: int) -> None:
 def read_file(
     file: SourceFile, kind: Kind, split: str, sink: Sink = _discard
 ) -> tuple[FileMetadata, Graph | None]:
-    facts = FileMetadata(None, file.size)
+    metadata = FileMetadata(None, file.size)
     try:
         with file.opened() as (content, content_hash, size):
-            facts = FileMetadata(content_hash, size)
+            metadata = FileMetadata(content_hash, size)
             archive = NpzFile(content)
             graph = read_graph(archive, kind, measured=split != "test")
             distinct = kind.read_configs(file.file_id, archive, graph, sink)
     except BadFileError as error:
-        return facts._replace(error=str(error)), None
+        return metadata._replace(error=str(error)), None
     runtime = graph.config_runtime
     labelled = bool(len(runtime) and runtime[0])
-    return facts._replace(
+    return metadata._replace(
         nodes=len(graph.node_opcode),
         edges=len(graph.edge_index),
         configs=len(runtime),
@@ -47,7 +47,7 @@ def read_file(
 
 
 def hash_files(files: Sequence[SourceFile]) -> dict[str, FileMetadata]:
-    """Without parsing them. One that cannot be opened is left out."""
+    """Hash files without parsing them. A file that cannot be opened is left out."""
     found = {}
     for file in prefetch_files(files):
         with suppress(BadFileError), file.opened() as (_, content_hash, size):
@@ -56,7 +56,7 @@ def hash_files(files: Sequence[SourceFile]) -> dict[str, FileMetadata]:
 
 
 def _graph_hash(graph: Graph) -> str:
-    """The same for two files that hold one graph, whatever their configs and storage."""
+    """Hash the graph alone, so that its configs and its storage make no difference."""
     hasher = hashlib.sha256(len(graph.node_opcode).to_bytes(8))
     for array in (graph.node_feat, graph.node_opcode, graph.edge_index):
         hasher.update(array.tobytes())

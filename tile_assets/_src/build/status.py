@@ -1,4 +1,4 @@
-"""What is built, and what a build would do. Only `damaged_files` ever writes."""
+"""Report what is built, and what a build would do. Only `damaged_files` ever writes."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,7 +42,7 @@ def split_statuses(
     splits: Sequence[str] | None = None,
     scope: Scope | None = None,
 ) -> Iterator[SplitStatus]:
-    """Of each split that is in the source or in the output."""
+    """Yield the status of each split that is in the source or in the output."""
     latest = latest.readable(*latest.collections)
     start = pipeline.starting_point(latest)
     for name in pipeline.collections(latest) if collections is None else collections:
@@ -57,12 +57,12 @@ def split_statuses(
 
 
 def bad_files(found: Iterable[SplitStatus]) -> dict[str, FileMetadata]:
-    """Those of one collection that a build has come upon, by `<split>/<file_id>`."""
+    """Return the bad files that builds of one collection have found, by `<split>/<file_id>`."""
     return {f"{each.state.split}/{n}": file for each in found for n, file in each.plan.bad.items()}
 
 
 def status_of(pipeline: Pipeline, latest: Snapshot, found: Sequence[SplitStatus]) -> dict[str, Any]:
-    """What `status --json` prints."""
+    """Return what `status --json` prints."""
 
     def is_current(each: SplitStatus) -> bool:
         failing = each.plan.bad and pipeline.settings.on_bad_file == "fail"
@@ -121,7 +121,10 @@ def _collection(snapshot: Snapshot, name: str, found: Sequence[SplitStatus]) -> 
 
 
 def _models(store: Store, latest: Snapshot) -> dict[str, list[dict[str, Any]]]:
-    """Of each ranker and predictions file, the newest current version, or else the newest."""
+    """Describe the stored models and predictions.
+
+    The newest current version of each comes first.
+    """
     shown, others = [], []
     for _, series in sorted(model_series(store.storage).items()):
         entries = [
@@ -158,7 +161,10 @@ def _product(store: Store, latest: Snapshot, path: StoragePath, made: Provenance
 
 
 def damaged_files(store: Store) -> list[str]:
-    """Hash the files of every snapshot, and the plain ones. The next build mends what it can."""
+    """Return the damaged files of all snapshots and plain folders.
+
+    The next build repairs what it can.
+    """
     expected: dict[StoragePath, tuple[str, str]] = {}
     damaged, has_plain = [], store.defaults().plain_folders
     for number in reversed(store.numbers()):

@@ -37,7 +37,10 @@ def check_stored(
     splits: Sequence[str],
     wanted: Collection[str],
 ) -> dict[str, Findings]:
-    """The findings of each `table/check` that fails. A table that is behind is passed over."""
+    """Check the stored tables, and return the findings of each failed `table/check`.
+
+    A table that is behind its inputs is skipped.
+    """
     tables, tasks = stored_tables(snapshot, collection), []
     for split in splits:
         manifest = snapshot.manifest(collection, split)
@@ -52,10 +55,12 @@ def check_stored(
             assert part.summary
             stored = whole | {n: each[shard] for n, each in files.items() if shard in each}
             whole = {}
-            facts = {n: FileMetadata(*each) for n, each in snapshot.summary(part.summary).items()}
+            metadata = {
+                n: FileMetadata(*each) for n, each in snapshot.summary(part.summary).items()
+            }
             settings = replace(snapshot.settings, **chosen)
             tasks.append(
-                _ShardCheck(kind_of(collection), tables, settings, split, stored, facts, wanted)
+                _ShardCheck(kind_of(collection), tables, settings, split, stored, metadata, wanted)
             )
     pipeline.engine.prepare([], [snapshot.storage.root])
     failures: dict[str, Findings] = defaultdict(dict)

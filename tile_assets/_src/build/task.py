@@ -38,14 +38,14 @@ class ShardTask:
     shard: str
     make: list[str]
     size: int
-    """Of its npz files."""
+    """The bytes of its npz files."""
     parts: dict[str, list[Part]]
-    """What there is of the other tables. A table of the whole split takes every shard's."""
+    """The existing parts of the input tables. A whole-split table gets every shard's."""
     read: list[SourceFile] = field(default_factory=list)
     files: dict[str, FileMetadata] = field(default_factory=dict)
-    """Where base tables are made, the files that are not read: bad ones, and those carried."""
+    """For base tables, the files that are not read: bad ones, and those that keep their rows."""
     carried: dict[str, list[Blob]] = field(default_factory=dict)
-    """For each base table, the old parts that have the rows of the good ones among those."""
+    """For each base table, the old parts that have the rows to keep."""
 
     @property
     def memory(self) -> int:
@@ -85,8 +85,8 @@ class _Worker:
             parts = self.parts[tables[0].inputs[0]]
             self.shard.summaries = [self._file(p.summary).json() for p in parts if p.summary]
         elif not tables[0].is_base:
-            facts = self._file(self.parts["file"][0].summary).json()
-            self.shard.files = {name: FileMetadata(*each) for name, each in facts.items()}
+            metadata = self._file(self.parts["file"][0].summary).json()
+            self.shard.files = {name: FileMetadata(*each) for name, each in metadata.items()}
         elif not self._read_sources():
             return self.result
         for table in tables:
@@ -102,7 +102,10 @@ class _Worker:
         return StoredFile(self.writer.storage.path(blob.name), blob.hash, "A table file")
 
     def _read_sources(self) -> bool:
-        """False if a file proves bad and may not be skipped, which calls for a new plan."""
+        """Read the npz files.
+
+        Returns False at a bad file that may not be skipped, which needs a new plan.
+        """
         task, graphs, read = self.task, {}, self.result.read
 
         def sink(batches: Iterator["pa.Table"], count: int) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     multiple=True,
     help="Add a built-in feature to `training`, until a build with --prune. May be repeated.",
 )
-@click.option("--dry-run", is_flag=True, help="Say what is stale and why, and change nothing.")
+@click.option("--dry-run", is_flag=True, help="Show what is stale and why, and change nothing.")
 @click.option("--force", is_flag=True, help="Rebuild everything.")
 @click.option(
     "--prune",

@@ -110,7 +110,10 @@ def export(
 def _chosen(
     snapshot: "Snapshot", collections: tuple[str, ...], splits: tuple[str, ...]
 ) -> list[tuple[str, str]]:
-    """What was asked for by name must be built. Otherwise we take what there is."""
+    """Choose what to export.
+
+    A named split must be built, and otherwise all built splits are taken.
+    """
     chosen = []
     ready = [name for name in snapshot.collections if snapshot.splits(name, "training")]
     for collection in dict.fromkeys(collections or ready or [TILE_XLA]):

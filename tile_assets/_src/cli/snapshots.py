@@ -74,7 +74,7 @@ def diff(project: "Project", first: str, second: str | None, as_json: bool) -> N
     show_default=True,
     help="Keep each snapshot that was the latest within this time, such as 12h or 0s.",
 )
-@click.option("--dry-run", is_flag=True, help="Say what would go, and remove nothing.")
+@click.option("--dry-run", is_flag=True, help="Show what would be removed, and remove nothing.")
 def gc(project: "Project", older_than: str, dry_run: bool) -> None:
     """Remove the snapshots and files that nothing needs."""
     gone = project.gc(older_than, dry_run=dry_run)

@@ -31,7 +31,7 @@ def sync(project: "Project") -> None:
     from tile_assets._src.dagster.partitions import can_be_partition, partition_changes
 
     pipeline = Pipeline.open(read_variables(project))
-    pipeline.require_fit()
+    pipeline.require_safe_build()
     if pipeline.store.defaults().source is None:
         pipeline.save_settings()
     latest = pipeline.store.latest()

@@ -30,7 +30,7 @@ def ui(project: "Project", port: int, verbose: bool) -> None:
 
     quiet(verbose)
     pipeline = Pipeline.open(options := read_variables(project))
-    pipeline.require_fit()
+    pipeline.require_safe_build()
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:

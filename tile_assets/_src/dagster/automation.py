@@ -43,13 +43,13 @@ class Automation:
 
 @dataclass
 class Tick:
-    """One look at the source, the output and the instance."""
+    """The state of the source, the output and the instance, for one evaluation."""
 
     context: dg.SensorEvaluationContext | dg.ScheduleEvaluationContext
     names: Names
     automation: Automation
     defined: Mapping[str, Tables]
-    """What has assets. The output may have gained more since the definitions were loaded."""
+    """The tables that have assets. The output may have gained more since they were defined."""
     pipeline: Pipeline = field(init=False)
 
     def __post_init__(self) -> None:
@@ -57,7 +57,7 @@ class Tick:
         self.runs = active_runs(self.instance, self.names.steps(self.defined))
         self.pipeline = project_of(self.context, self.names).open()
         self.latest, options = self.pipeline.store.latest(), self.pipeline.options
-        self.pipeline.require_fit(self.latest.collections)
+        self.pipeline.require_safe_build(self.latest.collections)
         self.collections = [c for c in self.defined if c in (options.collections or self.defined)]
         settled_by = time.time() - self.automation.settle_seconds
         self.scope = Scope(settled_by=settled_by, hash_limit=_HASH_LIMIT)
@@ -67,7 +67,7 @@ class Tick:
         return {name: table for name, table in found.items() if name in self.defined[collection]}
 
     def failing(self, found: Sequence[SplitStatus]) -> set[str]:
-        """The splits that a bad file would fail again."""
+        """Return the splits that a bad file would fail again."""
         fails = self.pipeline.settings.on_bad_file == "fail"
         return {each.state.split for each in found if each.plan.bad and fails}
 
@@ -130,12 +130,12 @@ class Tick:
     def shown(
         self, key: dg.AssetKey, keys: Sequence[str], partitions: dg.PartitionsDefinition[str]
     ) -> dict[str, str]:
-        """Each partition as MISSING, MATERIALIZED, FAILED or IN_PROGRESS."""
+        """Return each partition's status: MISSING, MATERIALIZED, FAILED or IN_PROGRESS."""
         found = self.instance.get_status_by_partition(key, keys, partitions) or {}
         return {key: status.name if (status := found.get(key)) else "MISSING" for key in keys}
 
     def splits_shown_as(self, collection: str, *statuses: str) -> set[str]:
-        """Those in which some table has one of these statuses."""
+        """Return the splits in which some table has one of these statuses."""
         return {
             split
             for table in self.tables(collection)
@@ -148,7 +148,7 @@ class Tick:
     def request(
         self, job: str, keys: Sequence[str], tags: Mapping[str, str], **more: Any
     ) -> dg.RunRequest:
-        """With the folders, which the machine that runs it might otherwise choose differently."""
+        """Make a run request. It names the source and output, since another machine may run it."""
         places = {"source": str(self.pipeline.source.root), "out": str(self.pipeline.store.root)}
         return dg.RunRequest(
             run_config={"resources": {self.names.warehouse: {"config": places}}},
@@ -169,7 +169,7 @@ class Tick:
 
 
 def _ranges(wanted: Sequence[str], harmless: Sequence[str]) -> list[Sequence[str]]:
-    """The fewest ranges that cover the wanted splits, passing through harmless ones only."""
+    """Return the fewest ranges that cover the wanted splits, and otherwise only harmless ones."""
     if {"train", "test"} <= set(wanted) and "valid" not in (*wanted, *harmless):
         return [["train"], ["test"]]
     places = [SPLITS.index(split) for split in wanted]

@@ -1,6 +1,6 @@
-"""Events that are made whole here, one for each partition.
+"""Events that are built by hand, one for each partition.
 
-A step's result would give all the partitions of a range one data version, and a check one verdict.
+A step's result would give all the partitions of a range one data version, and a check one result.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ DATA_VERSION_TAG = "dagster/data_version"
 NO_DATA = "empty"
 """The data version of a partition that the output has nothing for."""
 
-# The UI counts a partition's verdict only if it points at a materialization. Dagster exports the
+# The UI counts a check result only if it points at a materialization. Dagster exports the
 # evaluation, but not the type of that argument.
 _Target = get_args(get_type_hints(dg.AssetCheckEvaluation.__new__)["target_materialization_data"])[
     0
@@ -37,7 +37,10 @@ class History:
     )
 
     def latest(self, key: dg.AssetKey, partition: str | None = None) -> dg.EventLogRecord | None:
-        """Asked for once, so report an asset before you look it up."""
+        """Return an asset's latest materialization.
+
+        It is cached, so report events before asking.
+        """
         if (key, partition) not in self._found:
             wanted = dg.AssetRecordsFilter(key, [partition] if partition else None)
             records = self.instance.fetch_materializations(wanted, limit=1).records
@@ -55,7 +58,7 @@ def version_tags(
     code_version: str | None = None,
     inputs: Iterable[tuple[dg.AssetKey, dg.EventLogRecord | None]] = (),
 ) -> dict[str, str]:
-    """What Dagster would attach to a result, and tells from it whether an asset is unsynced.
+    """Return the tags by which Dagster decides whether an asset is unsynced.
 
     An input counts as changed once its data version is not what it was at the given event.
     """
@@ -74,12 +77,15 @@ def version_tags(
 
 
 def out_id(snapshot: Snapshot) -> str:
-    """Tells our events from another output's. A tag cannot hold a path."""
+    """Return a digest that tells this output's events from another's. A tag cannot hold a path."""
     return digest(str(snapshot.root))
 
 
 def _awaited_outputs(context: dg.AssetExecutionContext) -> set[str]:
-    """Those that later steps of this run depend on. Without them, those steps are skipped."""
+    """Return the outputs that later steps of this run need.
+
+    Without them, those steps are skipped.
+    """
     return {
         output.output
         for inputs in context.job_def.dependencies.values()
@@ -92,7 +98,7 @@ def _awaited_outputs(context: dg.AssetExecutionContext) -> set[str]:
 def materialized(
     context: dg.AssetExecutionContext, events: Sequence[dg.AssetMaterialization]
 ) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult[None]]:
-    """One asset's events, after the result that a later step may be waiting for."""
+    """Yield one asset's events, after the result that a later step may be waiting for."""
     key = events[0].asset_key
     if key in context.selected_asset_keys and context.output_for_asset_key(key) in _awaited_outputs(
         context
@@ -101,7 +107,9 @@ def materialized(
         tags = events[0].tags or {}
         yield dg.MaterializeResult(
             asset_key=key,
-            metadata=events[0].metadata if is_alone else {"note": "The next event has the facts."},
+            metadata=events[0].metadata
+            if is_alone
+            else {"note": "The next event has the metadata."},
             data_version=dg.DataVersion(tags[DATA_VERSION_TAG] if is_alone else "pending"),
             tags={name: value for name, value in tags.items() if name.startswith("tile_assets/")},
         )
@@ -119,7 +127,7 @@ def evaluation(
     *,
     blocking: bool,
 ) -> dg.AssetCheckEvaluation:
-    """`findings` has each offending `<split>/<file_id>`, with any detail."""
+    """Make a check's result. `findings` has each offending `<split>/<file_id>`, with any detail."""
     listed = list(findings)[:LISTED]
     metadata: dict[str, Any] = {
         "offending_files": len(findings),

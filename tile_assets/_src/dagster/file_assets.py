@@ -109,9 +109,9 @@ def _convert(
     outcome.require_checks(collection)
     yield from built_events(context, names, collection, outcome, ())
     records = {
-        f"{split}/{name}": facts
+        f"{split}/{name}": file
         for split in splits
-        for name, facts in file_metadata(outcome.snapshot, collection, split).items()
+        for name, file in file_metadata(outcome.snapshot, collection, split).items()
     } | outcome.bad
     return {key: records[key] for key in keys}
 

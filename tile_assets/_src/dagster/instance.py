@@ -54,7 +54,10 @@ def instance_home(store: Store) -> Path:
 
 
 def _default_home(store: Store) -> LocalPath:
-    """SQLite needs a local disk, and makes files that only their owner can write."""
+    """Choose the instance's folder.
+
+    SQLite needs a local disk, and only a file's owner can write it.
+    """
     elsewhere = f"dagster-{digest(str(store.root))}"
     if store.root.is_remote:
         return own_folder() / elsewhere
@@ -83,7 +86,10 @@ def _is_on_network(path: Path) -> bool:
 
 
 def _alias(home: Path) -> Path:
-    """Dagster pastes this path into database URLs, where `?` and `%20` mean something else."""
+    """Return a symlink to `home`.
+
+    Dagster puts the path in URLs, where `?` and `%20` are special.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tile-assets"
     cache.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):

@@ -1,4 +1,4 @@
-"""Telling the runs that are at work from those whose process is gone.
+"""Detect runs whose process is gone.
 
 Dagster's default launcher cannot: after a kill its runs stay started, and hold the queue for good.
 """
@@ -44,7 +44,10 @@ def heartbeat(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
 
 
 def active_runs(instance: dg.DagsterInstance, steps: Set[str]) -> list[dg.DagsterRun]:
-    """Those that show signs of life. A silent one is failed, if it has only `steps`, which beat."""
+    """Return the runs that show signs of life.
+
+    A silent run is failed if it has only our `steps`.
+    """
     runs = []
     for record in instance.get_run_records(dg.RunsFilter(statuses=list(_SILENCE_SECONDS))):
         run = record.dagster_run

@@ -39,7 +39,10 @@ def column_metadata(names: Names, collection: str, table: Table) -> dict[str, An
 def partition_metadata(
     snapshot: Snapshot, collection: str, table: str, split: str, outcome: Outcome | None
 ) -> dict[str, Any]:
-    """The overview shows the row count of the latest event, so each has that of all the splits."""
+    """Return a partition's metadata.
+
+    The row count covers all splits, since the overview shows the latest event's.
+    """
     stored = {s: snapshot.table(collection, table, s) for s in snapshot.splits(collection, table)}
     metadata: dict[str, Any] = {
         "dagster/row_count": sum(each.rows for each in stored.values()),

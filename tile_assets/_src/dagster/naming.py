@@ -1,4 +1,4 @@
-"""What one project's definitions are called, so that they can stand beside others."""
+"""The names of one project's definitions, which must not clash with another's."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -41,7 +41,7 @@ class Names:
         return dg.AssetKey([*self.prefix, *path])
 
     def of(self, name: str) -> str:
-        """For a group, an op, a job, a sensor or a schedule."""
+        """Add the prefix to the name of a group, an op, a job, a sensor or a schedule."""
         return "_".join((*self.prefix, name)).replace("-", "_")
 
     def steps(self, collections: Iterable[str]) -> set[str]:
@@ -53,7 +53,7 @@ class Names:
         return self.of(f"{collection}_tables")
 
     def files(self, collection: str) -> str:
-        """The group of the file assets, their job, and their partitions."""
+        """Return the name of the file assets' group, job and partitions."""
         return self.of(f"{collection}_files")
 
     def file_partitions(self, collection: str) -> dg.DynamicPartitionsDefinition:

@@ -10,14 +10,17 @@ from tile_assets._src.snapshots.manifest import to_json_bytes
 
 
 def can_be_partition(key: str) -> bool:
-    """Dagster reserves `...` for ranges, and refuses control characters."""
+    """Whether Dagster accepts the key.
+
+    It reserves `...` for ranges, and refuses control characters.
+    """
     return "..." not in key and key.isprintable()
 
 
 def partition_changes(
     pipeline: Pipeline, collection: str, name: str, files: Collection[str], known: Iterable[str]
 ) -> tuple[list[str], list[str]]:
-    """The keys to add to the `known` partitions of this `name`, and those to remove.
+    """Return the keys to add to the `known` partitions of this `name`, and those to remove.
 
     Another output may share the instance, so each notes its own keys, and removes no others.
     """

@@ -167,7 +167,7 @@ def _compare_tables(tick: Tick, collection: str, cursor: Cursor) -> Gap:
     # A check result points at a stored materialization, so it follows one tick later.
     return Gap(
         events=list(unreported_models(tick.names, history, snapshot, collection)),
-        runs=_check_run(tick, tables, cursor.setdefault(f"{collection}/verdicts", {})),
+        runs=_check_run(tick, tables, cursor.setdefault(f"{collection}/check_results", {})),
     )
 
 

@@ -27,7 +27,7 @@ SETTLE_TAG = "tile_assets/settle_seconds"
 
 
 def range_tags(keys: Sequence[str]) -> dict[str, str]:
-    """The tags of one run over consecutive partitions."""
+    """Return the tags of one run over consecutive partitions."""
     if len(keys) == 1:
         return {"dagster/partition": keys[0]}
     return {
@@ -37,7 +37,7 @@ def range_tags(keys: Sequence[str]) -> dict[str, str]:
 
 
 def project_of(context: object, names: Names) -> ProjectResource:
-    """For the context of a step, a sensor or a schedule."""
+    """Return the project resource from the context of a step, a sensor or a schedule."""
     project: ProjectResource = getattr(getattr(context, "resources"), names.warehouse)  # noqa: B009
     return project
 

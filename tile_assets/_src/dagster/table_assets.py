@@ -104,7 +104,7 @@ def _build(
 def built_events(
     context: Context, names: Names, collection: str, outcome: Outcome, splits: Sequence[str]
 ) -> Iterator[Any]:
-    """For whatever the run changed, and for these splits of the tables that are selected."""
+    """Yield events for whatever the run changed, and for these splits of the selected tables."""
     failures = {check: dict.fromkeys(files, "") for check, files in outcome.failures.items()}
     history, snapshot = History(context.instance), outcome.snapshot.readable(collection)
     events = TableEvents(names, history, snapshot, collection, outcome.bad, failures)
@@ -140,7 +140,10 @@ def built_events(
 
 
 def _passed(context: Context) -> Iterator[dg.Output[None]]:
-    """The checks' outputs, which later steps wait for, and whose lack Dagster would log."""
+    """Yield the checks' outputs.
+
+    Later steps wait for them, and Dagster logs any that is missing.
+    """
     assets = {context.output_for_asset_key(key) for key in context.selected_asset_keys}
     for name in sorted(context.op_execution_context.selected_output_names - assets):
         yield dg.Output(None, name)
@@ -149,7 +152,7 @@ def _passed(context: Context) -> Iterator[dg.Output[None]]:
 def _check(
     context: Context, names: Names, pipeline: Pipeline, collection: str, splits: Sequence[str]
 ) -> Iterator[Any]:
-    """A run of checks alone reads the tables again, and builds nothing."""
+    """Run only the checks. They read the stored tables, and build nothing."""
     snapshot, checks = pipeline.store.latest(), context.selected_asset_check_keys
     built = [split for split in snapshot.splits(collection) if split in splits]
     wanted = {key.asset_key.path[-1] for key in checks}
@@ -171,7 +174,7 @@ def _check(
     if failed := [check for check in chosen if check in failures]:
         raise TileAssetsError(
             f"{collection} fails {format_list(failed)}. Each check names its files. "
-            "To write them anew, materialize the table with ",
+            "To write them again, materialize the table with ",
             Option("force", True),
             ".",
         )

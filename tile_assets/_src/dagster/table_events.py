@@ -1,4 +1,4 @@
-"""A collection's tables in one snapshot, as materializations and verdicts."""
+"""A collection's tables in one snapshot, as materializations and check results."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,8 +18,8 @@ from tile_assets._src.tables.checks import Findings, checks_of
 from tile_assets._src.tables.table import Table
 from tile_assets._src.utils.hashing import digest
 
-CHECK_RESULTS_TAG = "tile_assets/verdicts"
-"""On a materialization whose verdicts came with it: their digest."""
+CHECK_RESULTS_TAG = "tile_assets/check_results"
+"""A digest of the check results that were reported together with a materialization."""
 
 
 @dataclass
@@ -44,7 +44,10 @@ class TableEvents:
     def materialization(
         self, table: Table, split: str, outcome: Outcome | None = None, *, checked: bool = False
     ) -> dg.AssetMaterialization:
-        """Without an outcome it is a sensor's, and its inputs' events may not be stored yet."""
+        """Make a partition's event.
+
+        A sensor gives no outcome, and may not have stored the inputs' events.
+        """
         # A split reads the source itself, so no later mark of a file makes it unsynced.
         inputs = [
             (key, self.history.latest(key) if outcome else None)

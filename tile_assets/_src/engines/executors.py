@@ -33,7 +33,7 @@ def _contents() -> dict[str, bytes]:
 
 
 def package_identity() -> str:
-    """The version, and a digest that tells apart two checkouts of one version."""
+    """Return the version, and a digest that tells apart two checkouts of one version."""
     return f"{__version__}+{hashlib.sha256(repr(_contents()).encode()).hexdigest()[:8]}"
 
 
@@ -49,7 +49,7 @@ def package_archive() -> Path:
 
 
 def users_modules(functions: Sequence[Any]) -> list[ModuleType]:
-    """The modules of these functions and those beside them, unless they are installed."""
+    """Return the modules that define these functions, and their neighbours, unless installed."""
 
     def file_of(module: object) -> Path | None:
         name = getattr(module, "__dict__", {}).get("__file__")
@@ -74,7 +74,10 @@ def users_modules(functions: Sequence[Any]) -> list[ModuleType]:
 def make_probe(
     readable: Sequence[str], tokens: Sequence[str], libraries: Sequence[str]
 ) -> Callable[[int], dict[str, Any]]:
-    """A closure, which Spark sends by value, so that it runs even where our imports fail."""
+    """Make the function that inspects an executor.
+
+    Spark sends a closure by value, so it runs even where our imports fail.
+    """
 
     def probe(_: int) -> dict[str, Any]:
         import os
@@ -114,7 +117,7 @@ def make_probe(
 
 
 def guarded(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Our errors come back as values, so that the driver raises what a local run would."""
+    """Wrap a function to return our errors as values, for the driver to raise."""
 
     def run(task: Any) -> Any:
         from pyspark import TaskContext

@@ -30,7 +30,7 @@ POLL_SECONDS = 0.1
 """Once Polars has installed its signal handler, Ctrl-C no longer wakes a wait with no timeout."""
 
 _DEFAULT_MEMORY = 2 * 10**9
-_A_WORKER, _AN_IDLE_WORKER = 300 * 10**6, 70 * 10**6
+_WORKER_BYTES, _IDLE_WORKER_BYTES = 300 * 10**6, 70 * 10**6
 _MANY_TASKS, _MUCH_MEMORY = 12, 10**9
 _ENVIRONMENT = {
     # A worker for each core.
@@ -79,8 +79,10 @@ class LocalEngine:
 
     def __init__(self, workers: int | None = None, budget: int | None = None) -> None:
         self._workers = workers or available_cores()
-        self._budget = max(_DEFAULT_MEMORY, self._workers * _A_WORKER) if budget is None else budget
-        self._processes = min(self._workers, self._budget // _A_WORKER)
+        self._budget = (
+            max(_DEFAULT_MEMORY, self._workers * _WORKER_BYTES) if budget is None else budget
+        )
+        self._processes = min(self._workers, self._budget // _WORKER_BYTES)
         self._pool: Any = None
 
     def prepare(
@@ -89,7 +91,7 @@ class LocalEngine:
         writable: Sequence[StoragePath],
         code: Sequence[Any] = (),
     ) -> None:
-        """Our workers see what we see."""
+        """Do nothing, since local workers see the same files and code."""
 
     def start_processes(self) -> None:
         """Use worker processes from now on, if the budget has room for more than one."""
@@ -124,7 +126,7 @@ class LocalEngine:
         workers, budget, threads = self._workers, self._budget, ThreadPoolExecutor(self._workers)
         pool: Executor = self._pool or threads
         if self._pool:
-            workers, budget = self._processes, budget - self._processes * _AN_IDLE_WORKER
+            workers, budget = self._processes, budget - self._processes * _IDLE_WORKER_BYTES
         running: dict[Future[Result], tuple[Task, int]] = {}
 
         def fill() -> None:

@@ -19,15 +19,15 @@ from tile_assets._src.storage.uri import StoragePath
 from tile_assets._src.utils.machine import default_variable
 
 _LIBRARIES = ("google-crc32c", "isal", "numpy", "polars", "pyarrow", "xxhash")
-_TASKS_A_JOB = 256
-_PATIENCE_SETTING, _PATIENCE = "spark.tileAssets.executorWaitSeconds", "120"
+_TASKS_PER_JOB = 256
+_TIMEOUT_SETTING, _TIMEOUT = "spark.tileAssets.executorWaitSeconds", "120"
 _VERIFIED: WeakKeyDictionary[Any, set[tuple[object, bool]]] = WeakKeyDictionary()
 """The folders that each context's executors were seen to reach, and whether to write."""
 
 
 @contextmanager
 def spark_session(master: str | None, conf: Sequence[str]) -> Iterator[Any]:
-    """The active session if there is one, and else a new one that ends with the block."""
+    """Give the active session, or else a new one that ends with the block."""
     settings = {}
     for setting in conf:
         key, equals, value = setting.partition("=")
@@ -57,8 +57,8 @@ def spark_session(master: str | None, conf: Sequence[str]) -> Iterator[Any]:
             session = (builder.master(master) if master else builder).getOrCreate()
     except Exception as error:  # Py4J and PySpark share no base class.
         raise TileAssetsError(
-            f"Spark did not start: {_gist(error)} Check the master's URL, the Spark settings and "
-            "Java's version."
+            f"Spark did not start: {_summarize(error)} Check the master's URL, the Spark settings "
+            "and Java's version."
         ) from error
     try:
         yield session
@@ -92,7 +92,7 @@ class SparkEngine:
             tokens = [stack.enter_context(_token(folder)) for folder in writable]
             probe = executors.make_probe(list(map(str, readable)), tokens, _LIBRARIES)
             slots = max(2, self._context.defaultParallelism)
-            reports = self._within_patience(
+            reports = self._collect_with_timeout(
                 self._context.parallelize(range(slots), slots).map(probe)
             )
         problems = {problem: None for report in reports for problem in _problems(report)}
@@ -106,11 +106,11 @@ class SparkEngine:
         tasks: Sequence[Task],
         memory: Callable[[Task], int] | None = None,
     ) -> Iterator[tuple[Task, Result]]:
-        """Runs several jobs, two at a time, so that results are published as the work goes on."""
+        """Run the tasks as several jobs, two at a time, so that results arrive early."""
         if not tasks:
             return
         self.prepare([], [])
-        size = min(_TASKS_A_JOB, max(2 * self._context.defaultParallelism, len(tasks) // 10))
+        size = min(_TASKS_PER_JOB, max(2 * self._context.defaultParallelism, len(tasks) // 10))
         waiting = [tasks[at : at + size] for at in range(0, len(tasks), size)][::-1]
         finished: queue.Queue[tuple[Sequence[Task], Any]] = queue.Queue()
         group, running = uuid.uuid4().hex, 0
@@ -143,20 +143,20 @@ class SparkEngine:
 
         threading.Thread(target=collect, daemon=True).start()
 
-    def _within_patience(self, job: Any) -> list[Any]:
-        """Spark itself would wait forever for a cluster that has no room."""
+    def _collect_with_timeout(self, job: Any) -> list[Any]:
+        """Collect a job with a timeout. Spark itself would wait forever for a full cluster."""
         finished: queue.Queue[Any] = queue.Queue()
         group = uuid.uuid4().hex
-        patience = float(self._context.getConf().get(_PATIENCE_SETTING, _PATIENCE))
+        timeout = float(self._context.getConf().get(_TIMEOUT_SETTING, _TIMEOUT))
         self._start(job, group, None, finished)
         try:
-            return _checked(finished.get(timeout=patience)[1])
+            return _checked(finished.get(timeout=timeout)[1])
         except queue.Empty:
             self._context.cancelJobGroup(group)
             raise TileAssetsError(
-                f"No executor of {self._context.master} answered in {patience:g} s. Check that it "
+                f"No executor of {self._context.master} answered in {timeout:g} s. Check that it "
                 "has free cores and memory, or wait longer with the Spark setting "
-                f"{_PATIENCE_SETTING}."
+                f"{_TIMEOUT_SETTING}."
             ) from None
 
 
@@ -192,14 +192,14 @@ def _problems(report: dict[str, Any]) -> Iterator[str]:
 def _checked(results: list[Any] | Exception) -> list[Any]:
     if isinstance(results, Exception):
         raise TileAssetsError(
-            f"A Spark job failed: {_gist(results)} The executors' logs have more. "
+            f"A Spark job failed: {_summarize(results)} The executors' logs have more. "
             "Finished work is kept, so run the command again once the cause is fixed."
         ) from results
     return results
 
 
-def _gist(error: Exception) -> str:
-    """The lines that say what happened, without the stack traces."""
+def _summarize(error: Exception) -> str:
+    """Return the lines that say what happened, without the stack traces."""
     lines = [line for line in str(error).splitlines() if line.strip() and not line[0].isspace()]
     telling = [line.lstrip(": ") for line in lines if "Error" in line or "Exception" in line]
     return " ".join(list(dict.fromkeys(telling or lines))[:3])[:800].rstrip(".") + "."

@@ -39,7 +39,7 @@ def folds(
     seed: int = 0,
     snapshot: int | str | None = None,
 ) -> list[Fold]:
-    """`k` folds of the files in train and valid. Each file is in the `valid` of one.
+    """Split the files of train and valid into `k` folds. Each file is in one fold's `valid`.
 
     No program is on both sides of a fold, and neither are identical graphs. Within that, the
     folds have about as many files each. Where shared graphs tie too many programs together for
@@ -55,12 +55,12 @@ def folds(
 
 
 def programs_of(shards: Sequence[StoredShard]) -> dict[str, list[tuple[str, str]]]:
-    """Each one's files, with their graphs' hashes."""
+    """Return each program's files, with the hashes of their graphs."""
     programs = defaultdict(list)
     for shard in shards:
         listed = shard.listed()
-        for file_id, facts in shard.facts().items():
-            programs[listed[file_id]["program"] or file_id].append((file_id, facts.graph_hash))
+        for file_id, metadata in shard.metadata().items():
+            programs[listed[file_id]["program"] or file_id].append((file_id, metadata.graph_hash))
     return dict(sorted(programs.items()))
 
 
@@ -100,7 +100,7 @@ def group_k_fold(shards: Sequence[StoredShard], k: int, seed: int) -> list[Fold]
 
 
 def _parts(groups: Sequence[set[str]], k: int, seed: int) -> list[set[str]]:
-    """Each group joins the smallest part, roughly the largest first, so small ones even it out."""
+    """Assign each group to the smallest fold so far, taking roughly the largest groups first."""
     # NumPy freezes RandomState's algorithms and not Generator's, and folds must last.
     random = np.random.RandomState(np.random.PCG64(seed))
     weights = np.array(list(map(len, groups))) * random.uniform(1, 2, len(groups))

@@ -53,7 +53,10 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def listed_among(listed: Mapping[str, Ints], files: Mapping[str, Measured]) -> dict[str, Ints]:
-    """The lists of these files. The official ones name graphs that a partial copy lacks."""
+    """Return the config lists of these files.
+
+    The official lists name graphs that a partial copy lacks.
+    """
     proper = proper_ids(listed, files)
     found = {proper[name]: ids for name, ids in listed.items() if proper[name] in files}
     if not found:

@@ -1,4 +1,4 @@
-"""Predictions against the tables: which collection they are for, and whether they fit it."""
+"""Match predictions to the tables: find their collection, and validate their ids."""
 
 import unicodedata
 from collections import Counter
@@ -28,7 +28,7 @@ class Measured(NamedTuple):
 
 
 def measured_files(shards: Sequence[StoredShard]) -> dict[str, Measured]:
-    """The chosen files that have configs."""
+    """Return the chosen files that have configs."""
     found: dict[str, Measured] = {}
     for shard in shards:
         kind = kind_of(shard.collection)
@@ -52,7 +52,7 @@ def _spelling(file_id: str) -> str:
 
 
 def proper_ids(given: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """Each id as the tables spell it, where they have it."""
+    """Respell each id as the tables spell it, where they have it."""
     exact = dict.fromkeys(known)
     uses = Counter(map(_spelling, exact))
     spellings = {_spelling(name): name for name in exact if uses[_spelling(name)] == 1}
@@ -62,7 +62,7 @@ def proper_ids(given: Iterable[str], known: Iterable[str]) -> dict[str, str]:
 def by_collection(
     snapshot: Snapshot, rows: pl.DataFrame, split: Splits | None, chosen: str | None
 ) -> Iterator[tuple[str, pl.DataFrame]]:
-    """With no `split`, the ids may be of any."""
+    """Divide predictions by collection. With no `split`, the ids may be from any split."""
     if rows["collection"].has_nulls():
         name = chosen or _likeliest(snapshot, rows, SPLITS if split is None else split)
         rows = rows.with_columns(pl.col("collection").fill_null(name))
@@ -75,7 +75,7 @@ def by_collection(
 
 
 def _likeliest(snapshot: Snapshot, rows: pl.DataFrame, split: Splits) -> str:
-    """The collection that has the most of these ids."""
+    """Return the collection that has the most of these ids."""
     given, matches = set(map(_spelling, rows["file_id"].unique())), {}
     for name in snapshot.collections:
         if splits := [s for s in snapshot.splits(name, "file") if s in named_splits(split)]:
@@ -101,7 +101,7 @@ def matched(
     *,
     others_allowed: bool = False,
 ) -> dict[str, Floats]:
-    """Each needed file's predictions in config order, with NaN where there is none.
+    """Return each needed file's predictions in config order, with NaN where there is none.
 
     `needed` has the configs that must be predicted, or None to leave that to the kind. One error
     names everything that is wrong.

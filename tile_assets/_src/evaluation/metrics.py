@@ -26,7 +26,7 @@ def graph_scores(
 
 
 def expected_best(costs: Floats, predictions: Floats, count: int) -> float:
-    """The lowest cost among the `count` ranked first, averaged over every way to break ties.
+    """Return the lowest cost among the `count` ranked first, averaged over every way to break ties.
 
     Breaking them by position would favour config 0, which is nearly always a good one.
     """
@@ -44,7 +44,7 @@ def expected_best(costs: Floats, predictions: Floats, count: int) -> float:
 
 
 def kendall_tau(runtimes: Ints, predictions: Floats) -> float | None:
-    """Tau-b. None if the runtimes have no order, and 0 if the predictions have none."""
+    """Return Kendall's tau-b: None if all runtimes are equal, and 0 if all predictions are."""
     truth, guess = (np.unique(values, return_inverse=True)[1] for values in (runtimes, predictions))
     pairs = len(truth) * (len(truth) - 1) // 2
     tied_truth, tied_guess, tied_both = map(_tied_pairs, (truth, guess, truth * len(truth) + guess))
@@ -63,7 +63,7 @@ def _tied_pairs(values: Ints) -> int:
 
 
 def _inversions(ranks: Ints) -> int:
-    """Pairs out of order, each counted at the highest bit in which the two differ."""
+    """Count the pairs that are out of order, each at the highest bit in which the two differ."""
     total = 0
     for bit in reversed(range(int(ranks.max()).bit_length())):
         prefix, ones = ranks >> (bit + 1), (ranks >> bit) & 1

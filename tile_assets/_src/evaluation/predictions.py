@@ -24,7 +24,7 @@ Predictions: TypeAlias = "pl.DataFrame | pl.LazyFrame | pandas.DataFrame | Locat
 PREDICTIONS = pl.Schema(
     {"collection": pl.String, "file_id": pl.String, "config_id": pl.Int32, "prediction": pl.Float64}
 )
-"""Of those that we make."""
+"""The schema of the predictions that we write."""
 
 _SUBMISSION = ("ID", "TopConfigs")
 _TABLE = ("file_id", "config_id", "prediction")
@@ -37,7 +37,7 @@ _SCHEMA = {
 
 
 def read_predictions(given: object, collections: Sequence[str]) -> pl.DataFrame:
-    """`collection` (null where they do not say), `file_id`, `config_id` and `prediction`.
+    """Return `collection` (null if not given), `file_id`, `config_id` and `prediction`.
 
     `padding` marks the zeros with which the official trainer may have filled up a short ranking.
     """
@@ -80,7 +80,10 @@ def _from_frame(given: object) -> pl.DataFrame:
 
 
 def _from_pandas(frame: Any) -> pl.DataFrame:
-    """Other columns may hold anything, so only their names are kept."""
+    """Convert a pandas frame.
+
+    Of other columns, which may hold anything, only the names are kept.
+    """
     frame = frame.reset_index([n for n in frame.index.names if n in _SCHEMA and n not in frame])
     known = set(map(plain_name, _SCHEMA))
     frame = frame.assign(**{str(n): 0 for n in frame.columns if plain_name(str(n)) not in known})

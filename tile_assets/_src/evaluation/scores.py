@@ -59,7 +59,7 @@ class Scores:
         )
 
     def _summaries(self) -> dict[str, dict[str, Any]]:
-        """What `score --json` has for each collection."""
+        """Return what `score --json` prints for each collection."""
         found = {}
         for collection, names in self._names.items():
             graphs = self.by_graph.filter(collection=collection).select(*_KEYS[1:], *names)
@@ -125,7 +125,7 @@ def score(
     configs: Listed | None = None,
     snapshot: int | str | None = None,
 ) -> Scores:
-    """How well predictions rank each graph's configs: `overall`, `by_program` and `by_graph`.
+    """Score how well predictions rank each graph's configs: `overall`, `by_program`, `by_graph`.
 
     Args:
         predictions: A Polars or pandas frame of `file_id`, `config_id` and `prediction`, where
@@ -194,7 +194,7 @@ def scores_of(
     chosen: Sequence[str] | None = None,
     notes: Sequence[str] = (),
 ) -> Scores:
-    """`rankings` has each collection's graphs, with their predictions."""
+    """Score `rankings`, which has each collection's graphs with their predictions."""
     names = {collection: chosen or kind_of(collection).scores for collection in rankings}
     rows, partial = [], dict.fromkeys(rankings, 0)
     for collection, graphs in rankings.items():

@@ -26,7 +26,7 @@ class Sheet:
 
 
 def plain_name(name: str) -> str:
-    """`File ID`, `file_id` and `fileId` are one name."""
+    """Normalize a column's name, so that `File ID`, `file_id` and `fileId` are equal."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -75,7 +75,7 @@ def _rows(reader: Iterator[list[str]], header: list[str]) -> Iterator[list[str]]
 
 
 def numbers(texts: pl.Series, delimiter: str) -> pl.Series:
-    """Floats, or null where a text is not a number. The whole column decides what a comma means.
+    """Parse floats, with null for other text. The whole column decides what a comma means.
 
     Raises ValueError with a text that could be read two ways.
     """

@@ -86,6 +86,9 @@ def write_submission(
 
 
 def _best(predictions: Floats, most: int | None) -> str:
-    """Ties fall by lot, as they do in the scores that we report."""
+    """Return the best configs.
+
+    Ties are broken at random with a fixed seed, as the scores assume.
+    """
     order = np.lexsort((np.random.PCG64(0).random_raw(len(predictions)), predictions))
     return ";".join(map(str, order[~np.isnan(predictions[order])][:most]))

@@ -20,7 +20,7 @@ def kind_in(archive: NpzFile) -> Kind | None:
 
 
 def read_graph(archive: NpzFile, kind: Kind, *, measured: bool = True) -> Graph:
-    """With `measured` off, as for a test split, a file may lack its runtimes."""
+    """Read and validate a file. With `measured` off, as for a test split, it may lack runtimes."""
     needed = [key for key in kind.arrays if measured or key not in kind.measurements]
     if missing := [key for key in needed if key not in archive]:
         if (actual := kind_in(archive)) and actual != kind:

@@ -1,4 +1,4 @@
-"""All that the rest of the package may ask of a kind of collection."""
+"""The interface of a kind of collection."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ class Kind(ABC):
     config_array: ClassVar[str]
     """The array that has the configs, by which a file of this kind is known."""
     config_names: ClassVar[Sequence[str]]
-    """Those along that array's last axis."""
+    """The names along that array's last axis."""
     choice_width: ClassVar[int]
     """A config is a few choices of this many values each, out of few distinct ones."""
     config_padding: ClassVar[int | None] = None
@@ -69,7 +69,7 @@ class Kind(ABC):
 
     @abstractmethod
     def program_of(self, file_id: str) -> str:
-        """The model that a file is from."""
+        """Return the model that a file is from."""
 
     @abstractmethod
     def read(self, archive: NpzFile, structure: Graph) -> Graph:
@@ -77,7 +77,7 @@ class Kind(ABC):
 
     @abstractmethod
     def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> int:
-        """How many are distinct. A kind that streams hands its `config` rows to `sink`."""
+        """Return the number of distinct configs. A kind that streams passes its rows to `sink`."""
 
     def file_values(self, graph: Graph) -> dict[str, Any]:
         return {}
@@ -86,16 +86,16 @@ class Kind(ABC):
         return {}
 
     def config_values(self, graphs: Sequence[Graph]) -> dict[str, Any]:
-        """The `config_columns` of the graphs' configs, unless they were streamed."""
+        """Return the `config_columns` of the graphs' configs, unless they were streamed."""
         return {}
 
     @abstractmethod
     def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
-        """For one file's `config` rows, numbers from 0 up that only identical configs share."""
+        """Number one file's `config` rows from 0, so that only identical configs share a number."""
 
     @abstractmethod
     def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
-        """What runtimes are divided by, for all the `config` rows of a shard."""
+        """Return what the runtimes of a shard's `config` rows are divided by."""
 
     def labels(self, config: pl.DataFrame) -> pl.Series:
         measurements = {name: config[name].to_numpy() for name in self.measurements}
@@ -106,21 +106,21 @@ class Kind(ABC):
     def features(
         self, node: Callable[[Sequence[str]], pl.DataFrame]
     ) -> Callable[[pl.DataFrame], pl.DataFrame]:
-        """A function from a shard's `config` rows to their `feature_columns`."""
+        """Return a function from a shard's `config` rows to their `feature_columns`."""
 
     @abstractmethod
     def config_matrix(self, config: "pa.Table") -> NDArray[Any]:
-        """One flat row for each of these `config` rows."""
+        """Return one flat row for each of these `config` rows."""
 
     @abstractmethod
-    def choices_a_config(self, node: "pa.Table") -> int:
-        """For the file that has these `node` rows."""
+    def choices_per_config(self, node: "pa.Table") -> int:
+        """Return how many choices a config has, in the file with these `node` rows."""
 
     @abstractmethod
     def arrays_of(
         self, file: Mapping[str, Any], graph: Arrays, values: NDArray[Any], divisors: Ints
     ) -> Arrays:
-        """This kind's own npz arrays again. `values` has those of each config, in any shape."""
+        """Rebuild this kind's own npz arrays. `values` has each config's values, in any shape."""
 
     @abstractmethod
     def batch_configs(
@@ -130,7 +130,7 @@ class Kind(ABC):
         mask: NDArray[np.bool_],
         scale: Scale | None,
     ) -> NDArray[np.float32]:
-        """A batch's `config_array`, from each graph's `choices` and its `codes` for `mask`."""
+        """Make a batch's `config_array` from each graph's `choices` and `codes`."""
 
 
 def choices_of(coded: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
@@ -138,7 +138,10 @@ def choices_of(coded: Mapping[str, NDArray[Any]]) -> NDArray[np.float32]:
 
 
 def ratios(runtimes: NDArray[Any], divisors: NDArray[Any]) -> NDArray[np.float64]:
-    """Labels, and NaN for placeholders. Polars may multiply by a reciprocal, which rounds."""
+    """Return labels, with NaN for placeholders.
+
+    NumPy divides, since Polars may round differently.
+    """
     labels = np.full(runtimes.shape, np.nan)
     np.divide(runtimes, divisors, out=labels, where=runtimes > 0)
     return labels

@@ -141,7 +141,7 @@ class Layout(Kind):
         flat = np.frombuffer(b"".join(config["layouts"].to_pylist()), np.int8)
         return flat.reshape(len(config), len(flat) // max(len(config), 1))
 
-    def choices_a_config(self, node: "pa.Table") -> int:
+    def choices_per_config(self, node: "pa.Table") -> int:
         return int(len(node) - node["layout_index"].null_count)
 
     def arrays_of(
@@ -200,7 +200,7 @@ def _splits(archive: NpzFile, nodes: int) -> Ints:
 
 
 def _configurable(node: pl.DataFrame) -> pl.DataFrame:
-    """One file's configurable nodes, in the order that its layouts list them."""
+    """Return one file's configurable nodes, in the order that its layouts list them."""
     return node.filter("is_configurable").sort("layout_index")
 
 

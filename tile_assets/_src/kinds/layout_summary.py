@@ -23,7 +23,7 @@ SUMMARY = tuple(
 
 
 def summarise_layouts(nodes: pl.DataFrame, layouts: NDArray[np.int8]) -> pl.DataFrame:
-    """One row a config. `nodes` are the configurable nodes, in the order of the layouts."""
+    """Summarize each config in a row. `nodes` are the configurable nodes, in layout order."""
     tensors = Tensors.of(nodes)
     sizes, own = tensors.bytes, tensors.layout
     is_set = layouts != -1

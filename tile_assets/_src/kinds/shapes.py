@@ -29,7 +29,7 @@ class Tensors(NamedTuple):
     dimensions: NDArray[np.float64]
     """Six for each, and 1 past its rank."""
     layout: NDArray[np.float32]
-    """Its own, most minor dimension first, and -1 past its rank."""
+    """The tensor's own layout, most minor dimension first, and -1 past its rank."""
     elements: NDArray[np.float64]
     element_bytes: NDArray[np.float64]
     """0 for a tuple or a token."""
@@ -52,6 +52,6 @@ class Tensors(NamedTuple):
         return self.elements * self.element_bytes
 
     def size(self, nodes: Ints, axes: NDArray[np.number]) -> NDArray[np.float64]:
-        """Of these nodes' tensors along these axes, and 1 along one that they lack."""
+        """Return these nodes' sizes along these axes, or 1 where an axis is missing."""
         known = (axes >= 0) & (axes < MAX_RANK)
         return np.where(known, self.dimensions[nodes, np.where(known, axes, 0).astype(np.intp)], 1)

@@ -124,7 +124,7 @@ class Tile(Kind):
 
         return matrix_of(config, CONFIG_FEATURES)
 
-    def choices_a_config(self, node: "pa.Table") -> int:
+    def choices_per_config(self, node: "pa.Table") -> int:
         return len(CONFIG_FEATURES) // self.choice_width
 
     def arrays_of(

@@ -170,7 +170,7 @@ class BlockReduce:
         return result.astype(values.dtype, order="C")
 
     def _reduced(self, values: _Array, axis: int, size: int) -> _Array:
-        """Strided slices, one for each place in a block, are far quicker than `reduceat`."""
+        """Reduce blocks by strided slices, which is far faster than `reduceat`."""
         values = np.moveaxis(values, axis, 0)
         mean = self.how == "mean"
         result = values[::size].astype(np.result_type(values, np.float32) if mean else values.dtype)

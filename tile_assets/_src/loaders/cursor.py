@@ -51,7 +51,7 @@ class Cursor:
 
     @property
     def order(self) -> Order:
-        """It follows the world size, since a trainer makes its process group after the loaders."""
+        """The order for the current world size, which a trainer may change later."""
         if self._order.world_size != (world_size := self.world_size):
             if self.start.step or self.start.taken:
                 raise TileAssetsError(
@@ -114,7 +114,7 @@ class Cursor:
         return state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Nothing changes if the state is refused."""
+        """Move to a saved state. Nothing changes if the state is refused."""
         saved = state if isinstance(state, Mapping) else {}
         source, window_rows = self._source_for(saved), saved.get("window_rows")
         window_rows = window_rows if type(window_rows) is int and window_rows > 0 else None

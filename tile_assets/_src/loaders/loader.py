@@ -66,7 +66,7 @@ class Loader:
 
 
 def cursor_of(loader: Loader) -> Cursor:
-    """For adapters, which read a loader in other processes."""
+    """Return a loader's cursor, for adapters that read it in other processes."""
     return loader._cursor
 
 

@@ -2,7 +2,7 @@
 
 The row groups are put in a random order, and each rank takes an equal stretch of it. The stretch
 is cut into pools of several row groups, which are decoded together. A pool is one window, the
-rows that are in memory at once, or is dealt out to several. A window is shuffled into batches.
+rows that are in memory at once, or is divided among several. A window is shuffled into batches.
 """
 
 import math
@@ -44,7 +44,7 @@ class Order:
         return self.units.steps
 
     def pools(self, epoch: int, rank: int, steps: range) -> Iterator[list[Window]]:
-        """The windows that these steps need, pool by pool."""
+        """Yield the windows that these steps need, pool by pool."""
         if not steps:
             return
         share = self._share(epoch, rank)
@@ -61,10 +61,10 @@ class Order:
                 ]
 
     def iter_batches(self, epoch: int, rank: int, window: Window, steps: range) -> Iterator[Step]:
-        """Those of the window's batches that are among these steps."""
+        """Yield the window's batches that are among these steps."""
         random = self._random(2, epoch, rank, window.steps.start)
-        dealt = self.units.iter_batches(window.units, window.step_edges, random)
-        return (step for number, step in zip(window.steps, dealt, strict=True) if number in steps)
+        batches = self.units.iter_batches(window.units, window.step_edges, random)
+        return (step for number, step in zip(window.steps, batches, strict=True) if number in steps)
 
     def _random(self, *key: int) -> Random | None:
         if self.seed is None:
@@ -82,7 +82,10 @@ class Order:
         return blocks.cut(start, start + size + (rank < larger))
 
     def _pool_edges(self, share: Ranges, step_edges: Ints) -> list[int]:
-        """Pools end just past a row group's end, so that little is decoded twice."""
+        """Return the pools' boundaries.
+
+        Each is just past a row group's end, so little is decoded twice.
+        """
         rows = self.units.row_edges(share, step_edges)
         ends = np.searchsorted(step_edges, np.cumsum(share.sizes))
         end_rows = rows[ends]

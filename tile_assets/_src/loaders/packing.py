@@ -8,7 +8,7 @@ Packing = list[list[int]]
 
 
 def pack_in_order(sizes: Sequence[int], capacity: int, breaks: Container[int]) -> Packing:
-    """Neighbours stay together, but each group in `breaks` starts a batch."""
+    """Pack groups into batches in order. Each group in `breaks` starts a new batch."""
     batches: Packing = []
     room = 0
     for group, size in enumerate(sizes):
@@ -21,7 +21,7 @@ def pack_in_order(sizes: Sequence[int], capacity: int, breaks: Container[int]) -
 
 
 def pack_tightly(sizes: Sequence[int], capacity: int, order: Iterable[int]) -> Packing:
-    """Each group in turn joins the fullest batch that has room for it."""
+    """Pack each group into the fullest batch that has room for it."""
     batches: Packing = []
     rooms: list[tuple[int, int]] = []
     for group in order:

@@ -1,4 +1,4 @@
-"""How far an epoch has come, and the saved form of that."""
+"""The position within an epoch, and its saved form."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -24,7 +24,7 @@ class Position:
         return Position(self.epoch, self.step, workers, self.taken + steps)
 
     def remaining(self, total: int, worker: int = 0, workers: int = 1) -> range:
-        """A worker's steps. They are consecutive, so that workers read different rows."""
+        """Return a worker's steps. They are consecutive, so that workers read different rows."""
         if self.step + self.taken >= total:
             return range(0)
         self.check_workers(total, workers)
@@ -45,11 +45,11 @@ class Position:
 class Data(Protocol):
     @property
     def stamp(self) -> str:
-        """Equal while these very files are untouched."""
+        """Return a value that stays the same while these files are untouched."""
 
     @property
     def digest(self) -> str:
-        """Equal for a copy of them."""
+        """Return a value that is the same for a copy of these files."""
 
     def check_unchanged(self) -> None: ...
 
@@ -77,14 +77,14 @@ def restore_position(
     if state["stamp"] != data.stamp and state["digest"] != data.digest:
         raise TileAssetsError(
             "The data has changed since the state was saved, so resuming would repeat or miss "
-            "rows. Restore the files, or start an epoch afresh with set_epoch."
+            "rows. Restore the files, or start a new epoch with set_epoch."
         )
     for key, value in settings.items():
         if state[key] != value:
             arguments = "memory, columns and dtype" if key == "window_rows" else key
             raise TileAssetsError(
                 f"The state was saved with {key}={state[key]!r}, and now it is {value!r}, which "
-                f"gives another order. Use the same {arguments}, or start an epoch afresh with "
+                f"gives another order. Use the same {arguments}, or start a new epoch with "
                 "set_epoch."
             )
     position = Position(*(state[key] for key in numbers))

@@ -1,4 +1,4 @@
-"""Which of how many processes this one is."""
+"""This process's rank and world size."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ _Found = tuple[int, int, str]
 
 
 class Ranks:
-    """What the caller left open comes from PyTorch's process group, or else from the launcher."""
+    """A value that the caller leaves out comes from PyTorch's process group, or the launcher."""
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._size = None if world_size is None else check_int("world_size", world_size, 1)
@@ -43,7 +43,10 @@ class Ranks:
         self._take(found)
 
     def current(self) -> tuple[int, int]:
-        """The group is asked every time, since a trainer makes it after the loaders."""
+        """Return the rank and world size now.
+
+        A trainer may make its process group after the loaders.
+        """
         if self._is_open and (found := _process_group()) and found[:2] != self._found:
             self._take(found)
         return self._current
@@ -97,7 +100,7 @@ def _launched(environment: Mapping[str, str]) -> _Found | None:
 
 
 def _is_alone(environment: Mapping[str, str]) -> bool:
-    """Slurm tells a batch script and an interactive shell the whole job's task count."""
+    """Whether this is a Slurm batch script or shell, which are told the whole job's task count."""
     in_step = "SLURM_STEP_ID" in environment or "SLURM_STEPID" in environment
     is_batch_script = "SLURM_JOB_ID" in environment and not in_step
     # An srun that is typed in such a shell passes the shell's SLURM_PTY_PORT on. But its task 0

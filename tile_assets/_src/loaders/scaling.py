@@ -34,7 +34,7 @@ def _origin_and_unit(stats: ColumnStats, method: str | None) -> list[float]:
 
 
 def given_scaling(scale: object, columns: Mapping[str, Sequence[str]]) -> Scaling | None:
-    """`scale`, checked, if it is another loader's scaling rather than the name of a method."""
+    """Validate and return `scale` if it is another loader's scaling, and not a method's name."""
     if not isinstance(scale, Mapping):
         if scale is not None:
             check_choice("scale", scale, METHODS)

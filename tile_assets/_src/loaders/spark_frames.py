@@ -37,7 +37,7 @@ class CachedFrame:
     options: Mapping[str, Any]
 
     def open(self, **options: Any) -> Batches:
-        """This rank's batches. Needs no Spark. Options replace those given to `to_batches`."""
+        """Open this rank's batches, without Spark. Options replace those given to `to_batches`."""
         if not self.path.is_dir():
             raise TileAssetsError(
                 f"{self.path} is not there: it was deleted, or this machine does not share the "

@@ -23,7 +23,7 @@ _MOST_WORKERS = 1024
 
 
 class _SharedStart:
-    """Where workers start, in shared memory, since persistent ones keep their copy of the rest."""
+    """The workers' start position. It is in shared memory, so persistent workers see changes."""
 
     def __init__(self) -> None:
         self._allocate()
@@ -45,7 +45,7 @@ class _SharedStart:
         return Bookmark(Position(*position), snapshot or None, window_rows or None)
 
     def claim(self, worker: int, workers: int) -> Bookmark:
-        """A loaded state holds for one pass, and the next pass is a whole epoch again."""
+        """Take the position for a new pass. A loaded state applies to one pass only."""
         bookmark = self.bookmark()
         if self._claimed[worker]:
             return replace(bookmark, position=Position(bookmark.position.epoch))
@@ -93,18 +93,18 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return self._share(start, worker.id, worker.num_workers)
 
     def set_epoch(self, epoch: int) -> None:
-        """Reaches persistent workers too."""
+        """Choose the order, for persistent workers too."""
         self._refuse_accelerate()
         self.batches.set_epoch(epoch)
 
     def _refuse_accelerate(self) -> None:
-        """Its loaders set the epoch on every rank before they read, and give no other sign."""
+        """Raise under Accelerate's loaders, which are recognized by how they set the epoch."""
         frame = inspect.currentframe()
         while frame and frame.f_globals.get("__name__") != "accelerate.data_loader":
             frame = frame.f_back
         if not frame or not torch.distributed.is_initialized():
             return
-        # Rows that every rank has all of can be dealt out again. Graphs would be cut apart.
+        # Rows that every rank has all of can be shared out again. Graphs would be cut apart.
         is_dealt = self.batches.world_size > 1 or not isinstance(self.batches, Batches)
         if is_dealt and torch.distributed.get_world_size() > 1:
             raise TileAssetsError(
@@ -120,7 +120,7 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
 @dataclass
 class _LateEpoch:
-    """When it resumes, Lightning starts to iterate before it tells the epoch."""
+    """Detects a late `set_epoch`. When Lightning resumes, it starts to iterate before that."""
 
     cursor: Cursor
     has_changed: bool = False
@@ -178,7 +178,7 @@ class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         self.batches.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Counts the batches handed out, and not those that workers have fetched ahead."""
+        """Return the position. It counts the batches that were yielded, not those prefetched."""
         return self.batches.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -187,7 +187,7 @@ class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
 
 
 def to_pyg(batch: Mapping[str, Any]) -> Any:
-    """A batch of `GraphBatches`, of arrays or tensors, as a PyTorch Geometric `Batch`.
+    """Convert a batch of `GraphBatches`, of arrays or tensors, to a PyTorch Geometric `Batch`.
 
     `node_feat` becomes `x`, `senders` and `receivers` become `edge_index`, and `node_config_ids`
     becomes `node_config_index`. The other arrays keep their names. Padding is left out.

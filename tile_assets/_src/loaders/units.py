@@ -1,4 +1,4 @@
-"""What the plan deals out: single rows, or packs of whole groups that each fit one batch."""
+"""The units that an order shuffles: single rows, or packs of whole groups that fit a batch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,7 +52,10 @@ class Rows:
             )
 
     def step_edges(self, share: int) -> Ints:
-        """Where each step starts among a rank's units. The last one holds what is dropped, too."""
+        """Return where each step starts among a rank's units.
+
+        The last step includes dropped units.
+        """
         steps = np.arange(self.steps)
         return np.append(np.minimum(steps * self._batch_size, share - self.steps + steps), share)
 
@@ -137,7 +140,7 @@ class Packs:
         return self._members[self._packs.pick(units.numbers()).numbers()]
 
     def _repacked(self, sizes: Ints, count: int, random: Random) -> list[list[int]] | None:
-        """The groups in new company, if that takes no more batches than the packs do."""
+        """Repack the groups in a new order, if that needs no more batches than before."""
         shuffled = random.permutation(len(sizes))
         largest_first = shuffled[np.argsort(-sizes[shuffled], kind="stable")]
         for order in (shuffled, largest_first):
@@ -148,7 +151,7 @@ class Packs:
 
 
 def _breaks(row_groups: Ints, groups: Ints, batch_size: int) -> set[int]:
-    """The groups that start a row group, and so had best start a pack."""
+    """Return the groups that start a row group, which should also start a pack."""
     rows, _, numbers = np.intersect1d(row_groups, groups, assume_unique=True, return_indices=True)
     breaks, last = set(), 0
     for row, number in zip(rows.tolist(), numbers.tolist(), strict=True):
@@ -159,7 +162,7 @@ def _breaks(row_groups: Ints, groups: Ints, batch_size: int) -> set[int]:
 
 
 def _blocks(row_groups: Ints, first_rows: Ints) -> Ranges:
-    """A pack that lies across two row groups has both decoded, so those are kept together."""
+    """Group the row groups that a pack spans, since reading the pack decodes all of them."""
     packs = np.searchsorted(first_rows, row_groups).tolist()
     clean = np.isin(row_groups, first_rows)
     edges, last = {0, len(first_rows)}, 0

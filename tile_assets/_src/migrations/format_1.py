@@ -49,7 +49,7 @@ _INPUTS = {
     "column_stats": ("training",),
 }
 _VERSION = "1"
-"""Of every table of that format."""
+"""The version of every table in that format."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ def convert(store: Store) -> Format1Storage | None:
 def _convert(
     root: LocalPath, defaults: bytes | None, times: tuple[tuple[LocalPath, float], ...]
 ) -> Format1Storage | None:
-    """The arguments change whenever the output does, so one conversion serves all its readers."""
+    """Convert an output once for all its readers. The arguments change whenever the output does."""
     saved, converter = Store(Storage(root)).defaults(), _Converter(Format1Storage(root))
     synthetic_id = json.loads(defaults or "{}").get("synthetic_id")
     built_at = max(time for _, time in times)
@@ -139,7 +139,7 @@ class _Converter:
 
 
 def _convert_model(converter: _Converter, snapshot: Snapshot, collection: str) -> None:
-    """Only its age tells what a ranker was made from. `train` makes a new one."""
+    """Make a record for a stored ranker. Only its age tells which tables it was trained on."""
     model, record = f"models/{collection}/ranker.txt", f"models/{collection}/ranker.json"
     with suppress(FileNotFoundError, TileAssetsError):
         made_at = converter.storage.path(model).status().modified
@@ -226,7 +226,10 @@ class _Split:
         return stored
 
     def _is_half_built(self, name: str, shards: Container[str]) -> bool:
-        """One that lacks shards may only be behind, but then a later table was made from it."""
+        """Whether a table's build was cut short.
+
+        A table that lacks shards but has a later table made from it is only behind.
+        """
         base = self.tables.get("config")
         if name in (*_BASE, "column_stats") or not base or all(s in shards for s in base.parts):
             return False
@@ -262,8 +265,8 @@ class _Split:
         self.storage.converted[data.name] = path
 
         files = {}
-        for file_id, (content, signature, *facts) in record.get("files", {}).items():
-            files[file_id] = FileMetadata(content, *facts)
+        for file_id, (content, signature, *metadata) in record.get("files", {}).items():
+            files[file_id] = FileMetadata(content, *metadata)
             self.sources[file_id] = [signature, *files[file_id][:3]]
         summary: dict[str, Any] | None = files if table.name == "file" else None
         if table.name in ("opcode_counts", "training"):

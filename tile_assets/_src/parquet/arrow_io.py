@@ -23,7 +23,7 @@ def row_groups(path: Path, columns: Sequence[str]) -> Iterator[pa.Table]:
 
 
 def file_rows(rows: pa.Table) -> dict[str, slice]:
-    """Where each file's rows are."""
+    """Return where each file's rows are."""
     found, start = {}, 0
     for entry in pc.value_counts(rows["file_id"]).to_pylist():
         found[entry["values"]] = slice(start, start := start + entry["counts"])
@@ -48,7 +48,7 @@ def vector(column: pa.Array | pa.ChunkedArray, dtype: DTypeLike) -> NDArray[Any]
 def matrix_of(
     table: pa.Table, names: Sequence[str], dtype: DTypeLike = "f4", rows: NDArray[Any] | None = None
 ) -> NDArray[Any]:
-    """Of these rows, or all."""
+    """Return columns as a matrix, of these rows or of all."""
     columns = [vector(table[name], dtype)[slice(None) if rows is None else rows] for name in names]
     matrix = np.empty((len(table if rows is None else rows), len(names)), dtype)
     step = max(1, (1 << 16) // max(len(names), 1))  # So that each block stays in the CPU's cache.
@@ -59,7 +59,7 @@ def matrix_of(
 
 
 def factorize(rows: NDArray[Any]) -> tuple[NDArray[np.int32], NDArray[Any]]:
-    """A number for each row, which only rows of the same bytes share, and the distinct rows.
+    """Return a number for each row, which only rows of the same bytes share, and the distinct rows.
 
     Both are in order of first appearance.
     """

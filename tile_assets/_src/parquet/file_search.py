@@ -17,7 +17,7 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def find_files(path: Location | Sequence[Location]) -> dict[StoragePath, FolderKeys]:
-    """Each file once, in a fixed order, with the `key=value` folders on the way to it."""
+    """Find each file once, in a fixed order, with the `key=value` folders above it."""
     found: dict[StoragePath, tuple[StoragePath, FolderKeys]] = {}
     for location in [path] if isinstance(path, str) or not isinstance(path, Iterable) else path:
         if not is_location(location):
@@ -64,7 +64,7 @@ def _within(
 
 
 def _is_hidden(name: str) -> bool:
-    """As for Spark: `_SUCCESS`, `_temporary` and `.crc` files, but not a `_key=value` folder."""
+    """Whether Spark would skip it: `_SUCCESS`, `_temporary` or `.crc`, but not `_key=value`."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
@@ -76,7 +76,7 @@ def _starts_as_parquet(path: StoragePath) -> bool:
 
 
 def _natural(path: StoragePath) -> tuple[list[str | int], str]:
-    """Sorts part-2 before part-10."""
+    """Return a sort key that puts part-2 before part-10."""
     pieces = re.split(r"([0-9]+)", str(path))
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], str(path)
 

@@ -67,7 +67,7 @@ def read_parquet(path: Path, columns: Sequence[str] | None = None) -> pl.DataFra
 
 
 def read_rows(path: Path, positions: NDArray[np.int64]) -> Iterator[pl.DataFrame]:
-    """The rows at these ascending positions, from only the row groups that hold them."""
+    """Yield the rows at these ascending positions, reading only the row groups that hold them."""
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(path, pre_buffer=False) as file:
@@ -80,6 +80,6 @@ def read_rows(path: Path, positions: NDArray[np.int64]) -> Iterator[pl.DataFrame
 
 
 def rows_among(rows: "pa.Table", start: int, positions: NDArray[np.int64]) -> "pa.Table":
-    """Those of the rows, numbered from `start`, that are at these ascending positions."""
+    """Return the rows at these ascending positions, where the first of `rows` is number `start`."""
     wanted = positions[slice(*np.searchsorted(positions, (start, start + len(rows))))] - start
     return rows.take(pl.Series(wanted).to_arrow())  # To take NumPy's, it would import pandas.

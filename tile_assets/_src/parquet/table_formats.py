@@ -33,7 +33,7 @@ _HARMLESS = {"timestampNtz", "vacuumProtocolCheck", "deletionVectors"}
 
 
 def live_files(files: Sequence[StoragePath]) -> list[StoragePath]:
-    """Of files that a search has found. The log may lie in any folder above them."""
+    """Keep the files that a table's log lists as live. The log may be in any folder above them."""
     folders = {file.parent: file.parent.resolve() for file in files}
     above = {each for folder in folders.values() for each in (folder, *folder.parents)}
     logs = {folder: live for folder in above if (live := _live_in(folder)) is not None}
@@ -68,7 +68,7 @@ def _refusal(folder: StoragePath, what: str, way_out: str) -> TileAssetsError:
 
 
 def _replayed(folder: StoragePath) -> set[StoragePath] | None:
-    """A Delta table's files, if its whole log is there and asks nothing else of a reader."""
+    """Return a Delta table's files, if its whole log is there and needs no other reader feature."""
     commits: list[StoragePath] = sorted(
         (folder / "_delta_log").glob("[0-9]" * 20 + ".json"), key=str
     )

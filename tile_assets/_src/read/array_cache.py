@@ -31,7 +31,7 @@ Records = Iterable[tuple[str, Arrays]]
 """By file id. All have the same names."""
 
 _TRAILER = struct.Struct("<QI")  # The index's offset, and the checksum of all before the trailer.
-_BYTES_A_READ = 8192
+_BYTES_PER_READ = 8192
 """Copying this much costs about as much as a system call."""
 _OPEN_FILES = min(abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 4, 1024) or 1024
 _Version = tuple[str, str]
@@ -81,9 +81,12 @@ class CachedArrays:
         return vars(self) | {"_version": None, "_records": {}}  # It may go to another machine.
 
     def read(self, file_id: str, configs: Ints | None = None) -> Arrays:
-        """One record, to be copied from. `configs` chooses rows of the arrays that have them."""
+        """Return one record.
+
+        `configs` selects rows of the arrays that have a row for each config.
+        """
         file, (first, size, places, _) = self._open(), self._record(file_id)
-        if configs is not None and size > _BYTES_A_READ * len(configs):
+        if configs is not None and size > _BYTES_PER_READ * len(configs):
             return {
                 at.name: _picked(file, first, at, configs if at.name in self._per_config else None)
                 for at in places
@@ -97,8 +100,8 @@ class CachedArrays:
             record[name] = record[name].take(configs, 0)  # type: ignore[arg-type]
         return record
 
-    def read_anyhow(self, file_id: str, choose: Callable[[int], Ints] | None = None) -> Arrays:
-        """For one graph's readers, who must work on a machine that has nowhere to write.
+    def read_or_compute(self, file_id: str, choose: Callable[[int], Ints] | None = None) -> Arrays:
+        """Like `read`, but it also works on a machine where the cache cannot be written.
 
         `choose` gives the configs, from their number.
         """
@@ -154,7 +157,7 @@ class CachedArrays:
 
 
 def concatenated(caches: Sequence[CachedArrays], file_ids: Iterable[str]) -> Arrays:
-    """Records of the same types, each array after its like. Every byte is read into its place."""
+    """Concatenate records of the same types, reading every byte straight into its place."""
     records = [each._record(name) for each, name in zip(caches, file_ids, strict=True)]
     edges = np.cumsum([(0,) * len(records[0].sizes), *(each.sizes for each in records)], axis=0)
     arrays, parts = {}, []
@@ -190,7 +193,7 @@ def _fill(file: _Descriptor, targets: Sequence[memoryview], start: int, size: in
 
 
 def _picked(file: _Descriptor, first: int, place: _Place, configs: Ints | None) -> NDArray[Any]:
-    if configs is None or place.size <= _BYTES_A_READ * len(configs):
+    if configs is None or place.size <= _BYTES_PER_READ * len(configs):
         content = np.empty(place.size, np.uint8)
         _fill(file, [content.data], first + place.start, place.size)
         whole = content.view(place.dtype).reshape(place.shape)
@@ -203,7 +206,7 @@ def _picked(file: _Descriptor, first: int, place: _Place, configs: Ints | None) 
 
 @lru_cache(_OPEN_FILES)
 def _opened(version: _Version) -> _Descriptor:
-    """Raises FileNotFoundError too if the file is no longer the one that was checked."""
+    """Open a file. Raises FileNotFoundError also if it is no longer the file that was checked."""
     file = _Descriptor(version[0])
     if LocalPath(version[0]).status().signature != version[1]:
         raise FileNotFoundError
@@ -211,7 +214,7 @@ def _opened(version: _Version) -> _Descriptor:
 
 
 def _checked(path: LocalPath) -> _Checked | None:
-    """None if the file is absent or damaged."""
+    """Return a file's version and index, or None if it is missing or damaged."""
     with suppress(FileNotFoundError):
         return _read_index((str(path), path.status().signature))
     return None

@@ -30,7 +30,7 @@ def load_arrays(
     configs: Iterable[int] | slice | None = None,
     snapshot: int | str | None = None,
 ) -> Arrays:
-    """The arrays of a source file, with exactly its values.
+    """Return the arrays of a source file, with exactly its values.
 
     `split` is needed only if the id occurs in several. `configs` chooses configs by id, in the
     order given. The first call on a shard caches its arrays on this machine, for the later ones.
@@ -39,8 +39,8 @@ def load_arrays(
     file = find_file(open_snapshot(out, snapshot), [collection], split, file_id)
     arrays = file.arrays("node", "edge", "config")
     choose = None if configs is None else partial(_chosen, file.file_id, configs)
-    coded = arrays.configs.read_anyhow(file.file_id, choose)
-    graph, codes = arrays.graphs.read_anyhow(file.file_id), coded["codes"]
+    coded = arrays.configs.read_or_compute(file.file_id, choose)
+    graph, codes = arrays.graphs.read_or_compute(file.file_id), coded["codes"]
     choices = choices_of(coded)
     values = np.empty((*codes.shape, kind.choice_width), np.float32)
     for start in range(0, len(codes), _CONFIGS_AT_ONCE):  # `take` widens the codes to int64.
@@ -57,7 +57,7 @@ def npz_arrays(
     runtimes: Ints,
     divisors: Ints,
 ) -> Arrays:
-    """One file's arrays, with the types that the official files use."""
+    """Return one file's arrays, with the types that the official files use."""
     return {
         "node_feat": graph["node_feat"].copy(),
         "node_opcode": graph["node_opcode"].copy(),

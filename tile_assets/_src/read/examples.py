@@ -19,7 +19,7 @@ _EVERY_CONFIG = Settings(max_configs=0)
 
 
 def example_tables(snapshot: Snapshot, collection: str, split: str) -> dict[str, Table]:
-    """With the features that `training` has, provided that they can be joined."""
+    """Return the tables with the features that `training` has. Raises if they cannot be joined."""
     training = snapshot.manifest(collection, split).tables.get("training")
     features = stored_features(snapshot, collection)
     tables = tables_of(kind_of(collection), features)
@@ -38,7 +38,7 @@ def scan_examples(snapshot: Snapshot, collection: str, split: str) -> pl.LazyFra
 def example_batches(
     snapshot: Snapshot, collection: str, split: str, only: str | None = None
 ) -> Callable[..., Iterator[pl.DataFrame]]:
-    """A function that reads the rows, as Polars asks for them. `only` names a shard."""
+    """Return a function that reads the rows when Polars asks for them. `only` names a shard."""
     kind, tables = kind_of(collection), example_tables(snapshot, collection, split)
     schema, inputs = tables["training"].schema, tables["training"].inputs
     shards = [only] if only else snapshot.table(collection, "config", split).parts

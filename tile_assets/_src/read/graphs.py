@@ -39,7 +39,7 @@ def load_graph(
     hops: int | None = None,
     snapshot: int | str | None = None,
 ) -> DiGraph:
-    """A file's graph, with every node, and edges from operand to consumer.
+    """Return a file's graph, with every node, and edges from operand to consumer.
 
     Nodes have `opcode`, `element_type`, `shape`, `computation_id`, `is_root` and `is_output`, and
     in a layout collection `is_configurable`. Edges have `is_call`. `hops` keeps only the
@@ -47,13 +47,13 @@ def load_graph(
     """
     hops = checked_hops(hops, Collection(collection).name)
     file = find_file(open_snapshot(out, snapshot), [collection], split, file_id)
-    graph = as_digraph(file.arrays("node", "edge", hops=hops).graphs.read_anyhow(file.file_id))
+    graph = as_digraph(file.arrays("node", "edge", hops=hops).graphs.read_or_compute(file.file_id))
     graph.graph.update(file_id=file.file_id, split=file.shard.split, collection=collection)
     return graph
 
 
 def as_digraph(arrays: Arrays) -> DiGraph:
-    """Edges run the way that data flows, from operand to consumer."""
+    """Make a NetworkX graph whose edges follow the data, from operand to consumer."""
     features, ids = arrays["node_feat"], arrays["node_id"]
     attributes = {
         "opcode": [OPCODES[number] for number in arrays["node_opcode"].tolist()],

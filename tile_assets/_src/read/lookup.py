@@ -24,7 +24,7 @@ class FileRows:
 
     @property
     def listed(self) -> Mapping[str, Any]:
-        """Its row of `file`."""
+        """The file's row in the `file` table."""
         return self.shard.listed()[self.file_id]
 
     def rows(self, table: str) -> pl.DataFrame:
@@ -44,7 +44,7 @@ class FileRows:
 def find_file(
     snapshot: Snapshot, collections: Sequence[str], split: str | None, file_id: str
 ) -> FileRows:
-    """The one good file with this id."""
+    """Return the one good file with this id."""
     if not isinstance(file_id, str):
         raise TileAssetsError(
             f'file_id is {file_id!r}. Pass the name of an npz file, as scan("file") has it.'

@@ -19,7 +19,7 @@ from tile_assets._src.tables.user_features import from_record
 
 
 def open_store(out: Location | None) -> Store:
-    """It writes nothing, whatever the format."""
+    """Open an output of any format, without writing to it."""
     root = resolve_uri(
         os.environ.get("TILE_ASSETS_OUT") or "data/tables" if out in (None, "") else out
     )
@@ -37,7 +37,7 @@ def stored_features(snapshot: Snapshot, collection: str) -> list[Table]:
 
 
 def stored_tables(snapshot: Snapshot, collection: str) -> dict[str, Table]:
-    """With the features that the snapshot has, which need no project to be read."""
+    """Return a collection's tables with the features that the snapshot stores."""
     return tables_of(kind_of(collection), stored_features(snapshot, collection))
 
 
@@ -45,17 +45,19 @@ def file_metadata(snapshot: Snapshot, collection: str, split: str) -> dict[str, 
     if "file" not in snapshot.manifest(collection, split).tables:
         return {}
     summaries = snapshot.summaries(collection, "file", split)
-    return {name: FileMetadata(*facts) for summary in summaries for name, facts in summary.items()}
+    return {
+        name: FileMetadata(*metadata) for summary in summaries for name, metadata in summary.items()
+    }
 
 
 def warnings_of(
     snapshot: Snapshot, collection: str, bad: Mapping[str, FileMetadata] | None = None
 ) -> dict[WarningCheck, Findings]:
-    """`bad` has the source's bad files, which the snapshot may be too old to know of."""
+    """Return the warnings' findings. `bad` adds bad files that the snapshot does not know of."""
     files = {
-        (split, file_id): facts
+        (split, file_id): metadata
         for split in snapshot.splits(collection)
-        for file_id, facts in file_metadata(snapshot, collection, split).items()
+        for file_id, metadata in file_metadata(snapshot, collection, split).items()
     }
     tables = tables_of(kind_of(collection)).values()
     found = {check: check.find(files) for table in tables for check in table.warnings}

@@ -39,7 +39,7 @@ def scan(
     files: FileIds | None = None,
     snapshot: int | str | None = None,
 ) -> pl.LazyFrame:
-    """A table or a feature as a lazy frame, which stays on the snapshot that it opened.
+    """Open a table or a feature as a lazy frame, which stays on the snapshot that it opened.
 
     `examples` is `training` over every config, joined as it is read. `split` is one, several, or
     None for all that are built. Unless it is one, the frame has a `split` column. `files` takes
@@ -73,7 +73,7 @@ def feature_names(
     *,
     snapshot: int | str | None = None,
 ) -> list[str]:
-    """A table's numeric columns that a model may take: no key, no runtime and no label."""
+    """Return a table's numeric columns that a model may take: no key, no runtime and no label."""
     opened = open_snapshot(out, snapshot)
     declared = stored_tables(opened, collection)
     name = check_choice("table", "training" if table == "examples" else table, declared)
@@ -93,7 +93,7 @@ def scan_table(snapshot: Snapshot, collection: str, table: str, split: str) -> p
         return register_io_source(partial(_read_remote, files), schema=schema)
 
     def guard(*_: object) -> Iterator[pl.DataFrame]:
-        """It has no rows. It runs first, whenever the frame is collected."""
+        """Verify the files, and yield no rows. It runs first whenever the frame is collected."""
         cache.require_intact(files)
         yield from ()
 
@@ -115,7 +115,7 @@ def _read_remote(
     limit: int | None,
     _: int | None,
 ) -> Iterator[pl.DataFrame]:
-    """So that the first rows of a table in a bucket cost only its first files."""
+    """Fetch files one at a time, so that a table's first rows cost only its first files."""
     for path in prefetch(StoredFile.verified, files, AT_ONCE if limit is None else 1):
         rows = scan_parquet(path) if limit is None else scan_parquet(path).head(limit)
         limit = None if limit is None else limit - rows.select(pl.len()).collect().item()

@@ -36,12 +36,12 @@ class StoredShard:
         return self.snapshot.shard_file(self.collection, table, self.split, self.name)
 
     def listed(self) -> Mapping[str, Mapping[str, Any]]:
-        """All its rows of `file`, by id."""
+        """All of the shard's rows in the `file` table, by id."""
         file = self.file("file")
         return _rows_by_id(file.verified(), file.hash)
 
-    def facts(self) -> dict[str, FileMetadata]:
-        """Of the chosen files that are good."""
+    def metadata(self) -> dict[str, FileMetadata]:
+        """The metadata of the chosen files that are good."""
         blob = self.snapshot.table(self.collection, "file", self.split).parts[self.name].summary
         summary = self.snapshot.summary(blob) if blob else {}
         if not summary and self.listed():
@@ -50,7 +50,11 @@ class StoredShard:
                 "Run `tile-assets build`."
             )
         chosen = filter(self.has, summary)
-        return {name: facts for name in chosen if not (facts := FileMetadata(*summary[name])).error}
+        return {
+            name: metadata
+            for name in chosen
+            if not (metadata := FileMetadata(*summary[name])).error
+        }
 
 
 @lru_cache(256)
@@ -59,13 +63,13 @@ def _rows_by_id(path: Path, _: str) -> dict[str, dict[str, Any]]:
 
 
 def named_splits(split: object) -> list[str]:
-    """One or several, each once."""
+    """Return the given split or splits as a list without repeats."""
     names = as_tuple(split) or [split]
     return list(dict.fromkeys(check_choice("split", name, SPLITS) for name in names))
 
 
 def file_ids(files: object) -> list[str] | None:
-    """`files=` as a list, so that it can be gone through again."""
+    """Return `files=` as a list, so that it can be iterated more than once."""
     if files is None:
         return None
     ids = as_tuple(files)
@@ -88,7 +92,7 @@ def select(
     files: Sequence[str] | None,
     table: str = "file",
 ) -> list[StoredShard]:
-    """`files` are taken from whichever split has them. `split` only settles an id in several.
+    """Select shards. `files` come from whichever split has them, and `split` decides if several do.
 
     `table` is the one to be read.
     """

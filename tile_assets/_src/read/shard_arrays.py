@@ -103,7 +103,7 @@ def checked_hops(hops: object, collection: str) -> int | None:
 
 
 def graph_records(node: pa.Table, edge: pa.Table) -> Iterator[tuple[str, Arrays]]:
-    """Whole graphs, from the rows of some files."""
+    """Yield whole graphs as records, from the rows of some files."""
     opcodes = node["node_opcode"].combine_chunks().dictionary_encode()
     ids = np.array([OPCODE_IDS[name] for name in opcodes.dictionary.to_pylist()], np.uint8)
     per_node = {
@@ -133,7 +133,7 @@ def _structures(node: pa.Table, edge: pa.Table) -> Iterator[tuple[str, slice, Ar
 
 
 def _pruned(graph: Arrays, hops: int | None) -> Arrays:
-    """The configurable nodes, those within `hops` edges either way, and all edges among them."""
+    """Keep the configurable nodes, those within `hops` edges of them, and the edges among these."""
     if hops is None:
         return graph
     senders, receivers = graph["senders"], graph["receivers"]
@@ -180,7 +180,7 @@ def _configs(shard: ShardArrays) -> Records:
     for file_id, at in file_rows(nodes).items():
         place = places.get(file_id, slice(0, 0))
         chunks = map(kind.config_matrix, row_groups(path, own)) if held is None else [held[place]]
-        shape = place.stop - place.start, kind.choices_a_config(nodes[at])
+        shape = place.stop - place.start, kind.choices_per_config(nodes[at])
         yield file_id, {**_coded(chunks, shape, kind), "measured": measured[place]}
 
 

@@ -21,7 +21,7 @@ from tile_assets._src.tables.training import NOT_FEATURES, per_graph_columns
 def training_stats(
     snapshot: Snapshot, collection: str, shards: Sequence[StoredShard] | None
 ) -> dict[str, ColumnStats]:
-    """Without `shards`, read them from `column_stats`."""
+    """Return the statistics of `training` over these shards, or else from `column_stats`."""
     if shards is None:
         (stored,) = snapshot.files(collection, "column_stats", "train").values()
         snapshot.require_joinable(collection, ["column_stats"], "train", directly=True)

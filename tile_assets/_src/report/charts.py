@@ -43,7 +43,7 @@ def markdown_image(svg: str) -> str:
 
 
 def label_chart(tally: Mapping[str, int]) -> Chart:
-    """`tally` has a count for each bin's lower edge, in order."""
+    """Make a histogram of labels. `tally` has a count for each bin's lower edge, in order."""
     names = [f"{low} to {high}" for low, high in pairwise(tally)]
     names += [f"{low} and over" for low in list(tally)[-1:]]
     return Chart("Training rows by label", dict(zip(names, tally.values(), strict=True)))

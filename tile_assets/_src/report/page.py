@@ -18,7 +18,7 @@ from tile_assets._src.utils.sizes import format_size
 
 
 def report_page(snapshot: Snapshot, options: Options) -> str:
-    """`options` are those that the next build would have, by which it is stale or not."""
+    """Make the report. `options` are those of the next build, which decide what is stale."""
     if not snapshot.collections:
         raise snapshot.not_built(TILE_XLA, "file", None)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)

@@ -35,7 +35,7 @@ def draw(structure: Structure, computation: int | None = None) -> graphviz.Digra
 
 
 def _label(*lines: str) -> str:
-    """Graphviz reads backslashes, entities and angle brackets, and a name may hold any."""
+    """Escape a label. Graphviz interprets backslashes, entities and angle brackets."""
     escaped = (graphviz.escape(printable(line).replace("&", "&amp;")) for line in lines)
     return cast(str, graphviz.nohtml(r"\n".join(escaped)))
 
@@ -76,8 +76,10 @@ def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> gra
             )
             box.attr(style="rounded,filled", fillcolor="#f1f5f9", color="#94a3b8")
             for node in drawn:
-                facts = graph.nodes[node]
-                role = "output" if facts["is_output"] else "root" if facts["is_root"] else ""
+                attributes = graph.nodes[node]
+                role = (
+                    "output" if attributes["is_output"] else "root" if attributes["is_root"] else ""
+                )
                 lines = [
                     f"{structure.node_label(node)} {structure.opcode(node)}",
                     structure.tensor(node),
@@ -102,7 +104,7 @@ def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> gra
 def _simplified(
     structure: Structure, computation: Computation
 ) -> tuple[set[int], dict[int, list[int]]]:
-    """The nodes to leave out, and the operands to list rather than join by a slow, long edge."""
+    """Return the nodes to leave out, and the operands to list in place of a long edge."""
     graph = structure.graph.subgraph(computation.nodes)
     levels = nx.topological_generations(graph.reverse(copy=False))
     height = {node: level for level, nodes in enumerate(levels) for node in nodes}
@@ -120,7 +122,7 @@ def _call_tree(structure: Structure) -> graphviz.Digraph:
     picture.attr(rankdir="LR")
     alike: dict[int, list[Computation]] = {}
     for found in structure.computations:
-        alike.setdefault(structure.likeness[found.id], []).append(found)
+        alike.setdefault(structure.first_identical[found.id], []).append(found)
     for number, (found, *twins) in alike.items():
         is_entry = found is structure.entry
         title = structure.computation_label(found.id) + (
@@ -131,7 +133,7 @@ def _call_tree(structure: Structure) -> graphviz.Digraph:
         picture.node(str(number), label, **(_OUTPUT if is_entry else {"fillcolor": "#f1f5f9"}))
         for group in structure.callees(found):
             times = f" ×{group.calls:,}" if group.calls > 1 else ""  # noqa: RUF001
-            callee = structure.likeness[group.computations[0]]
+            callee = structure.first_identical[group.computations[0]]
             picture.edge(
                 str(callee), str(number), label=_label(f" {group.opcode}{times} "), **_CALL
             )

@@ -126,20 +126,20 @@ class Structure:
         return f"computation {number}" + f" %{printable(name or '')}" * bool(name)
 
     def tensor(self, node: int) -> str:
-        facts = self.graph.nodes[node]
-        if facts["element_type"] in ("tuple", "token"):
-            return str(facts["element_type"])
-        return f"{facts['element_type']}[{','.join(map(str, facts['shape']))}]"
+        attributes = self.graph.nodes[node]
+        if attributes["element_type"] in ("tuple", "token"):
+            return str(attributes["element_type"])
+        return f"{attributes['element_type']}[{','.join(map(str, attributes['shape']))}]"
 
     def describe(self, node: int) -> str:
         words = dict.fromkeys((self.opcode(node), self.tensor(node)))  # Not "tuple tuple".
         return f"node {self.node_label(node)}, {' '.join(words)}"
 
     @cached_property
-    def likeness(self) -> dict[int, int]:
+    def first_identical(self) -> dict[int, int]:
         """For each computation, the first with the same opcodes, shapes, edges and callees."""
         firsts: dict[object, int] = {}
-        likeness: dict[int, int] = {}
+        first_identical: dict[int, int] = {}
         for found in sorted(self.computations, key=lambda found: -found.depth):
             start, nodes = found.nodes.start, found.nodes
             body = tuple(
@@ -150,14 +150,20 @@ class Structure:
                 )
                 for node in nodes
             )
-            calls = tuple((caller - start, likeness[callee]) for caller, callee in found.calls)
-            likeness[found.id] = firsts.setdefault((body, calls, found.root - start), found.id)
-        return likeness
+            calls = tuple(
+                (caller - start, first_identical[callee]) for caller, callee in found.calls
+            )
+            first_identical[found.id] = firsts.setdefault(
+                (body, calls, found.root - start), found.id
+            )
+        return first_identical
 
     def callees(self, computation: Computation) -> list[Callees]:
         groups: dict[tuple[str, int], Counter[int]] = {}
         for caller, callee in computation.calls:
-            groups.setdefault((self.opcode(caller), self.likeness[callee]), Counter())[callee] += 1
+            groups.setdefault((self.opcode(caller), self.first_identical[callee]), Counter())[
+                callee
+            ] += 1
         return [
             Callees(opcode, sorted(group), group.total()) for (opcode, _), group in groups.items()
         ]
@@ -169,7 +175,10 @@ class Structure:
         )
 
     def text(self) -> str:
-        """The output, the roots and the call tree. Of an npz file, it holds no user's text."""
+        """Describe the output, the roots and the call tree.
+
+        For an npz file, it has no user's text.
+        """
         roots = [node for node in self.graph if self.graph.nodes[node]["is_root"]]
         listed = ", ".join(map(self.node_label, roots[:_MAX_LISTED])) or "none"
         more = f" and {len(roots) - _MAX_LISTED:,} more" if len(roots) > _MAX_LISTED else ""
@@ -190,7 +199,7 @@ class Structure:
         return self.computations[number]
 
     def listing(self, number: int) -> str:
-        """One computation, node by node."""
+        """List one computation, node by node."""
         found, lines = self.numbered(number), []
         for node in found.nodes[:_MAX_LINES]:
             operands = [

@@ -49,5 +49,5 @@ def is_collection(name: object) -> bool:
 
 
 def in_order(*names: str) -> list[str]:
-    """Each once: the official collections first, and then the others by name."""
+    """Sort collections without repeats: the official ones first, and then the others by name."""
     return [name for name in OFFICIAL if name in names] + sorted(set(names) - set(OFFICIAL))

@@ -71,7 +71,7 @@ def feature_matrix(rows: pl.DataFrame, names: Sequence[str]) -> NDArray[np.float
 def as_columns(
     names: Sequence[str], matrices: Sequence[NDArray[np.float32]]
 ) -> dict[str, NDArray[np.float32]]:
-    """The reverse of `feature_matrix`, for matrices laid end to end."""
+    """Turn stacked matrices into columns. It is the reverse of `feature_matrix`."""
     # Transposing file by file keeps each step within the cache.
     columns = np.empty((len(names), sum(map(len, matrices))), np.float32)
     np.concatenate([matrix.T for matrix in matrices], axis=1, out=columns)

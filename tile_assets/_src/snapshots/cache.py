@@ -26,7 +26,7 @@ class Cache:
         self._hashes: dict[str, str] = {}
 
     def is_intact(self, path: StoragePath, expected: str) -> bool:
-        """By its signature, if a file with that signature was once hashed."""
+        """Whether a file has this hash. It is hashed only if its signature is new."""
         try:
             now = self._signature(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -40,7 +40,7 @@ class Cache:
         return found == expected
 
     def mark_verified(self, path: StoragePath, expected: str) -> None:
-        """For a file that we have just written, which would otherwise be read back to hash it."""
+        """Record the hash of a file that was just written, so that it is not read back."""
         with suppress(FileNotFoundError):
             self._hashes[self._signature(path)] = expected
 
@@ -66,7 +66,7 @@ class Cache:
 
 
 def _signature_of(path: StoragePath) -> str:
-    """A local signature has the inode. An ETag tells apart only the versions of one key."""
+    """Return a signature that no other file has. An ETag is unique only within its key."""
     signature = path.status().signature
     return f"{signature}:{'/'.join(path.parts[1:])}" if path.is_remote else signature
 

@@ -20,7 +20,7 @@ _HOUR = 3600
 def collect(
     store: Store, older_than: float, *, dry_run: bool = False, spare_leftovers: bool = False
 ) -> dict[str, Any]:
-    """Keeps the latest snapshot, tagged ones, and those that were the latest within `older_than`.
+    """Remove old snapshots. The latest, the tagged and those replaced within `older_than` stay.
 
     With `spare_leftovers`, recent files of unfinished builds stay too, for the next to reuse.
     """
@@ -58,7 +58,7 @@ def collect(
         garbage |= _expired_models(storage, kept, now - older_than)
     except OSError as error:
         raise TileAssetsError(
-            f"What is still in use in {store.root} cannot be told, so nothing was removed: "
+            f"What is still in use in {store.root} cannot be determined, so nothing was removed: "
             f"{error}. Fix that, and run `tile-assets gc`."
         ) from error
 
@@ -73,7 +73,7 @@ def collect(
 
 
 def collect_if_due(store: Store) -> None:
-    """A collection reads every snapshot, so builds leave an hour's worth to go together."""
+    """Collect garbage after a build. It reads every snapshot, so it waits for an hour's worth."""
     tagged, due = store.tags().values(), time.time() - RETENTION - _HOUR
     for number, following in pairwise(store.numbers()):
         if number not in tagged:
@@ -85,7 +85,7 @@ def collect_if_due(store: Store) -> None:
 def _replaced_before(
     storage: Storage, snapshots: list[Snapshot], older_than: float, now: float
 ) -> list[Snapshot]:
-    """The snapshots that were replaced over `older_than` ago, by every clock that has a say.
+    """Return the snapshots that were replaced over `older_than` ago, by every available clock.
 
     Those are the writer's against ours, and the storage's against its own `now`. A snapshot that
     is dated before an earlier one came from a slow clock, so it proves nothing.
@@ -105,7 +105,7 @@ def _replaced_before(
 
 
 def _remove_snapshots(store: Store, expired: list[Snapshot]) -> bool:
-    """Returns False, and puts them back, if a tag that was made meanwhile may name one."""
+    """Remove snapshots. If one was tagged meanwhile, put them back and return False."""
     for snapshot in expired:
         store.storage.delete(snapshot_name(snapshot.number))
     try:
@@ -120,7 +120,7 @@ def _remove_snapshots(store: Store, expired: list[Snapshot]) -> bool:
 def _expired_models(
     storage: Storage, kept: list[Snapshot], replaced_by: float
 ) -> dict[str, FileStatus]:
-    """The replaced models and predictions whose tables are in no snapshot that is kept."""
+    """Return the replaced models and predictions whose tables are in no snapshot that is kept."""
     files = storage.list("models")
     expired: dict[str, FileStatus] = {}
     for series in model_series(storage).values():
@@ -139,8 +139,8 @@ def _needed_by(snapshots: list[Snapshot]) -> set[str]:
                 if blob.name not in names:
                     if split not in snapshot.readable(collection).splits(collection):
                         raise TileAssetsError(
-                            f"Snapshot {snapshot.number} has a damaged manifest, so there is no "
-                            "telling which files it needs. Run `tile-assets build`, remove any tag "
+                            f"Snapshot {snapshot.number} has a damaged manifest, so it is "
+                            "unknown which files it needs. Run `tile-assets build`, remove any tag "
                             "of that snapshot, and run `tile-assets gc --older-than 0s`."
                         )
                     blobs = [blob, *snapshot.manifest(collection, split).blobs]

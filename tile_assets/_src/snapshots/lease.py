@@ -23,7 +23,7 @@ from tile_assets._src.storage.keyed import Storage
 from tile_assets._src.utils.hashing import bytes_hash, content_hash
 from tile_assets._src.utils.machine import has_died, is_running_here, this_process
 
-_LASTS = 24 * 3600
+_LEASE_SECONDS = 24 * 3600
 """How long a lease holds after its last sign of life, unless its process is seen to have ended."""
 
 
@@ -59,16 +59,17 @@ class Lease:
         self._renewed_at = 0.0
 
     def renew(self, *, force: bool = False) -> None:
-        if force or time.time() - self._renewed_at > _LASTS / 100:
+        if force or time.time() - self._renewed_at > _LEASE_SECONDS / 100:
             if self._renewed_at and self.storage.get(f"leases/{self.name}") is None:
                 raise OSError(
-                    errno.ETIMEDOUT, "The build stood still for a day, and gc took its files"
+                    errno.ETIMEDOUT,
+                    "The build made no progress for a day, and gc removed its files",
                 )
             self._renewed_at = time.time()
             self.storage.put(f"leases/{self.name}", self._terms)
 
     def put(self, content: bytes) -> Blob:
-        """Also makes the names of all the files written so far survive a power cut."""
+        """Write a manifest. That also flushes the names of all the files written so far."""
         found = bytes_hash(content)
         self.storage.put(name := self.writer.name(found, ".json"), content)
         return Blob(name, found, len(content))
@@ -93,7 +94,7 @@ class Lease:
         return dict(found)
 
     def finished(self, shard: str) -> Iterator[tuple[Part, bool]]:
-        """Each part that others made of a shard, and whether its build has come to an end."""
+        """Yield each part that other builds made of a shard, and whether that build has ended."""
         for name in self.notes.get(shard, ()):
             ended = self.storage.get(f"leases/{name.rpartition('.')[2]}") is None
             yield from ((part, ended) for part in noted_parts(self.storage, name))
@@ -124,10 +125,13 @@ def leased(store: Store, collection: str | None = None) -> Iterator[Lease]:
 
 
 def live_leases(storage: Storage, now: float) -> dict[str, int]:
-    """Each with the oldest snapshot that it may be reading. `now` is by the storage's clock."""
+    """Return each live lease with the oldest snapshot that it may read.
+
+    `now` is the storage's time.
+    """
     live = {}
     for name, status in storage.list("leases").items():
-        if now - status.modified < _LASTS and (content := storage.get(name)) is not None:
+        if now - status.modified < _LEASE_SECONDS and (content := storage.get(name)) is not None:
             try:
                 terms = json.loads(content)
                 if not has_died(terms["process"]):

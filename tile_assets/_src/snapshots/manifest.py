@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
     @property
     def identity(self) -> tuple[str, str]:
-        """What the key of a part that is made from this one takes in."""
+        """What goes into the key of a part that is made from this one."""
         return self.key, self.data.hash
 
 
@@ -63,7 +63,10 @@ class StoredTable:
         return sum(part.data.size for part in self.parts.values())
 
     def plain_name(self, shard: str) -> str:
-        """Files of one sharding and schema can stand beside each other in a folder."""
+        """Return a plain file's name.
+
+        It states the sharding and schema, which a folder must not mix.
+        """
         return f"shard-{shard}-{self.sharding}-{self.schema}.parquet"
 
 

@@ -48,7 +48,7 @@ class Provenance:
 
 
 def provenances(storage: Storage, folder: str) -> Iterator[tuple[str, Provenance]]:
-    """Each record in a folder of the store, with its name."""
+    """Yield each record in a folder of the store, with its name."""
     for name in sorted(storage.list(folder)):
         if name.endswith(".json") and (found := Provenance.from_json(storage.get(name))):
             yield name, found
@@ -57,7 +57,7 @@ def provenances(storage: Storage, folder: str) -> Iterator[tuple[str, Provenance
 def model_series(
     storage: Storage, folder: str = "models"
 ) -> dict[tuple[str, str], list[tuple[str, Provenance]]]:
-    """The records of each collection's ranker, and of each split's predictions, oldest first."""
+    """Return the records of each ranker and each predictions file, oldest first."""
     series: dict[tuple[str, str], list[tuple[str, Provenance]]] = {}
     for name, made in sorted(provenances(storage, folder), key=lambda each: each[1].sequence):
         series.setdefault((made.collection, made.name), []).append((name, made))

@@ -79,7 +79,7 @@ class Snapshot:
         return in_order(*self.manifests)
 
     def splits(self, collection: str, table: str | None = None) -> list[str]:
-        """Those that have this table, or any."""
+        """Return the built splits, or only those that have this table."""
         built = [split for split in SPLITS if split in self.manifests.get(collection, ())]
         return [s for s in built if table is None or table in self.manifest(collection, s).tables]
 
@@ -91,7 +91,7 @@ class Snapshot:
         return self._opened[blob]
 
     def readable(self, *collections: str) -> Self:
-        """Without those splits of these collections whose manifests are damaged."""
+        """Return the snapshot without these collections' splits that have damaged manifests."""
         manifests = {name: dict(blobs) for name, blobs in self.manifests.items()}
         for name in collections:
             for split in self.splits(name):
@@ -121,7 +121,7 @@ class Snapshot:
         return StoredFile(self.storage.path(blob.name), blob.hash, label, own)
 
     def files(self, collection: str, table: str, split: str) -> dict[str, StoredFile]:
-        """By shard, in the order of the rows."""
+        """Return a table's files by shard, in the order of the rows."""
         shards = self.table(collection, table, split).parts
         return {shard: self.shard_file(collection, table, split, shard) for shard in shards}
 
@@ -149,13 +149,13 @@ class Snapshot:
         if behind := [table for table in tables if manifest.is_behind(table, directly=directly)]:
             raise TileAssetsError(
                 f"In snapshot {self.number} of {self.root}, {collection} {split} has "
-                f"{', '.join(behind)} missing, or behind the tables before, so they cannot be "
+                f"{', '.join(behind)} missing, or older than their inputs, so they cannot be "
                 "joined. Run "
                 "`tile-assets build`, or choose an earlier snapshot from `tile-assets history`."
             )
 
     def contents(self, collection: str, splits: Mapping[str, Iterable[str]]) -> dict[str, str]:
-        """What a model or an export notes of the tables that it takes, by `<split>/<table>`."""
+        """Return the content hash of each `<split>/<table>`, as a model or an export records it."""
         return {
             f"{split}/{table}": self.table(collection, table, split).content
             for split, tables in splits.items()

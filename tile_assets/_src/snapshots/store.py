@@ -79,7 +79,7 @@ class Store:
             self.storage.put(_DEFAULTS, to_json_bytes(asdict(new)))
 
     def numbers(self) -> list[int]:
-        """Of the snapshots that there are, oldest first."""
+        """Return the numbers of the existing snapshots, oldest first."""
         stems = (Path(name).stem for name in self.storage.list("snapshots"))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
@@ -101,7 +101,7 @@ class Store:
         return Snapshot(self.storage)
 
     def snapshot(self, name: object = None) -> Snapshot:
-        """By number or by tag. None means the latest."""
+        """Open a snapshot by number or by tag. None means the latest."""
         if name is None or name == "latest":
             return self.latest()
         if isinstance(name, bool) or not isinstance(name, str | numbers.Integral):
@@ -135,7 +135,7 @@ class Store:
         )
 
     def commit(self, parent: Snapshot, **changes: Any) -> Snapshot | None:
-        """The snapshot after `parent`, or None if another commit got there first."""
+        """Commit the snapshot after `parent`. Returns None if another commit was first."""
         child = replace(parent, number=parent.number + 1, time=time.time(), **changes)
         created = self.storage.put_if_absent(snapshot_name(child.number), child.to_json())
         return child if created else None
@@ -145,11 +145,14 @@ class Store:
         return sorted(set(filter(_TAG.fullmatch, names)))
 
     def tags(self) -> dict[str, int]:
-        """The number that each tag names. Raises if any cannot be read or has lost its snapshot."""
+        """Return the number that each tag names.
+
+        Raises if any cannot be read or has lost its snapshot.
+        """
         return {tag: self.snapshot(tag).number for tag in self.tag_names()}
 
     def _tagged(self, tag: str) -> str | None:
-        """The reference that a tag stands for, or its number alone if no id is recorded."""
+        """Return the reference that a tag stands for, or its number alone if no id is recorded."""
         if (content := self.storage.get(f"tags/{tag}")) is None:
             return None
         number = content.decode(errors="replace").strip()
@@ -185,7 +188,7 @@ class Store:
         return number
 
     def untag(self, tag: str) -> int:
-        """Returns the number that the tag named, or 0 if it was damaged."""
+        """Remove a tag. Returns the number that it named, or 0 if it was damaged."""
         if tag not in self.tag_names():
             raise TileAssetsError(
                 f"{self.root} has no tag {tag!r}. `tile-assets history` lists them."

@@ -15,14 +15,14 @@ from tile_assets._src.utils.prefetch import prefetch
 
 
 def fresh_hash(path: StoragePath) -> str | None:
-    """None if there is no such file."""
+    """Hash a file without the cache. Returns None if there is no such file."""
     with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
         return content_hash(file)
     return None
 
 
 def hash_of(path: StoragePath) -> str | None:
-    """A process hashes a file again only if it may have changed."""
+    """Hash a file. A process does so again only if the file may have changed."""
     with suppress(FileNotFoundError, NotADirectoryError):
         return _hash_of(path, path.status().signature)
     return None
@@ -47,7 +47,7 @@ class StoredFile:
         return self.hash.partition(":")[2]
 
     def verified(self) -> LocalPath:
-        """A local file, which for one in a bucket is a copy."""
+        """Check the hash, and return a local file. For an object in a bucket, that is a copy."""
         path = self.path
         local = path.cached_as(self.cache_name)
         found = hash_of(local)
@@ -61,7 +61,7 @@ class StoredFile:
             raise collected_error(int(self.snapshot.stem))
         raise DamagedError(
             f"{self.label} is damaged: {path} is {'altered' if found else 'missing'}. "
-            "Run `tile-assets build` to write it anew, if the latest snapshot has it. Where that "
+            "Run `tile-assets build` to write it again, if the latest snapshot has it. Where that "
             "finds nothing stale, run `tile-assets status --verify` first."
         )
 
@@ -70,7 +70,7 @@ class StoredFile:
 
 
 def fetch_all(files: Iterable[StoredFile]) -> None:
-    """Those that are in a bucket, many at once. Damage is left for whoever reads one to name."""
+    """Fetch the remote files, many at once. Damage is reported later, when a file is read."""
 
     def try_to_fetch(file: StoredFile) -> None:
         with suppress(TileAssetsError):

@@ -6,7 +6,7 @@ from tile_assets._src.utils.numbers import Ints
 
 
 def depths(count: int, tails: Ints, heads: Ints) -> Ints:
-    """Edges on the longest path into each vertex, or -1 for one that a cycle leads to."""
+    """Count the edges on the longest path into each vertex. A vertex after a cycle gets -1."""
     order = np.argsort(tails, kind="stable")
     starts = np.searchsorted(tails[order], np.arange(count + 1)).tolist()
     successors = heads[order].tolist()

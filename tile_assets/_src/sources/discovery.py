@@ -103,7 +103,7 @@ def prefetch_files(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
 
 
 def sample_listing(folder: StoragePath) -> list[str]:
-    """The files that `tile-assets sample` wrote into a folder, if it did."""
+    """Return the files that `tile-assets sample` wrote into a folder, if it did."""
     try:
         marker = folder / SYNTHETIC_MARKER
         return (
@@ -128,7 +128,7 @@ class Source:
         return self.root.listed()
 
     def list_again(self) -> None:
-        """A bucket is otherwise seen as it was at the first look."""
+        """Refresh the listing of a bucket, which is otherwise listed only once."""
         self._top.list_again()
 
     @cached_property
@@ -155,7 +155,7 @@ class Source:
         return source
 
     def _passed_over(self) -> dict[StoragePath, str]:
-        """Each folder of npz files that no collection takes, with the way to include it."""
+        """Return each folder of npz files that no collection takes, with the way to include it."""
         found = {}
         for folder in _npz_folders(self._top, _DEEPEST):
             if folder.name.lower() not in _SPLIT_FOLDERS:
@@ -188,11 +188,11 @@ class Source:
 
     @property
     def synthetic_id(self) -> str | None:
-        """Tells one synthetic sample from another, and is None for any other data."""
+        """An id for each synthetic sample, and None for any other data."""
         return self._sample and digest(self._sample[1])
 
     def notes(self) -> Iterator[str]:
-        """What a user would not want to learn only later."""
+        """Yield warnings about files that a build leaves out, or that were added to a sample."""
         for folder, way in self._passed_over().items():
             yield f"Passed over the npz files in {folder}. To include them, {way}."
         if self._sample:
@@ -206,7 +206,10 @@ class Source:
                 )
 
     def splits(self, collection: str) -> list[str]:
-        """The splits that have files. Nothing but dead links is what an unmounted disk leaves."""
+        """Return the splits that have files.
+
+        A split of only dead links, as from an unmounted disk, has none.
+        """
         return [split for split in SPLITS if self._has_files(collection, split)]
 
     def _has_files(self, collection: str, split: str) -> bool:
@@ -227,12 +230,12 @@ class Source:
             visit(self._top, _DEEPEST)
         except OSError as error:
             raise TileAssetsError(
-                f"Whether the source still has {collection} {split} cannot be told, so its tables "
+                f"Whether the source still has {collection} {split} is unknown, so its tables "
                 f"were kept: {error}. Make that readable, or remove it."
             ) from None
 
     def files(self, collection: str, split: str) -> dict[str, SourceFile]:
-        """A split's files by id, in id order."""
+        """Return a split's files by id, in id order."""
         files: dict[str, SourceFile] = {}
         if not self._has_files(collection, split):
             return files
@@ -284,7 +287,7 @@ def _subfolders(folder: StoragePath) -> list[StoragePath]:
 
 
 def _split_parents(folder: StoragePath, depth: int) -> Iterator[StoragePath]:
-    """The folders that hold split folders."""
+    """Find the folders that hold split folders."""
     children = _subfolders(folder)
     if any(child.name.lower() in _SPLIT_FOLDERS for child in children):
         yield folder
@@ -303,7 +306,7 @@ def _npz_folders(folder: StoragePath, depth: int) -> Iterator[StoragePath]:
 
 
 def _collection_at(folder: StoragePath, root: StoragePath) -> str | None:
-    """The name that a folder's path gives it, if its kind's folder is `root`'s child or above."""
+    """Return the collection that a path names, if its kind's folder is `root`'s child or above."""
     below = folder.parts[len(root.parts) :]
     for parts in (root.parts + below, root.resolve().parts + below):
         for kind, depth in FOLDERS_BELOW.items():

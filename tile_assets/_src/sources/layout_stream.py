@@ -19,7 +19,7 @@ Layouts = NDArray[np.int8]
 
 
 def stream_layouts(archive: NpzFile, graph: Graph) -> Iterator[Layouts]:
-    """Validated batches of consecutive configs, one flat int8 row a config."""
+    """Yield validated batches of consecutive configs, with one flat int8 row for each config."""
     member = archive.open("node_config_feat")
     configs, nodes = len(graph.config_runtime), len(graph.node_config_ids)
     expected = (configs, nodes, len(LAYOUT_SLOTS))
@@ -66,7 +66,7 @@ def _in_order(member: Member, sizes: list[int], width: int) -> Iterator[Layouts]
 
 
 def _transposed(member: Member, sizes: list[int], nodes: int) -> Iterator[Layouts]:
-    """In Fortran order each config is spread over the whole array, so it goes through a file."""
+    """Read an array in Fortran order through a file, since each config is spread over all of it."""
     configs, slots, start = sum(sizes), len(LAYOUT_SLOTS), 0
     with tempfile.TemporaryFile(dir=spill_folder()) as spill:
         spill.writelines(block.tobytes() for block in _narrowed(member))

@@ -64,7 +64,7 @@ class Member:
         return flat.reshape(self.shape, order="F" if self.fortran_order else "C")
 
     def stream(self) -> Iterator[NDArray[Any]]:
-        """The values in stored order, a block at a time. The CRC is checked at the end."""
+        """Yield the values in stored order, a block at a time. The CRC is checked at the end."""
         self._require_within(STREAM_LIMIT)
         pending = self._head
         for block in self._blocks:
@@ -191,7 +191,7 @@ def _inflated(key: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _parse_header(key: str, head: bytes) -> tuple[int, tuple[int, ...], bool, np.dtype[Any]]:
-    """Where the data starts, and its shape, order and type."""
+    """Return where the data starts, and its shape, order and type."""
     if head.startswith(b"\x93NUMPY\x01\x00"):
         end = 10 + int.from_bytes(head[8:10], "little")
         if end <= min(len(head), 256) and (match := _USUAL_HEADER.fullmatch(head, 10, end)):

@@ -29,7 +29,7 @@ def _bounds(rng: np.random.Generator, count: int, limits: NDArray[Any]) -> NDArr
 
 
 def tile_file(rng: np.random.Generator, configs: int, labelled: bool) -> Arrays:
-    """Tiles are fastest at a volume that depends on the graph, and config 0 is nearly the best."""
+    """Make a tile file. The fastest tile volume depends on the graph, and config 0 is near it."""
     graph = kernel(rng)
     convolves = "convolution" in graph.opcodes
     features = np.zeros((configs, 24), np.float32)
@@ -55,7 +55,7 @@ def tile_file(rng: np.random.Generator, configs: int, labelled: bool) -> Arrays:
 
 
 def layout_file(rng: np.random.Generator, configs: int, labelled: bool) -> Arrays:
-    """Changing a tensor's layout costs a copy, in proportion to its size."""
+    """Make a layout file. Changing a tensor's layout costs a copy, in proportion to its size."""
     graph, splits = program(rng)
     ids = np.flatnonzero(np.isin(graph.opcodes, CONFIGURABLE))
     layouts = np.full((configs, len(ids), 3, 6), -1, np.float32)
@@ -122,7 +122,7 @@ def write_sample(folder: LocalPath, seed: int) -> list[LocalPath]:
 
 
 def _earlier_sample(folder: LocalPath) -> dict[LocalPath, Arrays]:
-    """The files of the sample that was written here, as they were then."""
+    """Return the files of the sample that was written here, as they were then."""
     if not sample_listing(folder):
         return {}
     seed = json.loads((folder / SYNTHETIC_MARKER).read_bytes()).get("seed", 0)

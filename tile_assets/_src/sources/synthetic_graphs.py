@@ -69,7 +69,7 @@ def _shape(rng: np.random.Generator) -> Shape:
 def _chain(
     rng: np.random.Generator, graph: GraphBuilder, inputs: Sequence[int], shape: Shape, length: int
 ) -> int:
-    """Element-wise work, with skip connections that close the occasional triangle."""
+    """Add element-wise operations, with skip connections that sometimes close a triangle."""
     nodes = list(inputs)
     for _ in range(length):
         if rng.random() < 0.4:
@@ -95,7 +95,7 @@ def _fusion_body(rng: np.random.Generator, graph: GraphBuilder, shape: Shape, de
 
 
 def kernel(rng: np.random.Generator) -> GraphBuilder:
-    """One fused operation, as in the tile collection."""
+    """Make one fused operation, as in the tile collection."""
     graph, shape = GraphBuilder(rng.choice(("f32", "bf16"))), _shape(rng)
     if rng.random() < 0.1:
         graph.add(rng.choice(("copy", "transpose")), shape, *graph.parameters(shape), root=True)
@@ -106,7 +106,7 @@ def kernel(rng: np.random.Generator) -> GraphBuilder:
 
 
 def program(rng: np.random.Generator) -> tuple[GraphBuilder, list[int]]:
-    """A training loop, as in the layout collections, and its `node_splits`."""
+    """Make a training loop, as in the layout collections, and its `node_splits`."""
     graph, shape = GraphBuilder(), _shape(rng)
     reducer = graph.reducer()
     condition = graph.add(

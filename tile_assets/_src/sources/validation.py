@@ -14,7 +14,7 @@ from tile_assets._src.utils.numbers import Ints
 
 
 def read_structure(archive: NpzFile) -> Graph:
-    """The nodes and edges, which both kinds of file have."""
+    """Read the nodes and edges, which both kinds of file have."""
     node_feat = read_matrix(archive, "node_feat", len(NODE_FEATURES))
     if not (nodes := len(node_feat)):
         raise BadFileError("the graph has no nodes")
@@ -72,7 +72,7 @@ def read_vector(archive: NpzFile, key: str, matching: tuple[str, int] | None) ->
 
 
 def _outside(values: Ints, count: int) -> int | None:
-    """A value that is not in range(count), if there is one."""
+    """Return a value that is not in range(count), if there is one."""
     # As unsigned numbers the negative ones are huge, so one pass finds both kinds.
     if values.size and values.view(np.uint64).max() >= count:
         return int(values[(values < 0) | (values >= count)][0])

@@ -47,7 +47,7 @@ _LARGEST_COPY = 5 * 10**9
 
 
 def _status_of(meta: Any) -> FileStatus:
-    """An ETag is opaque. That of a multipart upload, or of any Azure blob, is no content hash."""
+    """Convert an object's metadata. The ETag is opaque, and often no hash of the content."""
     e_tag = (meta["e_tag"] or "").strip('"')  # Azure quotes it in a header, but not in a list.
     modified = meta["last_modified"].timestamp()
     return FileStatus(
@@ -80,7 +80,7 @@ class BucketPath(Backend):
     is_remote: ClassVar[bool] = True
 
     bucket: str
-    """With its scheme."""
+    """The bucket's URL, with its scheme."""
     key: str = ""
     _tree: _Tree | None = field(default=None, compare=False, repr=False)
     _status: FileStatus | None = field(default=None, compare=False, repr=False)
@@ -208,7 +208,7 @@ class BucketPath(Backend):
         return self.is_file() or self.is_dir()
 
     def read_bytes(self, status: FileStatus | None = None, part: range | None = None) -> bytes:
-        """With `status`, only of that version."""
+        """Read the object. With `status`, it fails unless the object still has that version."""
         options: dict[str, Any] = (
             {"if_match": f'"{status.version}"'} if status and status.version else {}
         )
@@ -222,7 +222,7 @@ class BucketPath(Backend):
     def pieces(
         self, status: FileStatus, parts: Iterable[range] | None = None
     ) -> Iterator[tuple[int, bytes]]:
-        """Each with its offset, in order. Several are fetched at once."""
+        """Yield pieces with their offsets, in order. Several are fetched at once."""
         wanted = [
             range(start, min(start + _PIECE, part.stop))
             for part in ([range(status.size)] if parts is None else parts)
@@ -233,7 +233,7 @@ class BucketPath(Backend):
         )
 
     def write_bytes(self, content: bytes | Path, *, if_absent: bool = False) -> None:
-        """Of a local file, if it is given one. Nobody ever sees a part."""
+        """Upload bytes or a local file. A reader never sees a partial object."""
         if not self.key:
             raise TileAssetsError(f"{self} is a bucket. Add the name of a file in it.")
         with requesting(self.bucket, self.key) as store:
@@ -318,7 +318,7 @@ class BucketPath(Backend):
         return SparseCopy(status.size, partial(self.pieces, status), f"{self}:{status.signature}")
 
     def make_folder(self) -> None:
-        """A folder exists as soon as a key is in it."""
+        """Do nothing. A folder exists as soon as a key is in it."""
 
     def temp_file(self) -> AbstractContextManager[Path]:
         return objects_folder().temp_file()
@@ -369,7 +369,10 @@ class BucketPath(Backend):
     def replace_files(
         self, remove: Collection[Any], copy: Mapping[Any, Any], *, together: bool, temp: Any
     ) -> list[Self]:
-        """Old files go first, so the folder may lack rows for a moment, but never mixes them."""
+        """Remove and then copy files.
+
+        The folder may lack rows for a moment, but never mixes them.
+        """
 
         def copy_one(path: Self) -> list[Self]:
             with suppress(FileNotFoundError):
@@ -393,7 +396,7 @@ class BucketPath(Backend):
         list(prefetch(BucketPath.unlink, self.files()))
 
     def lock(self, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[None]:
-        """A bucket has no locks, so this holds only among one user's processes on one machine."""
+        """Lock among one user's processes on one machine. A bucket itself has no locks."""
         return (own_folder() / f"{digest(str(self))}.lock").lock(on_wait)
 
     def move_to(self, target: Any) -> None:

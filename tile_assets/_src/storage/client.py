@@ -30,7 +30,7 @@ _first_used_by: list[int] = []
 
 @contextmanager
 def requesting(bucket: str, key: str) -> Iterator[Any]:
-    """The bucket's store. A key that is absent, or present, raises what a file would."""
+    """Give the bucket's store, and turn its errors into those that a local file would raise."""
     from obstore import exceptions
 
     _first_used_by[:] = _first_used_by or [os.getpid()]
@@ -61,17 +61,17 @@ def requesting(bucket: str, key: str) -> Iterator[Any]:
             error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
         ):
             raise RefusedError(
-                f"Access to {url} was refused: {_gist(text)}. Check {CREDENTIALS[scheme]}, and "
-                "that they may list, read and, for a build, write there."
+                f"Access to {url} was refused: {_summarize(text)}. Check {CREDENTIALS[scheme]}, "
+                "and that they may list, read and, for a build, write there."
             ) from None
         if _MAY_PASS.search(text) and "builder error" not in text:
             raise OSError(
-                errno.EIO, f"It failed even when tried again: {_gist(text)}", url
+                errno.EIO, f"It failed even when tried again: {_summarize(text)}", url
             ) from None
         way_out = f"Check the endpoint and {CREDENTIALS[scheme]}"
         if "empty path segment" in text:
             way_out = "Rename or remove that object, whose key has '//'"
-        raise TileAssetsError(f"{url} cannot be used: {_gist(text)}. {way_out}.") from None
+        raise TileAssetsError(f"{url} cannot be used: {_summarize(text)}. {way_out}.") from None
 
 
 @lru_cache(16)
@@ -92,8 +92,8 @@ def _store(bucket: str, _settings: object) -> Any:
     return from_url(bucket, retry_config=retries)
 
 
-def _gist(text: str) -> str:
-    """A server's reply may echo a key, and an address may carry a token, so neither is kept."""
+def _summarize(text: str) -> str:
+    """Summarize an error without the server's reply or the URL's query, which may hold secrets."""
     code = re.search(r"<Code>(\w+)</Code>", text)
     words = re.sub(r"\?\S*|(?<=//)[^/\s]*@", "", re.split(r"<|\{|\n", text)[0]).strip(" :.")
     status = re.search(r"status code: (\d+[\w ]*)", words)

@@ -1,4 +1,4 @@
-"""From what a user gives as a location to a path of the right back end."""
+"""Resolve a user's location to a path of the right back end."""
 
 import os
 import re

@@ -94,7 +94,7 @@ def find_computations(graphs: Sequence[Graph]) -> Computations:
 
 
 def _uncrossed(count: int, consumers: Ints, operands: Ints, chosen: Flags) -> Flags:
-    """For each node, whether a cut just before it would sever none of the chosen edges."""
+    """Return, for each node, whether a cut just before it would cross none of the chosen edges."""
     ends = consumers[chosen], operands[chosen]
     opened = np.bincount(np.minimum(*ends) + 1, minlength=count + 1)
     closed = np.bincount(np.maximum(*ends) + 1, minlength=count + 1)

@@ -30,11 +30,11 @@ _ROWS: dict[str, Callable[[FileMetadata], int]] = {
 
 @dataclass(frozen=True)
 class WarningCheck:
-    """It needs only the facts of the files, and sees all the splits at once."""
+    """A check that needs only the files' metadata, and sees all the splits at once."""
 
     name: str
     description: str
-    wording: str
+    phrase: str
     """Completes "so many files …"."""
     find: Callable[[Files], Findings]
 
@@ -47,11 +47,11 @@ def each_file(finding: Callable[[FileMetadata], str | bool | None]) -> Callable[
     }
 
 
-def per_row(shard: Shard, rows: pl.DataFrame, fact: str) -> pl.Series:
-    """A fact of each row's source file."""
+def per_row(shard: Shard, rows: pl.DataFrame, name: str) -> pl.Series:
+    """Return a field of the metadata of each row's source file."""
     ids, lengths = runs(rows)
-    facts = [getattr(shard.files.get(name, FileMetadata(None, 0)), fact) for name in ids]
-    return pl.Series(np.repeat(np.array(facts, np.int64), lengths))
+    values = [getattr(shard.files.get(each, FileMetadata(None, 0)), name) for each in ids]
+    return pl.Series(np.repeat(np.array(values, np.int64), lengths))
 
 
 def files_where(rows: pl.DataFrame, wrong: pl.Expr) -> list[str]:
@@ -98,7 +98,7 @@ def checks_of(table: Table) -> list[Check]:
 
 
 def run_checks(shard: Shard, table: Table, rows: pl.DataFrame) -> dict[str, list[str]]:
-    """The offending ids under `table/check`, for each check that fails."""
+    """Return the offending ids under `table/check`, for each check that fails."""
     failures = {}
     for check in checks_of(table):
         if offenders := check(shard, table, rows):

@@ -36,7 +36,7 @@ def column_stats(shard: Shard) -> pl.DataFrame:
 
 
 def training_moments(training: pl.DataFrame, per_graph: Container[str]) -> Moments:
-    """Of a column that is the same throughout a graph, only each graph's first row is read."""
+    """Return each column's moments. For a per-graph column, only a graph's first row is read."""
     if training.is_empty():
         return {}
     _, lengths = runs(training)

@@ -22,7 +22,7 @@ BY_NAME = {feature.name: feature for feature, _ in COSTS.values()}
 
 
 def with_built_in(features: Iterable[Table], names: Iterable[str]) -> tuple[Table, ...]:
-    """These features, and then those of `names` that are built in and not among them."""
+    """Return these features, followed by the built-in ones in `names` that are not among them."""
     given, wanted = tuple(features), set(names)
     for each in given:
         if each.name in BY_NAME and each.function is not BY_NAME[each.name].function:

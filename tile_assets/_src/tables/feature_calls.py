@@ -1,4 +1,4 @@
-"""Calling a user's feature on one shard, and holding what it returns to the rules."""
+"""Call a user's feature on one shard, and validate what it returns."""
 
 import inspect
 import re
@@ -21,7 +21,10 @@ class _Fault(Exception):
 
 
 def call_feature(shard: Shard, feature: Table) -> pl.DataFrame:
-    """Its rows in table order. Where its columns are not known yet, they are what it returns."""
+    """Run a feature, and return its rows in table order.
+
+    On a first run, they define its columns.
+    """
     keys = shard.read("config" if feature.per == "config" else "node", feature.key)
     keys = keys if feature.per == "config" else keys.unique(maintain_order=True)
     if keys.is_empty():
@@ -54,8 +57,8 @@ def _call(shard: Shard, feature: Table, files: list[str] | None) -> Any:
         frames_in = traceback.extract_tb(error.__traceback__)[2:]
         own = [at for at in frames_in if "site-packages" not in at.filename] or frames_in
         where = "".join(f" in {at.name} ({at.filename}, line {at.lineno})" for at in own[-1:])
-        gist = str(error).strip().split("\n\n")[0].rstrip(".")
-        raise _Fault(f"raised {type(error).__name__}{where}: {gist}", "Fix it", files) from error
+        summary = str(error).strip().split("\n\n")[0].rstrip(".")
+        raise _Fault(f"raised {type(error).__name__}{where}: {summary}", "Fix it", files) from error
 
 
 def _result(shard: Shard, feature: Table, files: list[str]) -> pl.DataFrame:

@@ -25,13 +25,13 @@ def program_of(file_id: str, kind: Kind) -> str | None:
 
 def _leaks(files: Files) -> Findings:
     holders: dict[str, dict[str, str]] = defaultdict(dict)
-    for (split, file_id), facts in files.items():
-        if not facts.error:
-            holders[facts.graph_hash].setdefault(split, file_id)
+    for (split, file_id), metadata in files.items():
+        if not metadata.error:
+            holders[metadata.graph_hash].setdefault(split, file_id)
     return {
         f"{split}/{file_id}": f"the same graph as {'/'.join(twin)}"
-        for (split, file_id), facts in files.items()
-        for twin in holders[facts.graph_hash].items()
+        for (split, file_id), metadata in files.items()
+        for twin in holders[metadata.graph_hash].items()
         if twin[0] != split
     }
 
@@ -57,12 +57,12 @@ def file(shard: Shard, graphs: Graphs) -> pl.DataFrame:
         {
             "file_id": file_id,
             "program": program_of(file_id, shard.kind),
-            "content_hash": facts.hash,
-            "bytes": facts.size,
-            "error": facts.error,
-            **({} if facts.error else shard.kind.file_values(graphs.by_id[file_id])),
+            "content_hash": metadata.hash,
+            "bytes": metadata.size,
+            "error": metadata.error,
+            **({} if metadata.error else shard.kind.file_values(graphs.by_id[file_id])),
         }
-        for file_id, facts in shard.files.items()
-        if facts.error or file_id in graphs.by_id
+        for file_id, metadata in shard.files.items()
+        if metadata.error or file_id in graphs.by_id
     ]
     return pl.from_dicts(rows, shard.tables["file"].schema)

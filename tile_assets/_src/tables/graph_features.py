@@ -102,7 +102,7 @@ def graph_features(
 
 
 def _triangles(tails: Ints, heads: Ints, degree: Ints) -> Ints:
-    """How many triangles each node is in, in O(edges ** 1.5) time and O(edges) memory.
+    """Count the triangles that each node is in, in O(edges ** 1.5) time and O(edges) memory.
 
     Every edge is turned towards its busier end, so that a hub never has its neighbours paired up.
     """

@@ -88,7 +88,7 @@ class Shard:
         return self.frames[table] if columns is None else self.frames[table][list(columns)]
 
     def configs(self, positions: Ints) -> Iterator[pl.DataFrame]:
-        """The rows of `config` at these ascending positions, in batches that fit in memory."""
+        """Yield `config`'s rows at these ascending positions, in batches that fit memory."""
         if self._drawn and np.array_equal(self._drawn[0], positions):
             yield from self._drawn[1]
         elif self.kind.streams:

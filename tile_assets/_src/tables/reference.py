@@ -38,7 +38,10 @@ def _section(title: str, table: Table, tables: Tables) -> Iterator[str]:
 
 
 def _feature_section(feature: Table) -> Iterator[str]:
-    """The last paragraph of its docstring has a line for each column."""
+    """Describe a built-in feature.
+
+    The last paragraph of its docstring has a line for each column.
+    """
     *paragraphs, columns = (inspect.getdoc(feature.function) or "").split("\n\n")
     yield f"\n## `{feature.name}`\n\nA [built-in feature](experiments.md#built-in-features)."
     yield "\n\n".join(paragraphs) + "\n\n| Column | Type | Meaning |\n|---|---|---|"

@@ -45,7 +45,7 @@ _OTHER_ASSETS = (
 
 
 def tables_of(kind: Kind, features: Sequence[Table] = ()) -> dict[str, Table]:
-    """A collection's tables with their columns, each after those it is made from."""
+    """Return a collection's tables with their columns, each after its inputs."""
     own = [feature for feature in features if kind.name in feature.kinds]
     return _resolved(kind, _in_build_order(kind, own)) if own else dict(_built_in(kind))
 
@@ -66,7 +66,7 @@ def _resolved(kind: Kind, features: Sequence[Table]) -> dict[str, Table]:
 
 
 def _in_build_order(kind: Kind, features: Sequence[Table]) -> list[Table]:
-    """As they were listed, except that each follows the features that it takes."""
+    """Sort features as they were listed, except that each follows the features that it takes."""
     named, built_in = {feature.name: feature for feature in features}, _built_in(kind)
     allowed = [*(name for name, table in built_in.items() if not table.has_labels), *named]
     for feature in features:

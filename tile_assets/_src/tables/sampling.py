@@ -9,13 +9,13 @@ from tile_assets._src.utils.numbers import Ints
 
 
 def fastest_of_each(groups: Ints, labels: NDArray[np.float64]) -> Ints:
-    """The id of the lowest label in each group, in id order. The lowest id wins a tie."""
+    """Return the id of the lowest label in each group, in id order. The lowest id wins a tie."""
     order = np.lexsort((np.nan_to_num(labels), groups))
     return np.sort(order[np.diff(groups[order], prepend=-1) != 0])
 
 
 def draw(candidates: Ints, limit: int, seed: int, file_id: str) -> Ints:
-    """At most `limit` candidates (0 for all), uniformly without replacement, in id order."""
+    """Draw at most `limit` candidates (0 for all), uniformly without replacement, in id order."""
     if not limit or len(candidates) <= limit:
         return candidates
     entropy = int.from_bytes(hashlib.sha256(f"{seed}/{file_id}".encode()).digest())

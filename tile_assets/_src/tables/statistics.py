@@ -92,7 +92,7 @@ def describe_column(parts: Floats) -> ColumnStats:
 
 
 def count_nulls(stats: ColumnStats, rows: float) -> ColumnStats:
-    """A feature that has one value in some rows and null in others is not constant."""
+    """Count the nulls. A feature that is null in only some rows is not constant."""
     return stats._replace(is_constant=stats.is_constant and stats.present in (0, rows))
 
 

@@ -48,7 +48,7 @@ class Table:
     declared: Declared = ()
     kinds: tuple[str, ...] = tuple(KINDS)
     settings: tuple[str, ...] = ()
-    """Those that its rows depend on."""
+    """The settings that its rows depend on."""
     checks: Sequence["Check"] = ()
     warnings: Sequence["WarningCheck"] = ()
     joined: bool = False
@@ -97,7 +97,7 @@ class Table:
         return f"<{'feature' if self.is_feature else 'table'} {self.name}, per {self.per}>"
 
     def __call__(self, *frames: Any, **named: Any) -> Any:
-        """The function itself, so that it can be tried on frames of one's own."""
+        """Call the function itself, so that a user can try it on their own frames."""
         assert self.function, "only a project has the code of its features"
         return self.function(*frames, **named)
 
@@ -110,7 +110,7 @@ class Table:
         return {name: getattr(settings, name) for name in self.settings}
 
     def key_for(self, settings: Settings, inputs: Iterable[object]) -> str:
-        """A digest of everything that one shard's rows depend on."""
+        """Return a digest of everything that one shard's rows depend on."""
         return digest(self.name, self.version, self.schema_id, self.chosen(settings), list(inputs))
 
 
@@ -142,7 +142,7 @@ def table(
 
 
 def with_inputs(tables: Tables, names: Iterable[str]) -> dict[str, Table]:
-    """These tables and all that they are made from. The base tables are never apart."""
+    """Return these tables and all that they are made from. The base tables always come together."""
     needed = {*names, *(name for name, table in tables.items() if table.is_base)}
     for name, each in reversed(list(tables.items())):
         if name in needed:
@@ -151,5 +151,5 @@ def with_inputs(tables: Tables, names: Iterable[str]) -> dict[str, Table]:
 
 
 def files_identity(files: Mapping[str, FileMetadata]) -> Sequence[object]:
-    """The inputs of a base table's key."""
-    return sorted((file_id, *facts.identity) for file_id, facts in files.items())
+    """Return the inputs of a base table's key."""
+    return sorted((file_id, *file.identity) for file_id, file in files.items())

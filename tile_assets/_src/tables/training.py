@@ -85,13 +85,13 @@ def _joined(shard: Shard, per: str) -> list[Table]:
 
 
 def graph_rows(shard: Shard) -> pl.DataFrame:
-    """The columns that are the same for all of a graph's configs, with one row a graph."""
+    """Return the columns that are the same for all of a graph's configs, with one row a graph."""
     first, *others = (shard.read(each.name) for each in _joined(shard, "graph"))
     return first.hstack([column for rows in others for column in _values(rows, first, 1)])
 
 
 def config_rows(shard: Shard) -> Iterator[pl.DataFrame]:
-    """The keys, label and other columns of the configs that the settings choose, in batches."""
+    """Yield the keys, label and other columns of the chosen configs, in batches."""
     kind = shard.kind
     config = shard.read("config", ["file_id", "config_id", *kind.measurements])
     own = config["file_id", "config_id"].hstack([kind.labels(config)])
@@ -124,7 +124,7 @@ def _values(rows: pl.DataFrame, beside: pl.DataFrame, keys: int) -> list[pl.Seri
 
 
 def join_graphs(configs: pl.DataFrame, graphs: pl.DataFrame) -> pl.DataFrame:
-    """Each config with its graph's columns."""
+    """Join each config with its graph's columns."""
     owner = owners(graphs["file_id"], configs)
     counts = np.bincount(owner, minlength=len(graphs))
     # Repeating is quicker than gathering, and equal columns, mostly zeros, can share the result.

@@ -84,14 +84,14 @@ def feature(
 
 
 def with_columns(table: Table, dtypes: Mapping[str, object]) -> Table:
-    """A feature's columns are known only once it has run."""
+    """Return a feature with its columns, which are known only once it has run."""
     keys = [FILE_ID, CONFIG_ID][: len(table.key)]
     values = [Column(name, DTYPES[str(dtype)], table.description) for name, dtype in dtypes.items()]
     return replace(table, columns=(*(replace(key, sources=()) for key in keys), *values))
 
 
 def with_fingerprint(table: Table) -> Table:
-    """With a version that follows its code, as that is now."""
+    """Return a feature whose version is a fingerprint of its current code."""
     assert table.function
     traces = _traces(table.function, inspect.unwrap(table.function).__globals__, set())
     code = digest(table.per, table.inputs, list(traces))[:12]
@@ -99,7 +99,7 @@ def with_fingerprint(table: Table) -> Table:
 
 
 def _traces(value: object, home: object, seen: set[object]) -> Iterator[str]:
-    """What a value contributes to a function's results, without comments or line numbers.
+    """Yield what a value contributes to a function's results, without comments or line numbers.
 
     From the compiled code, since a notebook has no source file, and a file may have been edited
     since it was imported. What can be changed in place is left out: it may be a cache or a log.
@@ -137,7 +137,7 @@ def _traces(value: object, home: object, seen: set[object]) -> Iterator[str]:
 
 
 def _names(code: CodeType) -> Iterator[str]:
-    """The globals that some code reads."""
+    """Return the globals that some code reads."""
     yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -145,7 +145,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def to_record(table: Table) -> dict[str, Any]:
-    """What a snapshot says of a feature. It is data, and names no code."""
+    """Return what a snapshot stores about a feature. It is data, and names no code."""
     fields = {name: getattr(table, name) for name in ("description", "per", "version")}
     columns = {column.name: str(column.dtype) for column in table.values}
     return {"name": table.name, **fields, "inputs": list(table.inputs), "columns": columns}

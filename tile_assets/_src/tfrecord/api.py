@@ -95,7 +95,7 @@ def dataset(
     batch_size: int | None = None,
     drop_remainder: bool = False,
 ) -> Any:
-    """The records of `read` as a `tf.data.Dataset`, with static shapes where they are fixed.
+    """Return the records of `read` as a `tf.data.Dataset`, with static shapes where they are fixed.
 
     Args:
         shuffle: The records in a shuffle buffer. Shards are then shuffled and interleaved too.
@@ -119,5 +119,5 @@ def describe(
     collection: str | Sequence[str] | None = None,
     chain: bool | Sequence[str] = False,
 ) -> dict[str, Feature]:
-    """The features of the records that `read` and `dataset` give for these arguments."""
+    """Return the features of the records that `read` and `dataset` give for these arguments."""
     return mixing.plan_mix(source, collection, split, chain).features

@@ -28,7 +28,7 @@ _DTYPES = {
 def stage_dataframe(
     frame: Any, encoder: Encoder, staging: StoragePath, sharding: ShardOptions
 ) -> list[Staged]:
-    """Spark keeps the report of one attempt at each partition, and only its files are published."""
+    """Write shards on the executors. Only the files of each partition's accepted attempt count."""
     task = _PartitionWriter(_columns(frame), encoder, staging, sharding)
     SparkEngine(frame.sparkSession).prepare([], [staging])
     staged = []
@@ -49,7 +49,7 @@ class _SparkColumn:
     rank: int
 
     def array(self, cell: Any) -> tuple[NDArray[Any], bool]:
-        """The cell with its column's type and rank, and whether a null became NaN."""
+        """Return the cell with its column's type and rank, and whether a null became NaN."""
         items, shape = [cell], []
         for _ in range(self.rank):
             if None in items:

@@ -121,7 +121,7 @@ def _local_file(piece: Piece) -> Path:
 
 
 def _assert_not_rewritten(source: RecordSource, description_path: Any) -> Any:
-    """A writer changes the description first. The local copies of objects never change."""
+    """Fail if the split is written again. A writer changes the description first."""
     if source.description_path.is_remote:
         return tf.no_op()
     is_same = tf.io.read_file(description_path) == source.stored_description
@@ -129,12 +129,12 @@ def _assert_not_rewritten(source: RecordSource, description_path: Any) -> Any:
 
 
 def _as_is(function: Any) -> Any:
-    """Spare AutoGraph the work: nothing here branches on a tensor."""
+    """Turn AutoGraph off for a function. Nothing here branches on a tensor."""
     return tf.autograph.experimental.do_not_convert(lambda *arguments: function(*arguments))
 
 
 def _check_size(piece: Piece) -> None:
-    """TensorFlow's own error would come mid-epoch, so find the damage now."""
+    """Raise now if a shard has the wrong size. TensorFlow's own error would come in mid-epoch."""
     if piece.path.status().size != piece.shard.bytes:
         deque(piece_frames(piece._replace(stop=piece.shard.records)), maxlen=0)
 
@@ -148,7 +148,7 @@ def _dtype(feature: Feature) -> Any:
 
 
 def _parse(features: dict[str, Feature], examples: Any) -> Tensors:
-    """One example, or a batch of them if all features are dense."""
+    """Parse one example, or a batch of them if all features are dense."""
     specs = {}
     for name, feature in features.items():
         stored = _LIST_TYPES[STORED_AS[feature.type]]
@@ -214,7 +214,7 @@ def _chained(plan: Mix, renames: list[dict[str, str]], *parts: Tensors) -> Tenso
 
 
 def _is_same(first: Any, second: Any) -> Any:
-    """Equal in shape and in every bit but a zero's sign, so NaN equals NaN."""
+    """Whether tensors have the same shape and bits, except for a zero's sign. NaN equals NaN."""
     if first.dtype.is_floating:
         first, second = (tf.where(each == 0, tf.zeros_like(each), each) for each in (first, second))
     return tf.io.serialize_tensor(first) == tf.io.serialize_tensor(second)

@@ -32,7 +32,7 @@ NULLS = "A null is stored as NaN."
 
 
 class NewerFormat(TileAssetsError):
-    """We cannot tell what the description means, so its files are not ours to replace."""
+    """The description cannot be understood, so its files must not be replaced."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def shard_pattern(split: str) -> re.Pattern[str]:
 
 
 def side_key(name: str, purpose: Literal["shape", "float64"], taken: Container[str]) -> str:
-    """A key for data about a feature, which is never the name of another feature."""
+    """Return a key for data about a feature, which is never the name of another feature."""
     key = f"{name}/{purpose}"
     while key in taken:
         key += "_"
@@ -149,5 +149,5 @@ def side_key(name: str, purpose: Literal["shape", "float64"], taken: Container[s
 
 
 def common_shape(shapes: Iterable[Shape]) -> Shape:
-    """The shape that covers all of these, which have one rank."""
+    """Return the shape that covers all of these, which have one rank."""
     return tuple(s[0] if len(set(s)) == 1 else None for s in zip(*shapes, strict=True))

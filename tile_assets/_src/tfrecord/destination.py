@@ -91,7 +91,7 @@ class Destination:
     def intact(
         self, description: Description | None, *, verify: bool
     ) -> dict[tuple[int, str], RecordFile]:
-        """The shards that are there in full, by position and digest. `verify` reads them."""
+        """Return the complete shards, by position and digest. `verify` reads them."""
         sizes = self._shard_sizes()
         return {
             (index, shard.digest): shard

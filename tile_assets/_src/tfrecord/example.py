@@ -27,7 +27,7 @@ class TooLarge(Exception):
 
 
 def encode(lists: Mapping[str, Flat | None]) -> bytes:
-    """None stands for an empty list of no known type."""
+    """Encode an Example. None stands for an empty list of unknown type."""
     parts: list[Any] = []
     for key in sorted(lists):
         values = lists[key]
@@ -47,13 +47,13 @@ def encode(lists: Mapping[str, Flat | None]) -> bytes:
 
 
 def example_head(size: int) -> bytes:
-    """What precedes entries of this total size."""
+    """Return the bytes that precede entries of this total size."""
     return _head(1, size)
 
 
 @lru_cache(4096)
 def entry_head(key: str, field: int | None, size: int) -> bytes:
-    """What precedes a list of this size. Nothing follows it."""
+    """Return the bytes that precede a list of this size. Nothing follows the list."""
     feature = _head(field, size) if field else b""
     name = key.encode()
     entry = _head(1, len(name)) + name + _head(2, len(feature) + size) + feature
@@ -62,7 +62,7 @@ def entry_head(key: str, field: int | None, size: int) -> bytes:
 
 @lru_cache(4096)
 def value_head(key: str, field: int, size: int) -> bytes:
-    """What precedes packed numbers, or a list's only string, of this size."""
+    """Return the bytes that precede packed numbers, or a list's only string, of this size."""
     head = _head(1, size) if size or field == BYTES else b""
     return entry_head(key, field, len(head) + size) + head
 
@@ -72,7 +72,7 @@ def varint_widths(values: NDArray[np.int64]) -> NDArray[np.intp]:
 
 
 def varint_matrix(values: NDArray[np.int64], widths: NDArray[np.intp]) -> NDArray[np.uint8]:
-    """A row for each value, whose first `widths` bytes are its encoding."""
+    """Return a row for each value, whose first `widths` bytes are its encoding."""
     unsigned = values.view(np.uint64)
     matrix = np.empty((len(values), widths.max()), np.uint8)
     for place, column in enumerate(matrix.T):

@@ -51,7 +51,7 @@ class _Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class _Exporter:
-    """Its methods are the tasks. They may run anywhere, and more than once."""
+    """The tasks of an export. They may run anywhere, and more than once."""
 
     kind: Kind
     records: str
@@ -155,7 +155,7 @@ def export_split(
 
 
 def _register(snapshot: Snapshot, provenance: Provenance) -> None:
-    """For `status`. Reading an output must never depend on writing to it."""
+    """Record the export for `status`, if the output is writable."""
     if snapshot.storage.is_writable():
         snapshot.storage.put(f"exports/{digest(provenance.path)}.json", provenance.to_json())
 
@@ -170,7 +170,7 @@ def _folder(snapshot: Snapshot, to: StoragePath, collection: str) -> StoragePath
 
 
 def _cut(inputs: Sequence[_Input], size: int) -> Iterator[list[_Slice]]:
-    """Every shard but the last gets exactly `size` records."""
+    """Divide the records into shards. Every shard but the last gets exactly `size` records."""
     slices, room = [], size
     for item in inputs:
         start = 0

@@ -33,7 +33,7 @@ class RecordSource:
     description: Description
     stored_description: bytes
     versions: dict[str, str]
-    """Of each shard's file."""
+    """The version of each shard's file."""
     description_path: StoragePath
 
     def pieces(self, records: range) -> Iterator[Piece]:
@@ -46,7 +46,7 @@ class RecordSource:
 
 
 def is_several(folders: Folders, collection: str | Sequence[str] | None) -> bool:
-    """A list of one counts too, so that records do not change form with the list's length."""
+    """Whether a list was given. One item counts, so that records have one form for any length."""
     return not (is_location(folders) and isinstance(collection, str | None))
 
 
@@ -80,7 +80,7 @@ def open_sources(
 
 
 def _splits(folder: StoragePath) -> list[str]:
-    """Unfinished ones too, so that an interrupted split is never passed over for another."""
+    """Return a folder's splits. Unfinished ones count, so another is never read in their place."""
     described = {path.name.removesuffix(SUFFIX) for path in folder.glob(f"*{SUFFIX}")}
     return sorted(described | {path.stem[1:] for path in folder.glob(".*.staging")})
 

@@ -22,7 +22,7 @@ _BUFFER = 1 << 18
 
 
 def _masked(crc: Any) -> Any:
-    """Of one number, or of an array of uint32."""
+    """Mask a CRC as TFRecord does. It takes one number, or an array of uint32."""
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -35,7 +35,7 @@ def _header(length: int) -> bytes:
 
 
 def frame(data: bytes) -> tuple[bytes, bytes, bytes]:
-    """A record's parts, which are left apart because the data may be huge."""
+    """Return a record's parts, which are not joined because the data may be huge."""
     return _header(len(data)), data, _CHECKSUM.pack(_checksum(data))
 
 
@@ -84,7 +84,7 @@ def _opened(path: StoragePath, version: str | None) -> Iterator[BinaryIO]:
 
 
 def read_frames(path: StoragePath, version: str | None = None) -> Iterator[tuple[int, bytes]]:
-    """Each record's data, and its offset before any compression. `version` is the one expected."""
+    """Yield each record's data and its uncompressed offset. The file must have this `version`."""
     with _opened(path, version) as file:
         stream = io.BufferedReader(_Inflated(file), _BUFFER) if _is_compressed(file) else file
         offset = 0

@@ -29,7 +29,7 @@ _COPIES = 3
 
 
 def features(kind: Kind, columns: Sequence[str]) -> dict[str, Feature]:
-    """Declared, not observed, so that all splits agree on which dimensions vary."""
+    """The declared features. They are not inferred, so all splits agree on which sizes vary."""
     arrays = {name: Feature(a.dtype, a.shape, a.names) for name, a in kind.arrays.items()}
     described = {
         "file_id": Feature("string", ()),
@@ -52,7 +52,7 @@ def _users_columns(kind: Kind, columns: Sequence[str]) -> list[str]:
 
 
 def measure(kind: Kind, files: dict[str, Path]) -> tuple[int, int]:
-    """The records in these files, and the memory that encoding them takes."""
+    """Return the number of records in these files, and the memory needed to encode them."""
     graphs, size = _good_files(files), 0
     if kind.streams and (configs := len(read_parquet(files["training"], ["config_id"]))):
         # As an Example's floats, the one byte of each stored value takes four.
@@ -101,7 +101,7 @@ def _good_files(files: dict[str, Path]) -> pl.DataFrame:
 
 
 def _sampled_configs(files: dict[str, Path], sample: pl.DataFrame) -> pl.DataFrame:
-    """Rows of `config`. The layouts of the others are never all in memory."""
+    """Return the sampled rows of `config`, without holding all layouts in memory."""
     key = ["file_id", "config_id"]
     positions = read_parquet(files["config"], key).with_row_index("row")
     chosen = positions.join(sample, on=key, how="semi", maintain_order="left")

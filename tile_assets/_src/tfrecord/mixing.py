@@ -26,7 +26,7 @@ STRIDE = 7919
 
 @dataclass(frozen=True)
 class Schedule:
-    """Whose turn it is. Each block holds every collection's share, in shuffled order.
+    """The order in which collections are read. Each block has every one's share, shuffled.
 
     It takes only integer arithmetic and a sort, so TensorFlow can follow it within its graph.
     """
@@ -111,7 +111,7 @@ def _share(size: int, rank: int, world_size: int) -> range:
 
 
 def _quotas(sources: Sequence[RecordSource], weights: Weights) -> list[int]:
-    """The shortest pass that keeps to the weights and holds every record."""
+    """Return each source's count in the shortest weighted pass that has every record."""
     sizes = [source.description.records for source in sources]
     if isinstance(weights, str) and weights == "size":
         return sizes

@@ -26,7 +26,7 @@ _EXAMPLE = declare(
 
 
 def decode(data: bytes) -> dict[str, Flat]:
-    """Raises ValueError if the data is neither. A list of no type comes as floats."""
+    """Decode an Example or a SequenceExample, or raise ValueError. An untyped list gives floats."""
     try:
         example = _EXAMPLE.FromString(data)
     except DecodeError:

@@ -39,7 +39,10 @@ def read_as_stored(paths: list[StoragePath]) -> Iterator[Record]:
 
 
 def piece_frames(piece: Piece) -> Iterator[tuple[int, bytes]]:
-    """Also notices a file that is cut between two records, which no checksum shows."""
+    """Yield a piece's records.
+
+    It also detects a file cut between records, which no checksum shows.
+    """
     count = end = 0
     for offset, data in read_frames(piece.path, piece.version):
         if count == piece.shard.records:

@@ -68,7 +68,7 @@ class Encoder:
         except example.TooLarge:
             largest = max(tensors, key=lambda name: tensors[name].values.nbytes)
             raise TileAssetsError(
-                f"Cannot write {where}: it passes the 2 GiB that an Example can hold. Its largest "
+                f"Cannot write {where}: it exceeds the 2 GiB that an Example can hold. Its largest "
                 f"array is {largest!r}. Split it into several records."
             ) from None
 
@@ -118,7 +118,7 @@ class Encoder:
 
 
 def with_side_keys(features: dict[str, Feature]) -> dict[str, Feature]:
-    """The features, with the keys that `Encoder` stores beside them."""
+    """Return the features, with the keys that `Encoder` stores beside them."""
     return {
         name: replace(
             feature,
@@ -156,7 +156,7 @@ def _named(name: str, features: dict[str, Feature], names: Mapping[str, Sequence
 
 
 def restore(lists: dict[str, example.Flat], features: dict[str, Feature]) -> Record:
-    """Raises ValueError if the Example is not as described."""
+    """Restore a record's shapes and types. Raises ValueError if it is not as described."""
     record = {}
     for name, feature in features.items():
         try:

@@ -38,7 +38,7 @@ def features(kind: Kind, columns: Sequence[str]) -> dict[str, Feature]:
 
 
 def measure(kind: Kind, files: dict[str, Path]) -> tuple[int, int]:
-    """The records in these files, and the memory that encoding them takes."""
+    """Return the number of records in these files, and the memory needed to encode them."""
     return scan_parquet(files["training"]).select(pl.len()).collect().item(), _MEMORY
 
 
@@ -88,7 +88,7 @@ def _batch_frames(kind: Kind, rows: pl.DataFrame) -> Iterator[NDArray[np.uint8]]
 
 
 def as_float32(columns: pl.DataFrame) -> NDArray[np.float32]:
-    """A null is NaN, and a number beyond float32 is the largest finite one."""
+    """Cast to float32. A null becomes NaN, and a number out of range the largest finite one."""
     matrix = columns.to_numpy(order="c")
     if matrix.dtype != np.float32:
         matrix = np.clip(matrix.astype(np.float64, copy=False), -_LARGEST, _LARGEST)

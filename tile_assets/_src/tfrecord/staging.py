@@ -40,7 +40,7 @@ class Staged:
 
 
 def stage(chunks: Iterable[Any], staging: StoragePath, compression: str | None) -> StoragePath:
-    """Every attempt gets a file of its own, so a task that runs twice harms nothing."""
+    """Write one shard. Every attempt gets its own file, so a task may run twice."""
     path = staging / f"{uuid.uuid4().hex}.part"
     with path.open("xb", buffering=1 << 16) as file:
         if compression:
@@ -60,7 +60,7 @@ def stage_records(
     sharding: ShardOptions,
     of: str = "",
 ) -> list[Staged]:
-    """Holds one record at a time. In errors, `of` follows a record's number."""
+    """Write records as shards, one record at a time. In errors, `of` follows a record's number."""
     examples = (
         encoder.encode(record, f"record {index}{of}") for index, record in enumerate(records)
     )

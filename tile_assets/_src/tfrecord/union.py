@@ -14,7 +14,7 @@ class Fit:
 
     dummies: dict[str, Feature]
     columns: dict[str, list[int]]
-    """For each position of a named vector, where ours has it. One past our end means 0."""
+    """For each position of a named vector, its index in this source. Past the end means 0."""
     multipliers: dict[str, float]
 
 
@@ -47,7 +47,7 @@ def fit(source: RecordSource, sources: Sequence[RecordSource], features: dict[st
 def chained_features(
     sources: Sequence[RecordSource], keys: Sequence[str] | None
 ) -> tuple[dict[str, Feature], list[dict[str, str]]]:
-    """The features, and each source's names in the chained record.
+    """Return the features, and each source's names in the chained record.
 
     A name that several sources map to must have equal values. None makes every shared name a key.
     """
@@ -91,7 +91,7 @@ def _common(name: str, owners: Sequence[RecordSource], align: bool = True) -> Fe
             raise TileAssetsError(
                 f"The feature {name!r} is {first.type} of rank {len(first.shape)} in "
                 f"{owners[0].name}, but {other.type} of rank {len(other.shape)} in {owner.name}. "
-                "Write them alike, or under different names."
+                "Write them with one type and rank, or under different names."
             )
     shape = common_shape(version.shape for version in versions)
     names = first.names if all(version.names == first.names for version in versions) else None

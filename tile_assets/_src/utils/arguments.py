@@ -26,7 +26,7 @@ def check_choice(what: str, value: object, known: Iterable[str]) -> str:
 
 
 def as_tuple(value: object) -> tuple[Any, ...]:
-    """A list, or a single value in place of a list of one."""
+    """Return a list as a tuple, and a single value as a tuple of one."""
     if isinstance(value, Iterable) and not isinstance(value, str):
         return tuple(value)
     return () if value is None else (value,)

@@ -15,5 +15,5 @@ def bytes_hash(content: bytes) -> str:
 
 
 def digest(*values: object) -> str:
-    """A short, stable name for some JSON values."""
+    """Return a short, stable name for some JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]

@@ -43,7 +43,7 @@ def is_running_here(process: str) -> bool:
 
 
 def has_died(process: str) -> bool:
-    """False for a process of another machine, since there is no telling."""
+    """Whether a process has ended. It is False for another machine's, which cannot be checked."""
     host, _, pid = process.rpartition(":")
     if host != socket.gethostname():
         return False

@@ -19,7 +19,7 @@ FLOAT32 = np.dtype("float32")
 
 
 def offsets(counts: Sequence[int] | Ints) -> Ints:
-    """Where each of some runs starts when they are laid end to end, and where the last ends."""
+    """Return where each run starts when they are concatenated, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
@@ -50,7 +50,7 @@ def assign(values: Array, target: Array, what: str) -> None:
 
 
 def require_exact(values: Array, dtype: DType, what: str) -> None:
-    """Refuse whole numbers that a float type, which nobody asked for, would round."""
+    """Raise if a float type that the user did not ask for would round these whole numbers."""
     if values.dtype.kind not in "iu" or dtype.kind != "f" or not values.size:
         return
     limit = 2 ** (np.finfo(dtype).nmant + 1)

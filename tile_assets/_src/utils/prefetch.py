@@ -14,7 +14,7 @@ AT_ONCE = 16
 def prefetch(
     function: Callable[[Item], Result], items: Iterable[Item], at_once: int = AT_ONCE
 ) -> Iterator[Result]:
-    """`map`, with enough calls under way to hide a request's latency, and no more results held."""
+    """Like `map`, with several calls at once to hide latency. It holds only their results."""
     started: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(at_once) as threads:
         for item in items:

@@ -9,7 +9,7 @@ _Field = descriptor_pb2.FieldDescriptorProto
 
 
 def declare(messages: Mapping[str, str]) -> dict[str, Any]:
-    """Fields are `number name type`, parted by commas.
+    """Declare message types. Fields are `number name type`, separated by commas.
 
     A type that ends in `*` is repeated, and those that end in `?` are the message's one-of, `kind`.
     """

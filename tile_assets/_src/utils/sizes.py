@@ -8,7 +8,7 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes in `500MB`, `1.5 GiB`, `2g` or a plain number."""
+    """Return the bytes in `500MB`, `1.5 GiB`, `2g` or a plain number."""
     match = _SIZE.fullmatch(str(size))
     if match:
         number, prefix, binary = match.groups()
@@ -26,7 +26,7 @@ def format_size(count: float) -> str:
 
 
 def format_sizes(first: float, second: float) -> tuple[str, str]:
-    """Two that are compared, in full if they would otherwise look the same."""
+    """Format two sizes for a comparison, in full if they would otherwise look the same."""
     if format_size(first) == format_size(second):
         return f"{first:,.0f} bytes", f"{second:,.0f} bytes"
     return format_size(first), format_size(second)

@@ -24,7 +24,7 @@ def matrix(rows: pl.DataFrame, features: Sequence[str]) -> NDArray[np.float32]:
 
 
 def labelled_rows(shard: StoredShard, features: Sequence[str]) -> pl.DataFrame:
-    """Of `training`."""
+    """Read the labelled rows of `training`."""
     path = shard.file("training").verified()
     stored = scan_parquet(path).collect_schema()
     _require(shard, features, stored)
@@ -36,7 +36,7 @@ def labelled_rows(shard: StoredShard, features: Sequence[str]) -> pl.DataFrame:
 
 
 def every_row(shard: StoredShard, features: Sequence[str]) -> Iterator[pl.DataFrame]:
-    """Of `examples`, in batches."""
+    """Read all rows of `examples`, in batches."""
     place = shard.snapshot, shard.collection, shard.split
     stored = example_tables(*place)["training"].schema
     _require(shard, features, stored)
@@ -64,7 +64,7 @@ def _chosen(shard: StoredShard, rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _costs(shard: StoredShard, config_ids: NDArray[np.int64] | None) -> pl.DataFrame:
-    """Of at least these configs, for an output that was built without them."""
+    """Compute the costs of at least these configs, for an output that was built without them."""
     kind, path = kind_of(shard.collection), shard.file("config").verified()
     node, edge = (read_parquet(shard.file(table).verified()) for table in ("node", "edge"))
     parts: Iterable[pl.LazyFrame] = [scan_parquet(path)]

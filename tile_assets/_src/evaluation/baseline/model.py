@@ -44,7 +44,7 @@ class Model:
         files: FileIds | None = None,
         snapshot: int | str | None = None,
     ) -> pl.DataFrame:
-        """`collection`, `file_id`, `config_id` and `prediction`, for every config.
+        """Return `collection`, `file_id`, `config_id` and `prediction` for every config.
 
         `files` takes those ids, from whichever split has them. The collection, the output and the
         snapshot are by default those that `train` or `load` was given.
@@ -67,7 +67,7 @@ class Model:
                 )
 
     def importances(self) -> pl.DataFrame:
-        """Each `feature` and its `share_of_gain`, largest first."""
+        """Return each `feature` and its `share_of_gain`, largest first."""
         gains = self.booster.feature_importance("gain")
         shares = {
             "feature": self.booster.feature_name(),
@@ -76,7 +76,7 @@ class Model:
         return pl.DataFrame(shares).sort("share_of_gain", descending=True, maintain_order=True)
 
     def save(self, path: Location) -> None:
-        """As LightGBM's own text, which `load` and `lightgbm.Booster` both read."""
+        """Save it in LightGBM's text format, which `load` and `lightgbm.Booster` read."""
         try:
             with resolve_uri(path).atomic_write() as draft:
                 draft.write_text(self._text())
@@ -93,7 +93,7 @@ class Model:
 def load(
     path: Location, out: Location | None = None, *, snapshot: int | str | None = None
 ) -> Model:
-    """A model that `save` or `tile-assets train` wrote. It will predict from `out`."""
+    """Load a model that `save` or `tile-assets train` wrote. It will predict from `out`."""
     lightgbm, way_out = import_extra("lightgbm", "model"), "Give a file that `save` wrote."
     try:
         text = resolve_uri(path).read_text("utf-8-sig")

@@ -43,7 +43,7 @@ _WITHOUT_A_MODEL: dict[str, Callable[[int], Floats]] = {
 
 
 def trainable(snapshot: Snapshot) -> list[str]:
-    """The collections whose train split is built and has labels."""
+    """Return the collections whose train split is built and has labels."""
     built = [name for name in snapshot.collections if snapshot.splits(name, "column_stats")]
     stats = {name: scan_table(snapshot, name, "column_stats", "train") for name in built}
     return [name for name in built if stats[name].filter(column="label").collect()["count"][0]]
@@ -115,7 +115,7 @@ class ModelStore:
         return digest(paths) if len(paths) == len(found) else None
 
     def scores(self) -> dict[str, Scores] | None:
-        """On valid, beside two rankings that need no model. None if valid has no labels."""
+        """Score the model and two simple rankings on valid. Returns None if valid has no labels."""
         snapshot, name = self.snapshot, self.collection
         files = measured_files(shards_of(snapshot, name, "valid")) if "valid" in self.splits else {}
         if not (
@@ -186,7 +186,10 @@ class ModelStore:
         return storage.path(record.path)
 
     def _record_as_newest(self, storage: Storage, made: Provenance) -> None:
-        """Later commands use the newest ranker's config, and gc keeps the newest files."""
+        """Mark a file as the newest.
+
+        Later commands use the newest ranker's config, and gc keeps it.
+        """
         newest = [each for _, each in self._versions(storage, made.name)[-1:]]
         if newest != [made]:
             sequence = 1 + max((each.sequence for each in newest), default=0)
@@ -196,7 +199,7 @@ class ModelStore:
 
 @cache
 def _spare_folder(_: StoragePath) -> TemporaryDirectory[str]:
-    """For an output that cannot be written to. It goes when the process ends."""
+    """Return a folder for the models of a read-only output. It is removed when the process ends."""
     folder = TemporaryDirectory(prefix="tile-assets-")
     atexit.register(folder.cleanup)
     return folder

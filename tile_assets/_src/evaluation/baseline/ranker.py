@@ -53,7 +53,7 @@ def fit(
     files: Sequence[str] | None = None,
     stop_on: Sequence[str] | None = None,
 ) -> Any:
-    """A booster for which lower is faster."""
+    """Train a booster whose lower predictions mean faster configs."""
     lightgbm, kind = import_extra("lightgbm", "model"), kind_of(collection)
     shards = select(snapshot, [collection], "train", files, "training")
     seed = snapshot.table(collection, "training", shards[0].split).settings.get("seed", 0)
@@ -68,7 +68,7 @@ def fit(
     if config.early_stopping:
         kept, stop_on = (None, stop_on) if stop_on else _held_out(shards, seed)
         held = select(snapshot, [collection], "valid", stop_on, "training")
-        shards = [replace(s, only=frozenset(kept or s.facts()) - set(stop_on)) for s in shards]
+        shards = [replace(s, only=frozenset(kept or s.metadata()) - set(stop_on)) for s in shards]
     with explain_lightgbm_errors():
         data = _read(shards, features, seed).dataset(feature_name=features, params=parameters)
         options = (
@@ -79,7 +79,7 @@ def fit(
 
 
 def negate_leaves(booster: Any) -> Any:
-    """LightGBM ranks what it scores highest first, and our predictions are costs."""
+    """Negate a booster's predictions. LightGBM ranks the highest first, and ours are costs."""
     for tree in booster.dump_model()["tree_info"]:
         for leaf in range(tree["num_leaves"]):
             place = tree["tree_index"], leaf
@@ -101,7 +101,7 @@ def _read(shards: Sequence[StoredShard], features: Sequence[str], seed: int) -> 
             found.relevance_labels.append(rows.select(relevance_label).to_numpy().ravel())
             found.labels += np.split(rows["label"].to_numpy(), np.cumsum(runs(rows)[1])[:-1])
     if not found.matrices:
-        names = [f"{shard.split}/{name}" for shard in shards for name in shard.facts()]
+        names = [f"{shard.split}/{name}" for shard in shards for name in shard.metadata()]
         raise TileAssetsError(
             f"{shards[0].collection} has no labels to learn from in "
             f"{format_list(names, 3) or 'the files that stop_on leaves'}. Choose files with real "
@@ -123,7 +123,7 @@ def _held_out(shards: Sequence[StoredShard], seed: int) -> Fold:
 def _stopping(
     rows: _LabelledRows, trained_on: Any, name: str, config: TrainConfig
 ) -> dict[str, Any]:
-    """By the score that the kind is judged by."""
+    """Return the training options for early stopping, on the kind's main score."""
     ends = np.cumsum([len(labels) for labels in rows.labels])
 
     def eval_metric(relevance: Floats, _: object) -> tuple[str, float, bool]:

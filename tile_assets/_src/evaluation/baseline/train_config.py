@@ -1,4 +1,4 @@
-"""How a ranker is to be trained: what its user has said, over our defaults."""
+"""The user's training parameters, merged over our defaults."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from tile_assets._src.utils.arguments import check_int
 from tile_assets._src.utils.machine import available_cores
 
 MAX_RELEVANCE = 31
-"""What a ranker learns is a whole number from 0 for the slowest to this."""
+"""A ranker learns relevance labels from 0, for the slowest config, up to this."""
 ROUNDS = 200
 
 _NOT_PARAMS = {
@@ -51,7 +51,7 @@ class TrainConfig:
         )
 
     def parameters(self, kind: Kind, seed: int, features: Sequence[str]) -> dict[str, Any]:
-        """For LightGBM, which has been asked whether it takes them."""
+        """Return the parameters for LightGBM, after checking that it accepts them."""
         defaults = {
             "label_gain": list(range(MAX_RELEVANCE + 1)),
             "learning_rate": 0.1,
@@ -78,7 +78,10 @@ class TrainConfig:
 
 
 def _main(params: Mapping[str, Any]) -> dict[str, Any]:
-    """By their main names. LightGBM would ignore a misspelt one, and an alias of a default."""
+    """Replace aliases with main names.
+
+    LightGBM would ignore a misspelt name, or a default's alias.
+    """
     if not params:
         return {}
     aliases = import_extra("lightgbm", "model").basic._ConfigAliases._get_all_param_aliases()

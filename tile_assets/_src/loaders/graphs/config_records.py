@@ -11,7 +11,7 @@ from tile_assets._src.utils.numbers import Arrays, Ints
 _LARGEST_HELD = 1 << 20
 _OVERHEAD = 1000
 _SHARE = 0.3
-"""Of the room. The rest is for converting a shard, and for what allocators keep."""
+"""The cache's share of free memory. The rest is for converting a shard, and allocators."""
 
 
 class ConfigRecords:
@@ -25,7 +25,7 @@ class ConfigRecords:
         return vars(self) | {"_held": {}, "_room": 0}
 
     def read(self, graph: int, configs: Ints, measured: NDArray[Any]) -> Arrays:
-        """The graph's record with these configs' `codes`. It fills `measured` with theirs."""
+        """Return the graph's record with these configs' `codes`, and fill `measured` for them."""
         if (whole := self._held.get(graph)) is None:
             cached, file_id = self.catalog.shards[graph].configs, self.catalog.file_ids[graph]
             size = cached.size(file_id) + _OVERHEAD

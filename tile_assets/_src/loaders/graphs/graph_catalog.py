@@ -32,15 +32,15 @@ class GraphCatalog:
         """One for each graph, as are the arrays below."""
         names, counts, sizes, contents, caches = [], [], [], [], {}
         for shard in shards:
-            if not (facts := shard.facts()):
+            if not (metadata := shard.metadata()):
                 continue
             files = {table: shard.file(table) for table in tables}
             arrays = ShardArrays(kind, files, hops, dedupe, features)
             if (place := (shard.collection, shard.split)) not in caches:
                 caches[place] = Cache(shard.snapshot.storage, *place)
             caches[place].require_intact(files.values())
-            contents.append([*place, list(facts), [file.hash for file in files.values()]])
-            for file_id, its in facts.items():
+            contents.append([*place, list(metadata), [file.hash for file in files.values()]])
+            for file_id, its in metadata.items():
                 self.shards.append(arrays)
                 names.append((file_id, *place))
                 counts.append((its.distinct_configs if dedupe else its.configs, its.labelled))
@@ -62,7 +62,7 @@ class GraphCatalog:
         return len(self.shards)
 
     def check_unchanged(self) -> None:
-        """The files of a snapshot never change, and are verified when they are read."""
+        """Do nothing. A snapshot's files never change, and are verified when they are read."""
 
 
 def _features(shards: Sequence[StoredShard]) -> list[Table]:

@@ -38,7 +38,7 @@ _FILLS |= dict.fromkeys(("config_id", "node_id", "node_config_feat"), -1)
 def collate(
     records: ConfigRecords, graphs: Ints, config_ids: Ints, scalers: Mapping[str, Scaler]
 ) -> Batch:
-    """`config_ids` has a row for each graph, which ends in -1 where it has too few."""
+    """Join graphs into a batch. `config_ids` has a row for each graph, padded with -1."""
     catalog = records.catalog
     kind, mask = catalog.kind, config_ids >= 0
     file_ids, shards = catalog.file_ids[graphs], [catalog.shards[at] for at in graphs.tolist()]
@@ -87,7 +87,7 @@ def _spread(rows: NDArray[Any], mask: NDArray[np.bool_]) -> NDArray[Any]:
 
 
 def graphs_of(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each real graph as a batch of its own. Tensors do as well as arrays."""
+    """Yield each real graph as a batch of its own. It takes tensors as well as arrays."""
     counts = {axis: batch[name].tolist() for axis, name in COUNTS.items() if name in batch}
     starts = dict.fromkeys(counts, 0)
     masks = {"graph_mask", *(names[-1] for names in AXES.values())}
@@ -105,7 +105,10 @@ def graphs_of(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def padded(batch: Batch, sizes: Sizes) -> Batch:
-    """The first spare graph owns all spare nodes, and the first spare node all spare edges."""
+    """Pad a batch.
+
+    The first spare graph owns all spare nodes, and its first node all spare edges.
+    """
     graphs, nodes = len(batch["n_node"]), len(batch["node_id"])
     counted = {axis: name for axis, name in COUNTS.items() if name in batch}
     masks = {AXES[axis][-1]: np.ones(batch[name].sum(), bool) for axis, name in counted.items()}

@@ -1,4 +1,4 @@
-"""What a step is made of: entries, each a graph or one chunk of its configs, dealt by `Order`."""
+"""The entries that make up a step. Each is a graph, or one chunk of its configs."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ class Entries:
     def __init__(
         self, catalog: GraphCatalog, chunk: int | None, most: int | None, max_nodes: int | None
     ) -> None:
-        """`chunk` is the configs of an entry when all are wanted. `most` entries make a batch."""
+        """`chunk` is an entry's number of configs when all are read. A batch has `most` entries."""
         counts = -(-catalog.candidates // chunk) if chunk else np.ones(len(catalog), np.int64)
         self.graphs = np.repeat(np.arange(len(catalog)), counts)
         self.first_configs = Ranges(np.zeros_like(counts), counts).numbers() * (chunk or 0)
@@ -52,7 +52,7 @@ class Entries:
                     yield np.asarray(step.groups) if held is None else held[step.positions]
 
     def largest(self) -> Sizes:
-        """No batch of any epoch has more."""
+        """An upper bound for any batch of any epoch."""
         catalog = self._catalog
         counts = (np.ones(len(catalog), np.int64), catalog.nodes, catalog.edges)
         return Sizes(*(self._bound(each[self.graphs]) for each in (*counts, catalog.config_nodes)))

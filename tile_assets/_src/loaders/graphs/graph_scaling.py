@@ -60,7 +60,7 @@ def scalers(scaling: Scaling, catalog: GraphCatalog) -> dict[str, Scaler]:
 
 
 def fit_scaling(catalog: GraphCatalog, method: str | None, drop_constant: bool) -> Scaling:
-    """Over every node and every config of the catalog's graphs."""
+    """Fit a scaling on every node and every config of the catalog's graphs."""
     parts: dict[str, list[Floats]] = {array: [] for array in catalog.columns}
     graphs = zip(catalog.shards, catalog.file_ids, strict=True)
     shown = tqdm(graphs, "Fitting the scaling", len(catalog), leave=False, delay=2, disable=None)
@@ -100,7 +100,7 @@ def _file_moments(shard: ShardArrays) -> Records:
 
 
 def _config_moments(coded: Arrays, kind: Kind) -> Iterator[NDArray[np.float64]]:
-    """Each choice counts as often as it is chosen, so no config is decoded."""
+    """Return the configs' moments. Each choice is weighted by its use, so no config is decoded."""
     choices = choices_of(coded)
     values = np.where(choices == kind.config_padding, np.nan, SignedLog()(choices))
     for codes in coded["codes"].reshape(-1, len(kind.config_names) // kind.choice_width).T:

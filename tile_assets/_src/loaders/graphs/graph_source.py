@@ -25,7 +25,7 @@ from tile_assets._src.utils.sizes import format_size, format_sizes
 _STEPS_PER_DRAW = 16
 """Configs are drawn for this many steps at once, which costs little more than for one."""
 _COPIES = 3
-"""Of a batch in memory: the caller's last one, the records that are read, and the new one."""
+"""Batches in memory at once: the caller's last one, the records being read, and the new one."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class GraphSource(BatchSource):
         if self._batching.sampler in ("thirds", "neighbours") and lacking.any():
             names = catalog.splits[lacking] + "/" + catalog.file_ids[lacking]
             raise TileAssetsError(
-                f"The sampler {self._batching.sampler!r} goes by runtimes, and there are no "
+                f"The sampler {self._batching.sampler!r} needs runtimes, and there are no "
                 "labels in "
                 f'{format_list(names, 3)}. Use sampler="uniform", or every_config=True.'
             )

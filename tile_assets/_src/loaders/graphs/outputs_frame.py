@@ -16,7 +16,7 @@ _KEYS = ("collection", "file_id", "config_id")
 
 
 def to_predictions(pairs: Iterable[tuple[Mapping[str, Any], Any]]) -> pl.DataFrame:
-    """The frame that `score` and `write_submission` take, with the padding left out.
+    """Return the frame that `score` and `write_submission` take, with the padding left out.
 
     Each pair is a batch of `GraphBatches`, and a model's output for it: one number for each of its
     `config_id`, where lower is faster. It may be of NumPy, PyTorch or JAX.

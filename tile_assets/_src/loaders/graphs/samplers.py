@@ -27,7 +27,7 @@ def keys_of(names: Iterable[str]) -> Keys:
 
 
 def _random(keys: Keys, counters: NDArray[np.integer]) -> Keys:
-    """SplitMix64: value number `counter` of the stream that starts at `key`."""
+    """Return value number `counter` of the SplitMix64 stream that starts at `key`."""
     values = keys + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values ^= values >> np.uint64(shift)
@@ -40,7 +40,7 @@ def _below(limits: Ints, keys: Keys, counters: NDArray[np.integer]) -> Ints:
 
 
 def uniform(keys: Keys, counts: Ints, size: int) -> Ints:
-    """For each graph, ascending positions without repeats. Those past its count mean nothing."""
+    """Draw ascending, distinct positions for each graph. Those past its count are meaningless."""
     drawn = np.empty((len(keys), size), np.int64)
     if (few := counts < _FEW * size).any():
         places = np.arange(max(size, counts[few].max()))
@@ -60,7 +60,7 @@ def uniform(keys: Keys, counts: Ints, size: int) -> Ints:
 
 
 def thirds(keys: Keys, counts: Ints, size: int) -> Ints:
-    """The fastest, the slowest, and a draw from those between. Positions are in label order."""
+    """Draw the fastest, the slowest and some between them. Positions are in label order."""
     third, taken = size // 3, np.maximum(counts, size)
     ends = np.broadcast_to(np.arange(third), (len(keys), third))
     between = third + uniform(keys, taken - 2 * third, size - 2 * third)
@@ -68,7 +68,7 @@ def thirds(keys: Keys, counts: Ints, size: int) -> Ints:
 
 
 def neighbours(keys: Keys, counts: Ints, size: int) -> Ints:
-    """A run that starts anywhere. Positions are in label order."""
+    """Draw consecutive positions from a random start. Positions are in label order."""
     starts = _below(np.maximum(counts - size, 0) + 1, keys, np.zeros(1, np.int64))
     return starts[:, None] + np.arange(size)
 

@@ -98,7 +98,7 @@ class Batches(Loader):
         snapshot: int | str | None = None,
         **options: Any,
     ) -> Self:
-        """Batches of a built table. `training` gives its features as `x` and its label as `y`.
+        """Make batches of a built table. `training` gives its features as `x` and its label as `y`.
 
         `files` takes those ids, from whichever split has them. `scale` scales the features, and
         `drop_constant` leaves out those that never vary. Both go by `files`, or else by train,

@@ -52,7 +52,7 @@ class WindowBuffer:
             self._chunks[output][row] = _compact(block)
 
     def take(self, output: str, positions: Ints) -> Block:
-        """A copy of these rows."""
+        """Return a copy of these rows."""
         if output in self._matrices:
             return self._matrices[output].take(positions, axis=0)
         if output not in self._joined:
@@ -83,7 +83,7 @@ class SpilledWindow:
 
 @contextmanager
 def spilling(windows: int) -> Iterator[list[SpilledWindow]]:
-    """The file has no name, so it goes with the process however that ends."""
+    """Make a buffer in a temporary file. It has no name, so it goes with the process."""
     with _explained():
         file = tempfile.TemporaryFile(dir=spill_folder())  # noqa: SIM115
     lock = threading.Lock()
@@ -100,11 +100,11 @@ def _explained() -> Iterator[None]:
         yield
     except OSError as error:
         raise TileAssetsError(
-            f"Rows that exceed the memory budget cannot be put aside in {spill_folder()}: "
+            f"Rows that exceed the memory budget cannot be stored in {spill_folder()}: "
             f"{error.strerror}. Set TMPDIR to a folder with room, or raise memory."
         ) from error
 
 
 def _compact(block: pa.Array) -> pa.Array:
-    """A slice would keep all of its parent alive."""
+    """Copy a slice, which would otherwise keep all of its parent in memory."""
     return pa.concat_arrays([block])

@@ -19,7 +19,7 @@ _DTYPES = {pa.from_numpy_dtype(np.dtype(name)).id: np.dtype(name) for name in _N
 
 
 def dtype_of(arrow_type: pa.DataType) -> DType | None:
-    """The NumPy twin of a number type, and None for any other type."""
+    """Return the NumPy type for an Arrow number type, and None for any other type."""
     return _DTYPES.get(arrow_type.id)
 
 
@@ -34,14 +34,14 @@ def parse_dtype(dtype: Any) -> DType:
 
 
 def shared_dtype(dtypes: Iterable[DType]) -> DType:
-    """One type for several columns, which is float64 only if they all are."""
+    """Return one type for several columns, which is float64 only if they all are."""
     distinct = set(dtypes)
     shared = np.result_type(*distinct)
     return FLOAT32 if shared == np.float64 and len(distinct) > 1 else shared
 
 
 def view(array: pa.Array) -> Array:
-    """The numbers of an array, with anything at its nulls. `to_numpy` would import pandas."""
+    """View an Arrow array in NumPy, with any value at its nulls. `to_numpy` would import pandas."""
     dtype, data = _DTYPES[array.type.id], array.buffers()[1]
     if not len(array):
         return np.empty(0, dtype)
@@ -51,7 +51,7 @@ def view(array: pa.Array) -> Array:
 
 
 def indices(positions: Ints) -> pa.Array:
-    """For `take`, which would import pandas to convert them."""
+    """Convert positions for Arrow's `take`, which would import pandas to do so."""
     return pa.Array.from_buffers(pa.int64(), len(positions), [None, pa.py_buffer(positions)])
 
 

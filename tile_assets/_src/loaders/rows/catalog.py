@@ -55,7 +55,7 @@ class Catalog:
         int96_unit: str = "ns",
         numbers: Collection[str] = (),
     ) -> None:
-        """`numbers` are the columns that are wanted as such."""
+        """`numbers` are the columns that must be read as numbers."""
         path = list(path) if isinstance(path, Iterator) else path
         self._with_unit = partial(Catalog, path, memory, numbers=numbers)
         self._int96_unit, self._int96 = int96_unit, set[str]()
@@ -107,7 +107,7 @@ class Catalog:
         stored: StoredFile | None,
         memory: int,
     ) -> int:
-        """Returns its rows."""
+        """Add a file, and return its number of rows."""
         with explained(path), on_disk(path) as (local, _), local.open("rb") as stream:
             parts = sections(stream.fileno(), _footer_limit(memory)) or (None,)
         for section in parts:
@@ -156,7 +156,7 @@ class Catalog:
 
     @property
     def usual_names(self) -> list[str]:
-        """Without a column that a writer has added for itself, if the files do not agree on it."""
+        """Return the default columns, without one that a writer added to only some of the files."""
 
         def is_agreed(name: str) -> bool:
             types = {name in f.fields and f.fields[name].type for f in self._layouts}
@@ -165,7 +165,10 @@ class Catalog:
         return [name for name in self.names if not _WRITERS_OWN.fullmatch(name) or is_agreed(name)]
 
     def for_times_in(self, names: Iterable[str]) -> "Catalog":
-        """INT96 spans more than nanoseconds can, and has no statistics, so it is read through."""
+        """Choose a unit for INT96 times.
+
+        They can exceed nanoseconds and have no statistics, so all are read.
+        """
         if legacy := self._int96.intersection(names):
             wide = self._with_unit(int96_unit="us")
             if far := {name for name in legacy if wide._has(name, _is_beyond_nanoseconds)}:
@@ -183,7 +186,7 @@ class Catalog:
             return any(test(leaf_values(chunk)) for chunk in chunks)
 
     def types(self, name: str) -> dict[pa.DataType, StoragePath]:
-        """The types that a column has, each with a file that has it so."""
+        """Return the types that a column has, each with one file that has that type."""
         types = {}
         for file in self._layouts:
             if field := file.fields.get(name):
@@ -214,11 +217,11 @@ class Catalog:
         return types
 
     def stored_bytes(self, name: str) -> float:
-        """About what one row of a list or text column takes, in its heaviest row group."""
+        """Estimate the bytes of one row of a list or text column, in its heaviest row group."""
         return self._stored_bytes.get(name, 8)
 
     def chunks(self, name: str, rows: int) -> Generator[pa.Array, None, None]:
-        """One column, from the first row to the last."""
+        """Yield one column, from the first row to the last."""
         for file in self.files:
             with file.open() as opened:
                 for index in np.flatnonzero(file.row_groups).tolist():
@@ -227,7 +230,7 @@ class Catalog:
 
     @cached_property
     def stamp(self) -> str:
-        """Equal while these very files are untouched. Costs no reading."""
+        """Return a value that stays the same while these files are untouched. It reads nothing."""
         return hashlib.sha256(repr(self.stamps).encode() + self._chosen).hexdigest()[:32]
 
     def check_unchanged(self) -> None:
@@ -236,7 +239,10 @@ class Catalog:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for a copy of the files. Of large data, it covers the footers and a sample."""
+        """Return a value that is the same for a copy.
+
+        Of large data, it hashes the footers and a sample.
+        """
         digest = hashlib.sha256(self._chosen)
         files = {file.path: file for file in self.files}.values()
         stride = _DIGEST_BLOCK * -(-sum(file.stamp[0] for file in files) // _DIGEST_BYTES)
@@ -257,12 +263,15 @@ class Catalog:
 
 
 def _footer_limit(memory: int) -> int:
-    """The most footer to parse at once. Parsed, it is about ten times as large."""
+    """Return the most footer bytes to parse at once.
+
+    A parsed footer is about ten times as large.
+    """
     return max(2_000_000, memory // 50)
 
 
 def _unless_encrypted(parquet: pq.ParquetReader, field: Field) -> Field:
-    """By trying it, since asking for such a column's metadata aborts the interpreter."""
+    """Raise if a column is encrypted. It tries a read, since asking for metadata aborts Python."""
     groups = range(parquet.num_row_groups)
     try:
         next(parquet.iter_batches(1, groups, field.leaves, use_threads=False), None)
@@ -305,7 +314,9 @@ def _row_bytes(
 def _typed_keys(
     folders: Iterable[FolderKeys], numbers: Collection[str] | None
 ) -> list[dict[str, str | int | None]]:
-    """A key is a number if each of its values is written just as that number would be.
+    """Give partition keys their types.
+
+    A key is a number if all its values are written as numbers are.
 
     Among `numbers`, it is enough that they stay apart. With None, that they look like numbers.
     """

@@ -90,7 +90,10 @@ class Collator:
                 )
 
     def _staged(self, output: BatchOutput) -> BatchOutput:
-        """Scaling or a log makes large values fit float16, so these come before that cast."""
+        """Order an output's steps.
+
+        Scaling and logs come before a cast to float16, so large values fit.
+        """
         transforms = self._transforms.get(output.name, [])
         early = list(
             takewhile(lambda t: isinstance(t, MinMax | Standardize | SignedLog), transforms)

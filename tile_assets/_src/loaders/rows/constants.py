@@ -1,4 +1,4 @@
-"""Spares decoding a column where it has one value throughout a row group, as sparse ones do.
+"""Skip decoding a column that has one value throughout a row group, as sparse ones do.
 
 Statistics only suggest that, since they leave out NaN. So one such chunk is decoded, and a later
 chunk that has the very same bytes is known to have the same values.
@@ -23,7 +23,7 @@ class Constants:
         self._known: dict[tuple[object, ...], pa.Array | None] = {}
 
     def among(self, opened: OpenFile, row_group: int, names: Iterable[str]) -> dict[str, pa.Array]:
-        """The constant ones of these columns, each as an array of its one value."""
+        """Return the constant columns among these, each as an array of its one value."""
         if opened.file.row_groups[row_group] < _FEWEST_ROWS:
             return {}
         group, found = opened.parquet.metadata.row_group(row_group), {}

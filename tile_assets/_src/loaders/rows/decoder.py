@@ -141,7 +141,10 @@ class Decoder:
         file.check_unchanged()
 
     def _footer(self, file: File) -> pq.FileMetaData:
-        """Row groups are read in file order, so a footer for each thread is enough to keep."""
+        """Return a file's footer.
+
+        Row groups are read in file order, so one is cached for each thread.
+        """
         with self._lock:
             if file not in self._footers:
                 if len(self._footers) >= self._threads:
@@ -151,7 +154,7 @@ class Decoder:
             return self._footers[file]
 
     def _bands(self, output: BatchOutput, rows: int) -> Iterator[list[InputColumn]]:
-        """As many columns as half of a thread's memory has room for the pages of."""
+        """Group the columns so that each group's pages fit half of a thread's memory."""
         band: list[InputColumn] = []
         size = 0.0
         for source in output.sources:
@@ -210,7 +213,7 @@ class Decoder:
 
 
 def _end_to_end(pieces: list[_Stretch]) -> list[_Stretch]:
-    """The pieces as rows of a gathered chunk."""
+    """Renumber the pieces as consecutive rows of a gathered chunk."""
     joined: list[_Stretch] = []
     for piece in pieces:
         start = joined[-1].stop if joined else 0
@@ -225,7 +228,7 @@ def _end_to_end(pieces: list[_Stretch]) -> list[_Stretch]:
 def _divide(
     block: Block, start: int, waiting: list[_Stretch]
 ) -> Iterator[tuple[WindowBuffer | SpilledWindow, int, Block]]:
-    """Each target's rows of a block, and where they go. Finished pieces leave `waiting`.
+    """Return each target's rows of a block, and where they go. Finished pieces leave `waiting`.
 
     A window keeps the stored order, so its pieces join up into one stretch of it.
     """
@@ -246,7 +249,7 @@ def _divide(
 def _block(
     output: BatchOutput, band: list[InputColumn], found: dict[str, pa.Array], rows: int
 ) -> Block:
-    """A constant column is a single value, which NumPy spreads over the rows."""
+    """Convert a block. A constant column is a single value, which NumPy broadcasts."""
     arrays = [found[source.name] for source in band]
     for source, array in zip(band, arrays, strict=True):
         if source.may_round and output.dtype is not None:

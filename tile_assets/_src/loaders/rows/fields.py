@@ -95,7 +95,7 @@ def _converted(array: pa.Array, path: tuple[str, ...]) -> pa.Array:
 
 
 def _lists(lengths: np.ndarray, values: pa.Array, like: pa.Array) -> pa.Array:
-    """Null where `like` is."""
+    """Make a list array that is null where `like` is."""
     offsets = pa.array(np.r_[0, np.cumsum(lengths, dtype=np.int64)])
     return pa.LargeListArray.from_arrays(offsets, values, mask=like.is_null())
 
@@ -112,7 +112,7 @@ def _tensors(array: pa.ExtensionArray) -> pa.Array:
 
 
 def _dense(vectors: pa.StructArray) -> pa.Array:
-    """Spark ML's vectors. Type 0 is sparse, and has a size and the indices of its values."""
+    """Convert Spark ML vectors to dense lists. Type 0 is sparse, with a size and indices."""
     kind, size, indices, values = vectors.flatten()
     counts = np.where(valid(values), view(pc.list_value_length(values)), 0)
     is_sparse = valid(kind) & (view(kind) == 0)

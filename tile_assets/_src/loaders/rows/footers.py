@@ -46,7 +46,7 @@ def footer_size(descriptor: int, section: Section | None) -> int:
 
 
 def sections(descriptor: int, limit: int) -> list[Section]:
-    """Sections of about `limit` bytes, or none where the footer is best left to PyArrow."""
+    """Cut a footer into sections of about `limit` bytes. Returns none if PyArrow should read it."""
     end = os.fstat(descriptor).st_size - 8
     trailer = os.pread(descriptor, 8, max(end, 0))
     start = end - int.from_bytes(trailer[:4], "little")

@@ -42,7 +42,7 @@ def table_arguments(
         check_choice("scale", scale, METHODS)
     if (scale is not None or drop_constant) and table != "training":
         raise TileAssetsError(
-            f"scale and drop_constant go by column_stats, which describes training and not "
+            f"scale and drop_constant use column_stats, which describes training and not "
             f"{table}. Leave them out, or pass transforms with statistics of your own."
         )
     if ids is None:
@@ -115,7 +115,7 @@ def _without(
 
 
 def _arranged(row: Array, output: str, options: Mapping[str, Any]) -> Array:
-    """As the output's rows will be. `Batches` explains a `shape` or `axes` that does not fit."""
+    """Reshape statistics like the output's rows. `Batches` reports a wrong `shape` or `axes`."""
     with suppress(AttributeError, TypeError, ValueError):
         row = row.reshape((options.get("shape") or {}).get(output, row.shape))
         row = row.transpose((options.get("axes") or {}).get(output, range(row.ndim)))
@@ -123,7 +123,7 @@ def _arranged(row: Array, output: str, options: Mapping[str, Any]) -> Array:
 
 
 def _with_scaling(options: Mapping[str, Any], pairs: Mapping[str, Sequence[float]]) -> Any:
-    """Scaling comes before the user's transforms, since the statistics are of the stored values."""
+    """Put scaling before the user's transforms, since the statistics are of the stored values."""
     transforms = options.get("transforms") or {}
     if not isinstance(transforms, Mapping):
         return transforms

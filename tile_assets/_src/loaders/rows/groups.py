@@ -15,7 +15,7 @@ _CHUNK_ROWS = 65_536
 
 
 def group_edges(catalog: Catalog, name: str, *, may_repeat: bool = False) -> Ints:
-    """The first row of each group, and the row count. Nulls are a group like any other."""
+    """Return the first row of each group, and the row count. Nulls are a group like any other."""
     key_type = common_type(catalog, name)
     if is_list(key_type):
         raise TileAssetsError(f"Column {name!r} holds lists. Group by a column of single values.")
@@ -40,7 +40,7 @@ def group_edges(catalog: Catalog, name: str, *, may_repeat: bool = False) -> Int
 
 
 def _is_one_run(*keys: pa.Array) -> bool:
-    """`equals` would tell one NaN from the next."""
+    """Whether all values are equal. Unlike `equals`, it counts NaN as equal to NaN."""
     return len(pc.run_end_encode(pa.concat_arrays(keys)).values) == 1
 
 

@@ -83,7 +83,7 @@ def _holding(values: Array, candidates: set[str]) -> Iterator[str]:
 
 
 def inspect_data(path: Location) -> dict[str, Any]:
-    """Reads every value once, a few columns at a time."""
+    """Describe Parquet data. It reads every value once, a few columns at a time."""
     catalog = Catalog(path)
     columns = {name: _ColumnSizes() for name in catalog.names}
     for file in catalog.files:

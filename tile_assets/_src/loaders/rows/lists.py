@@ -22,7 +22,7 @@ def is_list(arrow_type: pa.DataType) -> bool:
 
 
 def plain_type(arrow_type: pa.DataType) -> pa.DataType:
-    """The type without dictionary encoding or an extension's wrapping."""
+    """Return the type without dictionary encoding or an extension's wrapping."""
     if isinstance(arrow_type, pa.BaseExtensionType):
         return arrow_type.storage_type
     return arrow_type.value_type if isinstance(arrow_type, pa.DictionaryType) else arrow_type
@@ -35,7 +35,7 @@ def plain(array: pa.Array) -> pa.Array:
 
 
 def levels(arrow_type: pa.DataType) -> list[pa.DataType]:
-    """The list types from the outside in, and then the type of the values."""
+    """Return the list types from the outside in, and then the type of the values."""
     arrow_type = plain_type(arrow_type)
     return [arrow_type, *levels(arrow_type.value_type)] if is_list(arrow_type) else [arrow_type]
 
@@ -45,7 +45,7 @@ def leaf_type(arrow_type: pa.DataType) -> pa.DataType:
 
 
 def first_shape(array: pa.Array) -> tuple[int, ...] | None:
-    """The lengths of the first list at each level, or None if a level has only nulls."""
+    """Return the lengths of the first list at each level, or None if a level has only nulls."""
     shape = []
     while is_list((array := plain(array)).type):
         lengths = pc.list_value_length(array).drop_null()
@@ -91,7 +91,7 @@ def ragged_type(depth: int, leaf: pa.DataType) -> pa.DataType:
 def padded(
     array: pa.Array, dtype: DType | None, fill: Any, column: str
 ) -> tuple[Array, list[Array]]:
-    """Lists padded to the longest at each level, and each level's lengths. A null list is empty.
+    """Pad lists to the longest at each level, and return the lengths too. A null list is empty.
 
     With no `dtype`, the values are text, bytes or times.
     """

@@ -151,7 +151,7 @@ def chosen_dtype(dtype: Any, output: str) -> DType | None:
 
 
 def common_type(catalog: Catalog, name: str) -> pa.DataType:
-    """The one type that holds a column of every file."""
+    """Return the one type that can hold a column's values from every file."""
     types = catalog.types(name)
     known = [lists.levels(each) for each in types if not pa.types.is_null(each)] or [[pa.null()]]
     depths = {len(levels) - 1 for levels in known}
@@ -226,7 +226,7 @@ def _loose(catalog: Catalog, name: str) -> InputColumn:
 
 
 def _probe_shape(catalog: Catalog, name: str, arrow_type: pa.DataType) -> tuple[int, ...]:
-    """The shape of the first rows. If these differ already, every rank learns it at once."""
+    """Return the shape of the first rows. If they already differ, every rank fails at once."""
     with closing(catalog.chunks(name, _probe_rows(catalog, name))) as chunks:
         for chunk in chunks:
             if (shape := lists.first_shape(chunk)) is None:

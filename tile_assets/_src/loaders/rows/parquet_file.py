@@ -50,7 +50,7 @@ class File:
             yield OpenFile(self, *opened)
 
     def check_unchanged(self) -> StoragePath:
-        """Each request for an object names its ETag, and so checks for itself."""
+        """Raise if a local file has changed. For an object, each request checks its ETag."""
         if self.stored:
             return self.stored.verified()
         if not self.path.is_remote and not (
@@ -74,12 +74,12 @@ class OpenFile:
             self.copy.fill_columns(self.parquet.metadata.row_group(row_group), leaves)
 
     def chunks(self, row_group: int, names: Sequence[str], rows: int) -> Chunks:
-        """The columns of a row group, `rows` at a time, each time with the row count."""
+        """Yield the columns of a row group, `rows` at a time, each time with the row count."""
         for batch in self._stored(row_group, names, rows):
             yield batch.num_rows, self._columns(batch, names)
 
     def gathered(self, row_group: int, names: Sequence[str], rows: int, wanted: Ints) -> Chunks:
-        """A few ascending rows as one chunk, so that no others need converting."""
+        """Return a few ascending rows as one chunk, so that no others need converting."""
         found, start = [], 0
         for batch in self._stored(row_group, names, rows):
             own = wanted[(wanted >= start) & (wanted < start + batch.num_rows)] - start

@@ -1,4 +1,4 @@
-"""Some of a table's rows. The plan numbers them through, as if the others were not there."""
+"""A subset of a table's rows, which are numbered as if the others did not exist."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,7 +34,7 @@ class Subset:
     rows: Ranges
 
     def edges(self, stored: Ints) -> Ints:
-        """Boundaries between stored rows, as boundaries between the chosen ones."""
+        """Convert boundaries between stored rows into boundaries between the chosen rows."""
         if not len(self.rows.starts):
             return np.zeros(1, np.int64)
         last = np.maximum(np.searchsorted(self.rows.starts, stored, "right") - 1, 0)

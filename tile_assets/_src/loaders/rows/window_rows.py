@@ -21,7 +21,7 @@ from tile_assets._src.utils.numbers import Ints, offsets
 def split_by_graph(
     outputs: Sequence[BatchOutput], per_graph: Container[str]
 ) -> tuple[list[BatchOutput], list[BatchOutput]]:
-    """The part of each output that varies by row, and the part that varies only by graph.
+    """Split each output into the part that varies by row and the part that varies by graph.
 
     Of an output that has both, the second leaves gaps for the first, which spares a batch a copy.
     """
@@ -73,7 +73,7 @@ class WindowRows:
                 yield window
 
     def take(self, positions: Ints) -> Iterator[Block]:
-        """A copy of these rows, for each output in turn."""
+        """Return a copy of these rows, for each output in turn."""
         graphs = np.searchsorted(self._held_edges, positions, "right") - 1
         return (self._take(output, positions, graphs) for output in self._varying)
 

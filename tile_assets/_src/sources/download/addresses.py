@@ -32,7 +32,7 @@ def open_session() -> requests.Session:
 
 
 def explain(url: str, error: BaseException) -> str:
-    """The cause of a failure that may pass. One that will last is raised."""
+    """Return the cause of a temporary failure. A permanent failure is raised."""
     way_out = "Check --base-url"
     may_pass = not isinstance(error, ValueError | requests.TooManyRedirects)
     if isinstance(error, requests.HTTPError) and (reply := error.response) is not None:

@@ -16,7 +16,7 @@ def save_note(path: LocalPath, **fields: object) -> None:
 
 
 def load_note(path: LocalPath) -> dict[str, Any]:
-    """Empty if the note is missing or unusable, which only costs a new download."""
+    """Load a receipt. It is empty if missing or damaged, which only costs a new download."""
     try:
         note = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):

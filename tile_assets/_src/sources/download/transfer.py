@@ -36,7 +36,7 @@ class Transfer:
     """Judges the file when the server does not give its length."""
 
     def run(self, retries: int) -> None:
-        """Complete `path`. Only failures that bring no new bytes use up the retries."""
+        """Finish downloading `path`. Only failures that bring no new bytes use up the retries."""
         retry = fresh = Retry(retries, backoff_factor=1, backoff_max=60, retry_after_max=60)
         furthest = self._size()
         with open_session() as session:
@@ -93,7 +93,7 @@ class Transfer:
                     if response.status_code != 200:
                         raise requests.HTTPError(response=response)
                     self.discard()
-                    if known := _facts(response):
+                    if known := _file_headers(response):
                         save_note(self._note, url=without_password(self.url), **known)
                 self._receive(chunks, known.get("total"))
         if (
@@ -111,19 +111,19 @@ class Transfer:
         known: dict[str, object],
         start: int,
     ) -> bool:
-        """A 206 may leave out what the first reply said of the file, but not contradict it."""
+        """Whether a 206 reply is of the same file. It may omit headers, but not contradict them."""
         found = re.fullmatch(rf"bytes {start}-\d+/(\d+)", response.headers.get("Content-Range", ""))
-        if response.status_code != 206 or not found or not (facts := _facts(response)):
+        if response.status_code != 206 or not found or not (headers := _file_headers(response)):
             return False
-        facts["total"] = int(found[1])
-        if any(value and known.get(name) not in (None, value) for name, value in facts.items()):
+        headers["total"] = int(found[1])
+        if any(value and known.get(name) not in (None, value) for name, value in headers.items()):
             return False
-        known |= {name: facts[name] for name in ("total", "crc32c") if facts[name]}
+        known |= {name: headers[name] for name in ("total", "crc32c") if headers[name]}
         with self.path.open("rb") as file:
             file.seek(start)
             overlap = file.read()
         if not overlap:
-            return bool(facts["validator"])
+            return bool(headers["validator"])
         arrived = b""
         while len(arrived) < len(overlap) and (chunk := next(chunks, b"")):
             arrived += chunk
@@ -153,8 +153,8 @@ class Transfer:
             )
 
 
-def _facts(response: requests.Response) -> dict[str, Any]:
-    """Nothing for a compressed reply, whose length and checksum are of other bytes than we keep."""
+def _file_headers(response: requests.Response) -> dict[str, Any]:
+    """Return what the headers say of the file. Those of a compressed reply describe other bytes."""
     headers = response.headers
     if {headers.get("Content-Encoding"), headers.get("x-goog-stored-content-encoding")} - {
         None,

@@ -34,7 +34,7 @@ def ends_like_a_tar(path: Path) -> bool:
 def unpack(
     path: LocalPath, archive: Archive, folder: LocalPath, report: Callable[[str], None]
 ) -> Unpacked:
-    """Each file appears in `folder` whole, and none before the whole archive has proved sound.
+    """Unpack an archive. No file appears in `folder` until the whole archive is validated.
 
     A file that is there with other content is moved aside, and `report` is told where.
     """
@@ -68,7 +68,7 @@ def unpack(
 
 
 def _move_aside(path: LocalPath) -> LocalPath:
-    """The new name does not end in `.npz`, so no build reads it."""
+    """Rename an edited file. The new name does not end in `.npz`, so no build reads it."""
     names = (path.with_name(f"{path.name}.edited-{number}") for number in count(1))
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 

@@ -53,7 +53,7 @@ def layout_arrays(
 
 
 def measured_arrays(program: Program, nodes: int) -> Arrays:
-    """Of a tuner's runs, or nothing if it has no config. If none was timed, all are candidates."""
+    """Return the arrays for a tuner's runs. If no run was timed, all of them are candidates."""
     is_layout = any(run.HasField("module_config") for run in program.runs)
     runs = [
         run

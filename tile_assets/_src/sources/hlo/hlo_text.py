@@ -25,7 +25,7 @@ _NEEDED = re.compile(
 
 
 def parse(text: str) -> tuple[bytes, list[str]]:
-    """A serialized module, and the attributes left out. The error's message is the cause alone."""
+    """Return a serialized module, and the attributes left out. An error states only the cause."""
     if not find_spec("jaxlib"):
         import_extra("jaxlib", "hlo")
     try:
@@ -67,7 +67,7 @@ def _parse(text: str) -> tuple[bytes, list[str], str]:
 
 
 def _modernised(text: str, at: int, complaint: str, left_out: list[str]) -> str:
-    """Without what other versions of XLA write and this one refuses, if no feature goes with it."""
+    """Remove what other XLA versions write and this one rejects, if no feature depends on it."""
     if unknown := re.search(r"Unknown (?:async wrapped )?opcode: ([\w-]+)", complaint):
         return _stood_in(text, f"{unknown[1]}(?:-start|-update|-done)?")
     owner = _owner(text, at)
@@ -92,7 +92,7 @@ def _modernised(text: str, at: int, complaint: str, left_out: list[str]) -> str:
 
 
 def _owner(text: str, at: int) -> str:
-    """The opcode of the instruction that has this place."""
+    """Return the opcode of the instruction at this position in the text."""
     before = text[max(text.rfind(" = ", 0, at), 0) : at + 1]
     found = re.search(rf"{STAND_IN}[\w-]+", before) or re.search(
         r"(?<=\s)[a-z][\w-]*(?=\()|HloModule", before
@@ -109,7 +109,10 @@ def _stood_in(text: str, opcode: str) -> str:
 
 
 def _replaced(text: str, start: str, new: Callable[[re.Match[str], str], str]) -> str:
-    """Each `start` outside a string, with the value after it. Lines keep their numbers."""
+    """Replace each `start` outside a string, with the value after it.
+
+    Line numbers stay the same.
+    """
     pieces, done = [], 0
     for found in re.finditer(f"{_STRING}|({start})", text):
         if found[1] and found.start() >= done:

@@ -55,13 +55,13 @@ class Nodes(NamedTuple):
 
 
 def listed(values: Sequence[int], kept: int) -> list[int]:
-    """The first values, padded with 0, and the sum and the product of all."""
+    """Return the first values, padded with 0, and the sum and the product of all."""
     totals = (max(min(total, 2**63 - 1), -(2**63)) for total in (sum(values), math.prod(values)))
     return [*values[:kept], *[0] * (kept - len(values)), *totals]
 
 
 def nodes_of(module: Any) -> Nodes:
-    """Raises KeyError for an operand or a callee that the module lacks."""
+    """Convert a module to nodes. Raises KeyError for an operand or a callee that it lacks."""
     count = sum(len(each.instructions) for each in module.computations)
     features = np.empty((count, len(NODE_FEATURES)), np.float32)
     nodes = Nodes({}, [], [], {}, [], module.entry_computation_name)
@@ -138,7 +138,7 @@ def _row(instruction: Any, unknown: dict[str, None]) -> tuple[str, list[int]]:
 
 
 def program_id(program: Program) -> str:
-    """A digest of what a program computes, with the attributes that no feature reads.
+    """Return a digest of what a program computes, including the attributes that no feature reads.
 
     Names, ids and source locations are left out, so each dump of one program has the same.
     """
@@ -155,7 +155,7 @@ def program_id(program: Program) -> str:
             known.DiscardUnknownFields()
             for name in ("name", "id", "operand_ids", "called_computation_ids"):
                 known.ClearField(name)
-            facts = (
+            attributes = (
                 known.SerializeToString(),
                 [nodes.get(operand & _LOCAL) for operand in instruction.operand_ids],
                 [callees[callee] for callee in instruction.called_computation_ids],
@@ -165,11 +165,11 @@ def program_id(program: Program) -> str:
                 _unread(instruction.convolution_dimension_numbers),
                 [_unread(each) for each in instruction.padding_config.dimensions],
             )
-            hasher.update(repr(facts).encode())
+            hasher.update(repr(attributes).encode())
     return hasher.hexdigest()[:32]
 
 
 def _unread(message: Any) -> list[tuple[int, str]]:
-    """The fields that we do not declare. XLA versions differ in which empty ones they write."""
+    """Return the undeclared fields that are not empty. XLA versions differ in the empty ones."""
     fields = UnknownFieldSet(message)
     return sorted((field.field_number, repr(field.data)) for field in fields if field.data)

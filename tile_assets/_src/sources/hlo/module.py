@@ -98,7 +98,7 @@ class Module(_Pair):
         return list(self._nodes.names)
 
     def with_tiles(self, tiles: Sequence[Tile], runtimes: Sequence[int] | None = None) -> Self:
-        """A copy whose configs are these tile sizes.
+        """Return a copy whose configs are these tile sizes.
 
         Args:
             tiles: Each has any of `output_bounds`, `input_bounds` and `kernel_bounds`, as lists.
@@ -117,7 +117,7 @@ class Module(_Pair):
     def with_layouts(
         self, layouts: Sequence[Mapping[int | str, Tensors]], runtimes: Sequence[int] | None = None
     ) -> Self:
-        """A copy whose configs are these layouts.
+        """Return a copy whose configs are these layouts.
 
         Args:
             layouts: Each maps nodes, by id or name, to up to three lists: the dimensions of the

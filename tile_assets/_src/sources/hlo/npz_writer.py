@@ -21,7 +21,7 @@ OFFICIAL = {*_GRAPH, *_CONFIGS["tile"], *_CONFIGS["layout"]}
 
 
 def split_folder(source: StoragePath, collection: str, split: str) -> StoragePath:
-    """Where a build will look: beside the collection's other files, if it has some."""
+    """Return the folder where a build will look: beside the collection's other files, if any."""
     found = Source(source, collection, (collection,))
     if found.synthetic_id or sample_listing(source):
         raise TileAssetsError(
@@ -42,7 +42,9 @@ def save(
     folder: StoragePath,
     kind: str,
 ) -> tuple[StoragePath, bool]:
-    """The file, and whether it is new. A `name` that is not unique gets a hash of the content.
+    """Save arrays, and return the file and whether it is new.
+
+    A `name` that is not unique gets a hash.
 
     `program_id` tells apart programs whose arrays are equal.
     """
@@ -72,7 +74,7 @@ def save(
 
 
 def _extras(name: str, arrays: Arrays) -> Arrays:
-    """The arrays that the user has added, in the order of their keys."""
+    """Return the arrays that the user has added, in the order of their keys."""
     extras = {}
     for key in sorted(arrays.keys() - OFFICIAL, key=str):
         try:

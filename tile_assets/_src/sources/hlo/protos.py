@@ -66,7 +66,7 @@ class Program(NamedTuple):
 
 
 def programs_in(content: bytes) -> list[Program]:
-    """None for any other bytes. The wire format names no type, so each is tried."""
+    """Return the programs in a message, if any. The wire format names no type, so each is tried."""
     for kind in ("HloModuleProto", "ModuleTuningData", "TuningData"):
         with suppress(DecodeError):
             found = list(_unwrapped(kind, MESSAGES[kind].FromString(content)))
