@@ -1,4 +1,4 @@
-from tile_assets._src.cli.main import main
+from tile_assets._src.cli.main import run
 
 if __name__ == "__main__":
-    main(prog_name="tile-assets")
+    run()

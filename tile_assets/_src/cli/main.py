@@ -9,6 +9,7 @@ from importlib import import_module
 import click
 
 from tile_assets._src.errors import Option, TileAssetsError, printable, render_message
+from tile_assets._src.utils.garbage_collector import collect_garbage_rarely
 from tile_assets._src.version import __version__
 
 # Each is the function of that name, in the module of that name unless another is given.
@@ -52,3 +53,9 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="tile-assets")
 def main() -> None:
     """Turn TpuGraphs npz files into Parquet tables that are ready for training."""
+
+
+def run() -> None:
+    """Run the command in a process of its own."""
+    collect_garbage_rarely()
+    main(prog_name="tile-assets")

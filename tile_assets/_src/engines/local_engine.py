@@ -21,6 +21,7 @@ from typing import Any, Protocol, TypeVar
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.storage.uri import StoragePath
+from tile_assets._src.utils.garbage_collector import collect_garbage_rarely
 from tile_assets._src.utils.machine import available_cores, default_variable
 
 Task = TypeVar("Task")
@@ -167,5 +168,6 @@ def _serve(parent: int) -> None:
             time.sleep(POLL_SECONDS)
         os._exit(1)
 
+    collect_garbage_rarely()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=exit_with_parent, daemon=True).start()

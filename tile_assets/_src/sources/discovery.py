@@ -281,7 +281,7 @@ class Source:
 
 def _subfolders(folder: StoragePath) -> list[StoragePath]:
     try:
-        return [folder / name for name in sorted(e.name for e in folder.entries() if e.is_dir)]
+        return [folder / name for name in sorted(folder.folder_names())]
     except (FileNotFoundError, NotADirectoryError):
         return []
 

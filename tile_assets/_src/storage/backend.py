@@ -63,6 +63,9 @@ class Backend(ABC):
     def entries(self) -> Iterator[Entry]:
         """Yield what this folder holds."""
 
+    def folder_names(self) -> list[str]:
+        return [entry.name for entry in self.entries() if entry.is_dir]
+
     @abstractmethod
     def files(self) -> dict[Self, FileStatus]:
         """Return the files below, at every depth. Only an absent folder counts as empty."""

@@ -37,8 +37,13 @@ class LocalPath(PosixPath, Backend):
         with os.scandir(self) as found:
             for each in found:
                 is_dead_link = each.is_symlink() and not os.path.exists(each)
-                is_dir = not is_dead_link and each.is_dir()
-                yield Entry(each.name, is_dir, is_dead_link, partial(_checked_status, each))
+                yield Entry(
+                    each.name, _is_folder(each), is_dead_link, partial(_checked_status, each)
+                )
+
+    def folder_names(self) -> list[str]:
+        with os.scandir(self) as found:  # Several times as fast as `entries`.
+            return [each.name for each in found if _is_folder(each)]
 
     def files(self) -> dict[Self, FileStatus]:
         try:
@@ -223,6 +228,10 @@ def _status(found: os.stat_result, problem: str | None = None) -> FileStatus:
     signature = f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}:{found.st_ino}"
     version = f"{found.st_size}:{found.st_mtime_ns}:{found.st_ino}"
     return FileStatus(found.st_size, found.st_mtime, found.st_ctime, signature, version, problem)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 def _checked_status(entry: os.DirEntry[str]) -> FileStatus:
