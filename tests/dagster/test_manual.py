@@ -1,10 +1,13 @@
 """What the manual says about the definitions is true."""
 
 import dagster as dg
+import pytest
 import yaml
 
 from tests.test_docs import PAGES, blocks
 from tile_assets.definitions import defs
+
+pytestmark = pytest.mark.slow
 
 
 def test_operations_lists_every_check():

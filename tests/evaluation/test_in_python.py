@@ -109,7 +109,6 @@ def test_only_listed_configs_are_scored_and_need_predicting_and_repeats_count(sa
         ta.score(rows.head(10), "valid", LAYOUT, sample_out, configs={name: ids})
 
 
-@pytest.mark.slow
 def test_the_official_list_scores_a_real_program_as_scipy_does(real_out, tmp_path):
     collection, name = "layout_xla_default", "unet_3d.4x4.bf16"
     (rows := guesses(real_out, "valid", collection)).write_parquet(tmp_path / "p.parquet")
@@ -183,11 +182,12 @@ def test_predictions_that_do_not_cover_test_leave_the_last_submission_alone(samp
     assert path.read_text() == "mine"
 
 
-@pytest.mark.slow
 def test_the_loop_imports_no_dagster(sample_out, tmp_path):
     needs.extra("lightgbm")
     script = """
 import sys, tile_assets as ta
+
+pytestmark = pytest.mark.slow
 fold = ta.folds(2)[0]
 model = ta.baseline.train(files=fold.train, rounds=2)
 ta.score(model.predict(files=fold.valid), files=fold.valid)

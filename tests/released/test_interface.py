@@ -7,6 +7,8 @@ import pytest
 from tests import needs
 from tests.released.interface import interface
 
+pytestmark = pytest.mark.slow
+
 RELEASES = sorted(Path(__file__).parent.glob("*.txt"))
 
 

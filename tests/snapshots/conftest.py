@@ -6,7 +6,8 @@ from tile_assets._src.storage.uri import resolve_uri
 def pytest_generate_tests(metafunc):
     if "out" in metafunc.fixturenames:
         is_local = metafunc.definition.get_closest_marker("disk_only")
-        metafunc.parametrize("out", ["disk"] if is_local else ["disk", "bucket"], indirect=True)
+        bucket = pytest.param("bucket", marks=pytest.mark.slow)
+        metafunc.parametrize("out", ["disk"] if is_local else ["disk", bucket], indirect=True)
 
 
 @pytest.fixture

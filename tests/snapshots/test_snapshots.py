@@ -208,7 +208,7 @@ def test_a_stop_at_a_bad_file_leaves_later_tables_behind_and_unjoined(source, ou
 
 def test_statistics_of_another_sample_never_scale_it(copied):
     build_part(None, copied, "train", tables=["training"], seed=7)
-    with pytest.raises(TileAssetsError, match="column_stats missing, or behind"):
+    with pytest.raises(TileAssetsError, match="column_stats missing, or older"):
         Batches.from_table(out=copied, scale="standard")
 
 

@@ -12,6 +12,8 @@ from tile_assets._src.tables import graph_features as graph_stats
 from tile_assets._src.tables.inputs import Graphs, Shard
 from tile_assets._src.tables.registry import tables_of
 
+pytestmark = pytest.mark.slow
+
 
 def features(*shapes):
     graphs = {

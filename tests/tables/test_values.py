@@ -16,6 +16,8 @@ from tile_assets import load_arrays, scan
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.tables.registry import tables_of
 
+pytestmark = pytest.mark.slow
+
 with (ROOT / "tile_assets/_src/schema/names.csv").open() as listing:
     NAMES = {}
     for entry in csv.DictReader(listing):
@@ -207,7 +209,6 @@ def test_column_stats_describe_train_alone(built):
             assert std == pytest.approx(values.std(), rel=1e-5, abs=1e-12 * abs(mean))
 
 
-@pytest.mark.slow
 def test_polars_pyarrow_and_duckdb_open_every_table_unaided(built):
     folders = sorted(built[1].glob("[!_]*/*"))
     assert len(folders) >= 39

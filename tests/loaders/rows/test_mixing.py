@@ -23,6 +23,8 @@ import json, sys
 from tile_assets import Batches
 from tile_assets.torch import BatchLoader
 
+pytestmark = pytest.mark.slow
+
 batches = Batches.from_table(out=sys.argv[1], batch_size=16, memory="300kB")
 options = {"persistent_workers": True, "multiprocessing_context": "fork"}
 loader = BatchLoader(batches, num_workers=1, **options)
@@ -119,7 +121,6 @@ def test_a_state_resumes_in_the_order_that_it_was_saved_in(tables, is_older):
     assert_array_equal(joined([*rest, *again], "x"), joined(steps, "x"))
 
 
-@pytest.mark.slow
 def test_an_older_state_reaches_persistent_workers(tables):
     needs.extra("torch")
     first = by_path(tables, memory="300kB")

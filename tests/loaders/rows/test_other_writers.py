@@ -320,3 +320,10 @@ def test_a_group_of_odd_keys_may_lie_across_row_groups(tmp_path, kind):
     path = write(tmp_path / "a.parquet", {"key": keys, "id": range(4)}, row_group_size=2)
     batches = Batches(path, columns=["id"], group_by="key", shuffle=False)
     assert joined(batches, "group_sizes").tolist() == [1, 2, 1]
+
+
+def test_a_key_type_that_arrow_cannot_count_is_named(tmp_path):
+    keys = pa.array([1, 1, 2], pa.decimal32(5, 0))
+    path = write(tmp_path / "a.parquet", {"key": keys, "id": range(3)})
+    with pytest.raises(TileAssetsError, match="'key' holds decimal32"):
+        Batches(path, columns=["id"], group_by="key")

@@ -17,6 +17,7 @@ from concurrent.futures import (
     ThreadPoolExecutor,
     wait,
 )
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 from tile_assets._src.errors import TileAssetsError
@@ -79,12 +80,22 @@ class LocalEngine:
     """
 
     def __init__(self, workers: int | None = None, budget: int | None = None) -> None:
-        self._workers = workers or available_cores()
-        self._budget = (
-            max(_DEFAULT_MEMORY, self._workers * _WORKER_BYTES) if budget is None else budget
-        )
-        self._processes = min(self._workers, self._budget // _WORKER_BYTES)
+        self._given_workers, self._given_budget = workers, budget
         self._pool: Any = None
+
+    @cached_property
+    def _workers(self) -> int:
+        """Counted only when there is work, since it takes a slow import."""
+        return self._given_workers or available_cores()
+
+    @property
+    def _budget(self) -> int:
+        default = max(_DEFAULT_MEMORY, self._workers * _WORKER_BYTES)
+        return default if self._given_budget is None else self._given_budget
+
+    @property
+    def _processes(self) -> int:
+        return min(self._workers, self._budget // _WORKER_BYTES)
 
     def prepare(
         self,
@@ -120,6 +131,8 @@ class LocalEngine:
         tasks: Sequence[Task],
         memory: Callable[[Task], int] | None = None,
     ) -> Iterator[tuple[Task, Result]]:
+        if not tasks:
+            return
         waiting = deque((task, memory(task) if memory else 0) for task in tasks)
         # The memory that tasks need is also a fair measure of their work.
         if len(tasks) >= _MANY_TASKS and sum(needed for _, needed in waiting) >= _MUCH_MEMORY:

@@ -45,7 +45,13 @@ def _is_one_run(*keys: pa.Array) -> bool:
 
 
 def _refuse_repeats(name: str, keys: pa.Array) -> None:
-    counted = pc.value_counts(keys)
+    try:
+        counted = pc.value_counts(keys)
+    except pa.ArrowNotImplementedError:
+        raise TileAssetsError(
+            f"Column {name!r} holds {keys.type}, which PyArrow cannot group by. "
+            "Write it as an integer or as text."
+        ) from None
     if len(counted) < len(keys):
         key = counted.field("values")[int(view(counted.field("counts")).argmax())].as_py()
         raise TileAssetsError(
