@@ -60,7 +60,7 @@ def test_a_result_and_a_status_read_well_and_hold_their_facts(source, out):
         ({"max_configs": "all"}, "max_configs is 'all'"),
         ({"max_configs": -1}, "greater than or equal to 0"),
         ({"seed": 1.5}, "seed is 1.5"),
-        ({"dedupe": "no"}, "dedupe is 'no'"),
+        ({"dedupe": "no"}, "dedupe is 'no'. Pass True or False"),
         ({"on_bad_file": "ignore"}, "Use fail, skip"),
         ({"collections": ["mine"]}, "tile_<name>"),
         ({"splits": ["val"]}, "Did you mean valid"),
@@ -236,3 +236,10 @@ def test_an_io_error_that_may_pass_is_retried_and_a_full_disk_is_not(source, out
     with pytest.raises(ta.TileAssetsError, match="Finished shards are kept"):
         ta.Project(source, out, seed=1).build()
     assert waits == [1, 3]
+
+
+def test_a_misspelt_option_is_refused():
+    with pytest.raises(TypeError, match=r"no option 'collection'\. Did you mean collections"):
+        ta.Project(collection="tile_xla")
+    with pytest.raises(TypeError, match="only source and out by position"):
+        ta.Project("source", "out", [])

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt, StrictBool
 
-from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.errors import TileAssetsError, suggest
 from tile_assets._src.schema.collections import Collection, in_order
 from tile_assets._src.schema.settings import Settings
 from tile_assets._src.storage.uri import Location, resolve_uri
@@ -77,6 +77,17 @@ class Options:
         None, "Keep a copy of the latest tables in folders, for other tools."
     )
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, given: Any) -> Any:
+        """Raise as any Python function would. Pydantic would ignore a misspelt keyword."""
+        for name in given.kwargs or ():
+            if name not in FIELDS:
+                raise TypeError(f"{cls.__name__} has no option {name!r}.{suggest(name, FIELDS)}")
+        if len(given.args) > 2:
+            raise TypeError(f"{cls.__name__} takes only source and out by position.")
+        return given
+
     @pydantic.field_validator("*", mode="wrap")
     @classmethod
     def _validate(cls, value: Any, check_type: Any, info: pydantic.ValidationInfo) -> Any:
@@ -91,6 +102,8 @@ class Options:
             return _CONVERTERS[name](value)
         if value_type(name) is int and (isinstance(value, bool) or not isinstance(value, Integral)):
             raise TileAssetsError(f"{name} is {value!r}. Pass a whole number.")
+        if value_type(name) is bool and not isinstance(value, bool):
+            raise TileAssetsError(f"{name} is {value!r}. Pass True or False.")
         for each in as_tuple(value) if choices_for(name) else ():
             check_choice(name.removesuffix("s"), each, choices_for(name))
         try:

@@ -56,7 +56,7 @@ def test_the_submission_lists_ids_that_exist_and_says_what_it_lacks(submitted):
 def test_the_model_clearly_beats_chance_on_the_sample(submitted):
     out = submitted[0] / "out"
     printed = invoke("train", "--out", out)
-    assert "Making tile_xla/ranker.txt" not in printed
+    assert "Making" not in printed
     assert "compiler's default" in printed
     scores = baseline(out).scores()
     slowdown = scores["LightGBM"].overall["top_1_slowdown"]
@@ -149,3 +149,16 @@ def test_submitting_needs_no_write_access(source, out, tmp_path):
     assert len((tmp_path / "best.csv").read_text().splitlines()) == 2
     assert sorted(out.rglob("*")) == before
     subprocess.run(["chmod", "-R", "u+w", out], check=True)
+
+
+def test_commands_keep_to_the_collections_that_the_project_names(submitted, tmp_path, monkeypatch):
+    out = str(submitted[0] / "out")
+    code = f"import tile_assets\nproject = tile_assets.Project(out={out!r}, collections='tile_xla')"
+    (tmp_path / "tile_only.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    flags = ("--project", "tile_only:project")
+    assert "layout" not in invoke("train", *flags)
+    invoke("submit", *flags, "--to", tmp_path / "best.csv")
+    assert "layout" not in (tmp_path / "best.csv").read_text()
+    invoke("export", *flags, "--split", "valid", "--to", tmp_path / "records")
+    assert [path.name for path in (tmp_path / "records").glob("[!._]*")] == ["tile_xla"]

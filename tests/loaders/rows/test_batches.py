@@ -1,5 +1,6 @@
 """Order, ranks, groups and resuming, on real files."""
 
+import copy
 import json
 import os
 import pickle
@@ -246,3 +247,10 @@ def test_the_loader_imports_nothing_heavy(data):
         "print({'torch', 'pyspark', 'dagster', 'pandas', 'polars'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, data], text=True) == "set()\n"
+
+
+def test_a_copy_has_a_position_of_its_own(tmp_path):
+    batches = Batches(write_ids(tmp_path, [[20]]), 5)
+    other = copy.copy(batches)
+    other.set_epoch(7)
+    assert (batches.state_dict()["epoch"], other.state_dict()["epoch"]) == (0, 7)

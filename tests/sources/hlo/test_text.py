@@ -305,3 +305,9 @@ def test_a_name_stays_text_in_a_picture_and_a_path(tmp_path, source):
     assert '%<b>\\\\N&amp;lt;\\"' in (tmp_path / "a.dot").read_text()
     (found,) = hlo.read(tmp_path / "a")
     assert found.save(source, "tile_a", "train").parent == source / "tile/a/train"
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_a_long_file_may_have_a_wide_character_at_any_place(read, shift):
+    comment = "// " + "x" * shift + "模型" * 20_000
+    assert len(read(f"{PROGRAM}\n{comment}\n".encode())) == 1

@@ -116,7 +116,7 @@ def _chosen(
     """
     chosen = []
     ready = [name for name in snapshot.collections if snapshot.splits(name, "training")]
-    for collection in dict.fromkeys(collections or ready or [TILE_XLA]):
+    for collection in dict.fromkeys(collections or flags.in_project(ready) or [TILE_XLA]):
         built = snapshot.splits(collection, "training")
         if not built:
             raise snapshot.not_built(collection, "training", None)

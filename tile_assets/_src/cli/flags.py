@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any
 
@@ -101,6 +101,9 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 verbose = click.option("--verbose", is_flag=True, help="Show details and warnings.")
 
 
+_PROJECT_COLLECTIONS = "tile_assets.collections"
+
+
 def with_project(*names: str) -> Callable[[Command], Command]:
     """Give a command its `project`, and the flags of `out` and these options, which override it."""
 
@@ -129,10 +132,18 @@ def with_snapshot(command: Command) -> Command:
     def run(out: Any, project: str | None, snapshot: str | None, **given: Any) -> None:
         from tile_assets._src.read.output import open_snapshot
 
-        if not out and (project or os.environ.get("TILE_ASSETS_PROJECT")):
+        if project or (not out and os.environ.get("TILE_ASSETS_PROJECT")):
             from tile_assets._src.project import load_project
 
-            out = read_variables(load_project(project), ["out"]).out
+            options = read_variables(load_project(project), ["out", "collections"])
+            out = out or options.out
+            click.get_current_context().meta[_PROJECT_COLLECTIONS] = options.collections
         command(snapshot=open_snapshot(out, snapshot), **given)
 
     return option_flags("out")(_project(snapshot(run)))
+
+
+def in_project(collections: Iterable[str]) -> list[str]:
+    """Keep the collections that the project of a `with_snapshot` command names, if it names any."""
+    named = click.get_current_context().meta.get(_PROJECT_COLLECTIONS)
+    return [name for name in collections if not named or name in named]

@@ -47,6 +47,9 @@ def submit(
         files, number = [*predictions, *more], snapshot.number or None
         echo(write_submission(files, path, collection, snapshot.root, snapshot=number))
         return
-    stores = [ModelStore(snapshot, name, echo_note) for name in submittable(snapshot)]
-    tables = [store.predictions("test") for store in stores]
+    tables = []
+    for name in submittable(snapshot, flags.in_project(snapshot.collections)):
+        models = ModelStore(snapshot, name, echo_note)
+        by_split = {split: models.predictions(split) for split in models.splits}
+        tables.append(by_split["test"])
     echo(write_submission(tables, path, out=snapshot.root, snapshot=snapshot.number))

@@ -62,7 +62,7 @@ def train(
     from tile_assets._src.schema.collections import TILE_XLA
 
     quiet(verbose)
-    names = list(dict.fromkeys(collections)) or trainable(snapshot) or [TILE_XLA]
+    names = list(dict.fromkeys(collections)) or flags.in_project(trainable(snapshot)) or [TILE_XLA]
     for name in names:
         snapshot.table(name, "training", "train")
         if name not in trainable(snapshot):

@@ -43,6 +43,13 @@ class Loader:
         """Iterate over the epoch from its start, or once from where `load_state_dict` left it."""
         return self._cursor.iterate()
 
+    def __copy__(self) -> Loader:
+        """Return a loader of the same data with a position of its own."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _cursor=copy.copy(self._cursor))
+        other._cursor.shared = None
+        return other
+
     def __getitem__(self, _: object) -> NoReturn:
         raise TileAssetsError(
             "Batches cannot be indexed, only iterated. For PyTorch, use "

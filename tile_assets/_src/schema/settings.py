@@ -11,7 +11,12 @@ class Settings:
     on_bad_file: str = "fail"
 
     def __str__(self) -> str:
-        return (
-            f"--seed {self.seed} --max-configs {self.max_configs} "
-            f"--{'' if self.dedupe else 'no-'}dedupe --on-bad-file {self.on_bad_file}"
-        )
+        """Spell the settings as flags."""
+        flags = []
+        for name, value in vars(self).items():
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                flags.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                flags.append(f"--{flag} {value}")
+        return " ".join(flags)

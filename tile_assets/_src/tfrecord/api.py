@@ -1,12 +1,10 @@
 """The functions of `tile_assets.tfrecord`."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.storage.uri import Location, resolve_uri
+from tile_assets._src.storage.uri import Location, is_location, resolve_uri
 from tile_assets._src.tfrecord import folders, mixing, reader, staging, writer
 from tile_assets._src.tfrecord.description import Feature
 from tile_assets._src.tfrecord.destination import Written
@@ -67,9 +65,7 @@ def read(
             apart as `<collection>_<name>`.
         rank, world_size: Read only this worker's share.
     """
-    if isinstance(source, str | os.PathLike | BucketPath) and (
-        files := reader.files_matching(resolve_uri(source))
-    ):
+    if is_location(source) and (files := reader.files_matching(resolve_uri(source))):
         if chain or any(o is not None for o in (split, collection, weights, rank, world_size)):
             raise TileAssetsError(
                 f"{source} names files, which are read whole and as they are stored. "

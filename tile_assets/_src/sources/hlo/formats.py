@@ -30,6 +30,8 @@ class NotHloError(TileAssetsError):
 
 def programs_of(path: Path) -> list[Program]:
     head = _content(path, _HEAD)
+    while len(head) > _HEAD // 2 and head[-1] >= 0x80:  # It may end inside a character.
+        head = head[:-2]
     text = decode_text(head)
     is_text = bool(text) and not _CONTROL_CHARACTER.search(text)
     # Each of the messages starts with its field 1, as a text may with a newline.
