@@ -187,6 +187,7 @@ def test_the_other_public_functions_explain_a_wrong_argument_too(tmp_path, sampl
             mistake()
 
 
+@pytest.mark.slow
 def test_a_build_imports_no_dagster_and_leaves_its_process_as_it_was(source, out):
     for index in range(12):  # Enough for worker processes.
         save(layout_path(source, f"p{index}"), layout_arrays(index))

@@ -14,6 +14,8 @@ from tests import needs
 from tests.invoking import invoke
 from tests.needs import SAMPLE, real_files
 
+pytestmark = pytest.mark.slow
+
 LAYOUT = "layout_xla_random"
 
 
@@ -186,8 +188,6 @@ def test_the_loop_imports_no_dagster(sample_out, tmp_path):
     needs.extra("lightgbm")
     script = """
 import sys, tile_assets as ta
-
-pytestmark = pytest.mark.slow
 fold = ta.folds(2)[0]
 model = ta.baseline.train(files=fold.train, rounds=2)
 ta.score(model.predict(files=fold.valid), files=fold.valid)

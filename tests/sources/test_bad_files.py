@@ -16,6 +16,8 @@ from tile_assets._src.kinds import KINDS as KIND
 from tile_assets._src.kinds import read_graph
 from tile_assets._src.sources import npz
 
+pytestmark = pytest.mark.slow
+
 
 def packed(arrays, compressed=True):
     buffer = io.BytesIO()
@@ -106,7 +108,6 @@ KINDS = [
 
 
 @pytest.mark.parametrize(("cases", "path_of", "good", "collection"), KINDS, ids=["tile", "layout"])
-@pytest.mark.slow
 def test_one_run_names_every_bad_file_and_skipping_leaves_only_its_error_row(
     source, out, cases, path_of, good, collection
 ):
@@ -142,7 +143,6 @@ def test_an_array_past_the_limit_is_refused(monkeypatch):
         read_graph(npz.NpzFile(io.BytesIO(packed(tile_arrays()))), KIND["tile"])
 
 
-@pytest.mark.slow
 def test_files_that_are_bad_before_they_are_opened(source, out):
     tile_source(source, train=1, valid=1)
     save(source / "tile/xla/val/valid_000.NPZ", tile_arrays())
@@ -161,7 +161,6 @@ def test_files_that_are_bad_before_they_are_opened(source, out):
 @pytest.mark.parametrize(
     ("path_of", "make"), [(tile_path, tile_arrays), (layout_path, layout_arrays)]
 )
-@pytest.mark.slow
 def test_published_rows_outlive_their_file_going_bad(source, out, tmp_path, path_of, make):
     for seed, name in enumerate("abc"):
         save(path_of(source, name), make(seed))
@@ -187,7 +186,6 @@ def test_published_rows_outlive_their_file_going_bad(source, out, tmp_path, path
     assert_same_tables(out, tmp_path / "clean")
 
 
-@pytest.mark.slow
 def test_an_unreadable_file_is_known_to_be_bad_until_it_can_be_read(source, out, monkeypatch):
     tile_source(source)
     with monkeypatch.context() as patch:  # Modes mean nothing to root, which CI may be.
@@ -202,7 +200,6 @@ def test_an_unreadable_file_is_known_to_be_bad_until_it_can_be_read(source, out,
     assert scan("node", out=out).collect()["file_id"].n_unique() == 3
 
 
-@pytest.mark.slow
 def test_a_damaged_shard_is_not_rebuilt_at_the_cost_of_a_bad_files_rows(source, out):
     build(tile_source(source), out)
     tile_path(source, "train_001").write_bytes(b"")

@@ -8,6 +8,8 @@ from tests.needs import SAMPLE, real_files
 from tests.npz_files import save, tile_path, worked_example
 from tile_assets import GraphBatches, TileAssetsError, score, to_predictions
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("collection", "hops"), [("tile_xla", None), (LAYOUT, None), (LAYOUT, 0), (LAYOUT, 1)]
@@ -37,7 +39,6 @@ def test_a_few_configs_are_picked_from_a_large_record(odd):
     assert_matches_files(batch, files)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("root", ["npz", "labelled"])
 def test_every_config_of_every_real_file_comes_once_and_right(root, real_out, out):
     source = real_files() / root
@@ -56,7 +57,6 @@ def test_every_config_of_every_real_file_comes_once_and_right(root, real_out, ou
             }
 
 
-@pytest.mark.slow
 def test_calls_are_the_edges_to_another_computations_root(source, out):
     save(tile_path(source, "x"), worked_example())
     build(source, out)

@@ -8,6 +8,8 @@ from tests.loaders.rows.writing import ids, write
 from tile_assets import Batches, TileAssetsError
 from tile_assets._src.loaders.rows import catalog, footers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["pyarrow", "polars", "duckdb"])
 def path(request, tmp_path):

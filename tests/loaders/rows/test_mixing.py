@@ -17,13 +17,13 @@ from tests.loaders.rows.writing import joined
 from tests.npz_files import save, tile_arrays, tile_path
 from tile_assets import Batches, feature
 
+pytestmark = pytest.mark.slow
+
 GRAPHS = 40
 WORKERS = """
 import json, sys
 from tile_assets import Batches
 from tile_assets.torch import BatchLoader
-
-pytestmark = pytest.mark.slow
 
 batches = Batches.from_table(out=sys.argv[1], batch_size=16, memory="300kB")
 options = {"persistent_workers": True, "multiprocessing_context": "fork"}

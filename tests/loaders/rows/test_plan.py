@@ -10,6 +10,8 @@ from tile_assets import TileAssetsError
 from tile_assets._src.loaders.order import Order
 from tile_assets._src.loaders.units import Packs, Rows
 
+pytestmark = pytest.mark.slow
+
 seeded = settings(max_examples=250, derandomize=True, deadline=None, database=None)
 seeds = st.none() | st.integers(0, 5)
 

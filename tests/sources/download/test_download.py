@@ -22,6 +22,8 @@ from tile_assets._src.cli.main import main
 from tile_assets._src.sources.download import transfer
 from tile_assets._src.sources.download.archives import BASE_URL
 
+pytestmark = pytest.mark.slow
+
 TRAIN = "npz_tile_xla_train.tar"
 CUT = 3 * 2**16
 
