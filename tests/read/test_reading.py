@@ -117,5 +117,5 @@ def test_mistakes_get_a_way_out(source, out, tmp_path):
             mistake()
     save(tile_path(source, "train_001"), tile_arrays(nodes=9))
     build_part(None, out, "train", tables=["node"])
-    with pytest.raises(TileAssetsError, match="behind the tables before"):
+    with pytest.raises(TileAssetsError, match="older than their inputs"):
         scan("examples", "train", out=out)
