@@ -12,7 +12,7 @@ from numbers import Integral
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import pydantic
-from pydantic import NonNegativeInt, PositiveInt, StrictBool
+from pydantic import NonNegativeInt, PositiveInt
 
 from tile_assets._src.errors import TileAssetsError, suggest
 from tile_assets._src.schema.collections import Collection, in_order
@@ -58,9 +58,7 @@ class Options:
         None, "How many configs a file has in `training`, or 0 for all.", "warehouse"
     )
     seed: int | None = _option(None, "The seed for drawing those configs.", "warehouse")
-    dedupe: StrictBool | None = _option(
-        None, "Merge identical configs before the draw.", "warehouse"
-    )
+    dedupe: bool | None = _option(None, "Merge identical configs before the draw.", "warehouse")
     on_bad_file: Literal["fail", "skip"] | None = _option(
         None, "Whether a bad file fails the build, or is left out.", "warehouse"
     )
@@ -73,7 +71,7 @@ class Options:
     engine: Literal["local", "spark"] = _option("local", "Where shards are worked on.", "engine")
     master: str | None = _option(None, "The Spark master's URL.", "engine", "URL")
     spark_conf: Sequence[str] = _option((), "Spark settings, as KEY=VALUE.", "engine", "KEY=VALUE")
-    plain_folders: StrictBool | None = _option(
+    plain_folders: bool | None = _option(
         None, "Keep a copy of the latest tables in folders, for other tools."
     )
 

@@ -59,8 +59,10 @@ def _record_tag_ids(store: Store) -> None:
     """Record the snapshot's id for each tag that has only a number."""
     recorded = store.storage.list("tag_ids")
     for tag in store.tag_names():
+        if f"tag_ids/{tag}" in recorded:
+            continue
         content = (store.storage.get(f"tags/{tag}") or b"").strip()
-        if f"tag_ids/{tag}" not in recorded and content.isdigit():
+        if content.isdigit():
             with suppress(TileAssetsError):  # Its snapshot is damaged.
                 snapshot = store.get(int(content))
                 reference = snapshot.reference if snapshot else f"{int(content)}@removed"
