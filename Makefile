@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install
 export DAGSTER_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test quick lint ui bench extras docs
@@ -45,5 +46,5 @@ TARGET_extras := .[dev,frameworks,hlo,model,pyg,spark,tensorflow,torch]
 TARGET_bench := .[bench,model,tensorflow,torch]
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '$(TARGET_$*)'
-	@touch $@ .venv/.runtime
+	$(INSTALL) --quiet --constraint constraints.txt --editable '$(TARGET_$*)'
+	@touch $@ .venv/.runtime $(if $(filter extras,$*),.venv/.dev)

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import uuid
@@ -15,6 +16,8 @@ from tile_assets._src.storage.uri import resolve_uri
 _NOT_INHERITED = ("TILE_ASSETS_", "DAGSTER_HOME", "AWS_", "GOOGLE_", "AZURE_")
 _LONGEST = ("dagster/test_ui.py", "spark", "snapshots/test_crashes.py", "test_docs.py")
 
+# The frameworks make millions of objects, which the collector would scan again and again.
+gc.set_threshold(200_000)
 # Tests run side by side, so a library's idle threads must not spin while they wait.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"

@@ -95,13 +95,6 @@ def test_bad_files_in_every_collection_and_split_are_named_in_one_run(source, ou
     assert "Skipped tile_xla valid/b.npz" in run("build", "--out", out, "--on-bad-file", "skip")
 
 
-def test_an_output_whose_name_looks_like_a_url_keeps_its_history_inside(source, tmp_path):
-    out, cache = tmp_path / "a?b%20c", {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    run("sync", "--source", tile_source(source), "--out", out, env=os.environ | cache)
-    assert (out / "_state/dagster/history/runs.db").exists()
-    assert sorted(os.listdir(tmp_path)) == [out.name, "cache", "source"]
-
-
 def test_a_damaged_table_file_is_explained(source, out):
     build(tile_source(source), out)
     stored_copy(next(out.glob("tile_xla/node/*/*"))).write_bytes(b"PAR1 and no more")

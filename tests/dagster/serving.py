@@ -18,11 +18,11 @@ from tests.building import command
 PATIENCE = 240
 
 
-def eventually(condition):
+def eventually(condition, pause=0.5):
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.5)
+        time.sleep(pause)
     return found
 
 

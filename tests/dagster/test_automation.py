@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -74,15 +75,22 @@ def test_an_idle_tick_plans_nothing(site, source, out, monkeypatch):
     assert site.tick().skip_message
 
 
+def wait_for_the_next_file_time(folder):
+    """The kernel dates files by a coarse clock, which no test can replace."""
+    start = time.time_ns()
+    while folder.stat().st_ctime_ns <= start:
+        os.utime(folder)
+
+
 def test_a_file_that_is_still_being_copied_is_left_alone(site, source, out, monkeypatch):
     def let_time_pass():
         later(monkeypatch, 100, automation, steps)
 
     site.define(settle_seconds=100)
     tile_source(source, 1)
-    time.sleep(0.05)  # The kernel dates files by a coarse clock, which no test can replace.
+    wait_for_the_next_file_time(source)
     let_time_pass()
-    time.sleep(0.05)
+    wait_for_the_next_file_time(source)
     tile_path(source, "partial").write_bytes(b"PK\x03\x04")
     assert site.obey(site.tick()) == [True]
     assert (site.partitions, trained_on(out)) == (["train/train_000"], {"train_000"})

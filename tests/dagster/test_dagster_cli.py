@@ -85,3 +85,10 @@ def test_the_variable_names_a_project_and_two_splits_build_at_once(
     assert train.returncode == 0
     rows = scan("training", out=out).select("split", "met").unique().collect().rows()
     assert sorted(rows) == [("train", 2), ("valid", 2)]
+
+
+def test_an_output_whose_name_looks_like_a_url_keeps_its_history_inside(source, tmp_path):
+    out, cache = tmp_path / "a?b%20c", {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    run("sync", "--source", tile_source(source), "--out", out, env=os.environ | cache)
+    assert (out / "_state/dagster/history/runs.db").exists()
+    assert sorted(os.listdir(tmp_path)) == [out.name, "cache", "source"]

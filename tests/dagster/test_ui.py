@@ -55,8 +55,8 @@ def graphql(live, query):
 
 
 def launched(live):
-    # The browser's requests are let through only while a call to it is waiting.
     live.page.get_by_text("Launched run").wait_for()
+    leave_page(live)
     return finished(live, from_ui="true")
 
 
@@ -68,9 +68,18 @@ def until_shown(live, path, *texts, click=None):
         if click:
             click(live.page)
         live.page.get_by_text(re.compile(re.escape(texts[0].partition("(")[0]))).first.wait_for()
-        return all(text in live.page.inner_text("body") for text in texts)
+        body = live.page.inner_text("body")
+        if all(text in body for text in texts):
+            return True
+        leave_page(live)
+        return False
 
-    eventually(look)
+    eventually(look, pause=5)
+
+
+def leave_page(live):
+    """An open page keeps a core busy with its animations and queries."""
+    live.page.goto("about:blank")
 
 
 def check_results_of(check):
@@ -95,6 +104,7 @@ def test_a_first_materialize_all_raises_no_false_alarm(live, group):
         page.get_by_role("button", name="Materialize all").click()
         page.get_by_text(re.compile("Launch runs to materialize|may fail")).wait_for()
     assert "may fail" not in page.inner_text("body")
+    leave_page(live)
     page.unroute("**/graphql?op=Launch*Execution*")
 
 
@@ -129,11 +139,13 @@ def test_the_launchpad_shows_the_settings_and_the_log_says_what_a_change_did(liv
     )
     page.get_by_role("button", name="Launch Run").click()
     page.wait_for_url("**/runs/*")
+    leave_page(live)
     mine = finished(live, from_ui="true")
     page.goto(f"{live.url}/runs/{mine.run_id}?logs=remembers")
     expect(
         page.get_by_text("training of valid. Snapshot 1 has the old tables").first
     ).to_be_visible()
+    leave_page(live)
     eventually(lambda: len(scan("training", "valid", out=live.out).collect()) == 10)
 
 
@@ -143,6 +155,7 @@ def test_a_bad_file_has_a_real_failed_run_is_named_and_leaves_nothing_red(live):
     live.page.goto(f"{live.url}/runs/{own.run_id}?logs=type%3ASTEP_FAILURE")
     expect(live.page.get_by_text("`on_bad_file: skip` in the Launchpad").first).to_be_visible()
     assert "Unable to build" not in live.page.inner_text("body")
+    leave_page(live)
 
     save(tile_path(live.source, "good"), tile_arrays(configs=7))
     eventually(lambda: len(scan("training", out=live.out).filter(file_id="good").collect()) == 7)
@@ -154,6 +167,7 @@ def test_a_bad_file_has_a_real_failed_run_is_named_and_leaves_nothing_red(live):
     save(tile_path(live.source, "cut"), tile_arrays())
     until_shown(live, "/assets/tile_xla/raw_npz?view=partitions", "Materialized (6)", "Failed (0)")
     until_shown(live, "/assets/tile_xla/training?view=partitions", "Materialized (2)", "Failed (0)")
+    leave_page(live)
 
 
 def test_dagster_finds_no_table_unsynced(live):

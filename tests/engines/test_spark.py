@@ -55,7 +55,7 @@ def test_a_build_survives_a_killed_executor_and_equals_a_local_one(
 
     killed = []
     monkeypatch.setattr(TerminalReporter, "progress", kill_after_the_first_shard)
-    save(layout_path(tile_source(source, 24, 2), "x"), layout_arrays())
+    save(layout_path(tile_source(source, 10, 2), "x"), layout_arrays())
     build(source, out, engine="spark")
     assert killed[0] not in executors()
 

@@ -5,7 +5,7 @@ import os
 import resource
 import signal
 import subprocess
-import time
+import sys
 from pathlib import Path
 
 import polars as pl
@@ -14,11 +14,9 @@ import pytest
 from tests.building import (
     assert_same_tables,
     build,
-    command,
     copy_output,
     files_in,
     read_parquet,
-    run,
     stamps,
     status,
     table_files,
@@ -181,29 +179,54 @@ def test_a_file_system_with_no_hard_links_or_swaps(
 
 @pytest.fixture(scope="module")
 def changed(tmp_path_factory):
-    """An output, and a source in which every file has since changed."""
+    """An output of six shards, and a source in which every file has since changed."""
     folder = tmp_path_factory.mktemp("changed")
-    source = tile_source(folder / "source", 820)
-    build(source, folder / "old")
-    for index, path in enumerate(source.rglob("*.npz")):
-        save(path, tile_arrays(index, configs=300))
-    build(source, folder / "new")
+    source = tile_source(folder / "source", 12)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tile_assets._src.snapshots.sharding.SHARD_FILES", 2)
+        build(source, folder / "old")
+        for index, path in enumerate(source.rglob("*.npz")):
+            save(path, tile_arrays(index, configs=300))
+        build(source, folder / "new")
     return folder
 
 
-def started(out, *arguments):
-    """A build that has just finished a shard."""
-    before = set(out.glob("_state/finished/*"))
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    process = subprocess.Popen(command("build", "--out", out, "--workers", 1, *arguments), **pipes)
-    while process.poll() is None and set(out.glob("_state/finished/*")) == before:
-        time.sleep(0.002)
+PAUSING_COMMAND = """
+import select, sys
+from tile_assets._src.build.progress import TerminalReporter
+from tile_assets._src.cli.main import run
+from tile_assets._src.snapshots import sharding
+
+def pause(reporter, label, done, total):
+    if done == 1 < total:
+        print("paused", flush=True)
+        while not select.select([sys.stdin], [], [], 0.1)[0]:  # Ctrl-C wakes no endless wait.
+            pass
+
+sharding.SHARD_FILES, TerminalReporter.progress = 2, pause
+run()
+"""
+
+
+def paused(out, *arguments):
+    """A build that has finished one shard, and goes on once its input is closed."""
+    flags = map(str, ("--out", out, "--workers", 1, *arguments))
+    process = subprocess.Popen(
+        [sys.executable, "-c", PAUSING_COMMAND, "build", *flags],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert "paused\n" in process.stdout
     return process
 
 
 @pytest.mark.server
-def test_a_killed_first_build_is_not_built_and_its_finished_shards_are_reused(changed, out):
-    process = started(out, "--source", changed / "source")
+def test_a_killed_first_build_is_not_built_and_its_finished_shards_are_reused(
+    changed, out, small_shards
+):
+    process = paused(out, "--source", changed / "source")
     process.kill()
     process.communicate()
     assert process.returncode == -signal.SIGKILL
@@ -211,7 +234,7 @@ def test_a_killed_first_build_is_not_built_and_its_finished_shards_are_reused(ch
         with pytest.raises(TileAssetsError, match="is not built"):
             read("training", "train", out=out)
     assert table_files(out) == []
-    assert build(None, out).rebuilt["tile_xla/training"] < 9
+    assert build(None, out).rebuilt["tile_xla/training"] == 5
     assert_same_tables(out, changed / "new")
     assert_tidy(out)
 
@@ -219,24 +242,25 @@ def test_a_killed_first_build_is_not_built_and_its_finished_shards_are_reused(ch
 @pytest.mark.server
 def test_ctrl_c_stops_a_build_without_a_traceback(changed, out):
     copy_output(changed / "old", out)
-    process = started(out)
+    process = paused(out)
     process.send_signal(signal.SIGINT)
-    printed, _ = process.communicate(timeout=60)
+    process.wait()
+    printed, _ = process.communicate()
     assert process.returncode == 130
     assert "Interrupted" in printed
     assert "Traceback" not in printed
-    assert seen(out) in (seen(changed / "old"), seen(changed / "new"))
+    assert seen(out) == seen(changed / "old")
 
 
 @pytest.mark.server
 def test_gc_beside_a_running_build_takes_nothing_that_it_needs(changed, out):
     copy_output(changed / "old", out)
-    process, collections = started(out), 0
-    while process.poll() is None:
+    with paused(out) as process:
         Project(out=out).gc("0s")
-        collections += 1
-    assert (process.communicate()[0].count("Done"), process.returncode) == (1, 0)
-    assert collections > 1
+        process.stdin.close()
+        while process.poll() is None:
+            Project(out=out).gc("0s")
+        assert (process.stdout.read().count("Done"), process.returncode) == (1, 0)
     assert seen(out) == seen(changed / "new")
 
 
@@ -259,10 +283,12 @@ def test_a_write_that_the_disk_refuses(source, out, tmp_path):
 
 @pytest.mark.server
 def test_two_commands_on_one_new_output(changed, out):
-    arguments = ("build", "--source", changed / "source", "--out", out)
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command(*arguments), **quiet) as first:
-        run(*arguments)
-    assert first.returncode == 0
+    with (
+        paused(out, "--source", changed / "source") as first,
+        paused(out, "--source", changed / "source") as second,
+    ):
+        first.stdin.close()
+        second.stdin.close()
+        assert (first.wait(), second.wait()) == (0, 0)
     assert_same_tables(out, changed / "new")
     assert len(Project(out=out).history()) == 1

@@ -51,7 +51,9 @@ class Options:
     _: KW_ONLY
     features: Sequence[Any] = _option((), "Functions that are decorated with `feature`.")
     collections: Sequence[str] = _option(
-        (), "Only these collections. One of your own is built once it is named.", metavar="NAME"
+        (),
+        "Only these collections. One of your own must be named in its first build.",
+        metavar="NAME",
     )
     splits: Sequence[Literal["train", "valid", "test"]] = _option((), "Only these splits.")
     max_configs: NonNegativeInt | None = _option(

@@ -34,7 +34,7 @@ def build_collection(
         pipeline.require_safe_build([collection], splits)
     pipeline = replace(pipeline, store=migrate(pipeline.store))
     if pipeline.plain_folders:
-        separate_plain_files(pipeline.store)
+        separate_plain_files(pipeline.store, collection)
     with leased(pipeline.store, collection) as lease:
         outcome = _CollectionBuild(pipeline, collection, splits, scope, lease).run()
     try:

@@ -9,6 +9,7 @@ from tile_assets._src.cli import flags
 from tile_assets._src.errors import TileAssetsError, plural
 from tile_assets._src.options import Options
 from tile_assets._src.schema.collections import TILE_XLA
+from tile_assets._src.tfrecord.defaults import EXAMPLES_PER_FILE
 from tile_assets._src.utils.sizes import format_size
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 @click.option(
     "--examples-per-file",
     type=click.IntRange(min=1),
-    default=100_000,
+    default=EXAMPLES_PER_FILE,
     show_default=True,
     help="Records in a shard.",
 )

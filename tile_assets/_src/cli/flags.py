@@ -83,13 +83,7 @@ collection = click.option(
     show_default=True,
     help="The collection.",
 )
-collections = click.option(
-    "--collection",
-    "collections",
-    type=COLLECTION,
-    multiple=True,
-    help="Only this collection. May be repeated.",
-)
+collections = option_flags("collections")
 splits = option_flags("splits")
 _project = click.option(
     "--project",

@@ -11,6 +11,7 @@ from tile_assets._src.dagster.events import NO_DATA, History, materialized, vers
 from tile_assets._src.dagster.naming import SPLIT_PARTITIONS, Names
 from tile_assets._src.dagster.steps import RETRIES, SINGLE_RUN, open_step
 from tile_assets._src.storage.uri import resolve_uri
+from tile_assets._src.tfrecord.defaults import EXAMPLES_PER_FILE
 from tile_assets._src.utils.hashing import digest
 
 
@@ -28,7 +29,7 @@ class ExportConfig(dg.Config):
         description="The folder. Null means TILE_ASSETS_EXPORT, or `_tfrecord` in the output.",
     )
     records: str = Field(default="rows", description="`rows` or `graphs`.")
-    examples_per_file: int = Field(default=100_000, description="Records in each shard.")
+    examples_per_file: int = Field(default=EXAMPLES_PER_FILE, description="Records in each shard.")
     compression: str | None = Field(default=None, description="`gzip`, or null for none.")
     replace: bool = Field(default=False, description="Replace files that an export did not write.")
 

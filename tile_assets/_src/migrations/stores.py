@@ -69,12 +69,13 @@ def _record_tag_ids(store: Store) -> None:
                 store.storage.put(f"tag_ids/{tag}", reference.encode())
 
 
-def separate_plain_files(store: Store) -> None:
+def separate_plain_files(store: Store, collection: str) -> None:
     """Replace each plain file that is a hard link to the store's file with a copy."""
     if store.root.is_remote:
         return
     with store.storage.path(PLAIN_FOLDERS_LOCK).lock():
-        for table in store.latest().folders:
+        folders = [name for name in store.latest().folders if name.startswith(f"{collection}/")]
+        for table in folders:
             for split in SPLITS:
                 folder = resolve_local(store.root) / table / f"split={split}"
                 for path in (folder / name for name in plain_files(folder)):

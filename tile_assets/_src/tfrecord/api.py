@@ -6,6 +6,7 @@ from typing import Any, Literal
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.storage.uri import Location, is_location, resolve_uri
 from tile_assets._src.tfrecord import folders, mixing, reader, staging, writer
+from tile_assets._src.tfrecord.defaults import EXAMPLES_PER_FILE
 from tile_assets._src.tfrecord.description import Feature
 from tile_assets._src.tfrecord.destination import Written
 
@@ -15,7 +16,7 @@ def write(
     to: Location,
     *,
     split: str = "train",
-    examples_per_file: int = staging.EXAMPLES_PER_FILE,
+    examples_per_file: int = EXAMPLES_PER_FILE,
     compression: Literal["gzip"] | None = None,
     float64: Literal["round", "keep"] = "round",
     names: Mapping[str, Sequence[str]] | None = None,

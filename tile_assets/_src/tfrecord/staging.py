@@ -15,7 +15,6 @@ from tile_assets._src.tfrecord.framing import frame
 from tile_assets._src.tfrecord.records import Encoder
 from tile_assets._src.utils.arguments import check_int
 
-EXAMPLES_PER_FILE = 100_000
 _GZIP_HEADER = isal_zlib.MAX_WBITS | 16
 
 
