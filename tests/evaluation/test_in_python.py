@@ -1,6 +1,7 @@
 """`score` and `write_submission` on frames, and the paper's lists of configs."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -11,8 +12,10 @@ from scipy.stats import kendalltau
 
 import tile_assets as ta
 from tests import needs
+from tests.building import build
 from tests.invoking import invoke
 from tests.needs import SAMPLE, real_files
+from tests.npz_files import save, tile_arrays, tile_path
 
 pytestmark = pytest.mark.slow
 
@@ -199,3 +202,22 @@ assert "dagster" not in sys.modules
         ["env", f"TILE_ASSETS_OUT={sample_out}", sys.executable, "-c", script, tmp_path / "s.csv"],
         check=True,
     )
+
+
+def test_graphs_with_implausible_runtimes_are_named_and_also_left_out(source, out, tmp_path):
+    runtimes = {"sound": [1100, 1000, 1200], "other": [1300, 1000, 1200], "broken": [1000, 1, 1200]}
+    for name, values in runtimes.items():
+        measured = {"config_runtime": np.array(values), "config_runtime_normalizers": np.full(3, 9)}
+        save(tile_path(source, name, "valid"), tile_arrays(configs=3, **measured))
+    build(source, out)
+    rows = guesses(out).with_columns(prediction="config_id")
+    scores = ta.score(rows, out=out)
+    assert scores.implausible == {"tile_xla": ["broken"]}
+    assert scores.overall["top_1_slowdown"] == pytest.approx((0.1 + 0.3 + 999) / 3)
+    assert scores.without_implausible["top_1_slowdown"] == pytest.approx(0.2)
+    assert re.search(
+        r"without implausible +2 +20.0%.*1 graph are impl.*: broken", repr(scores), re.S
+    )
+    rows.write_csv(tmp_path / "rows.csv")
+    printed = json.loads(invoke("score", tmp_path / "rows.csv", "--out", out, "--json"))
+    assert printed["collections"]["tile_xla"]["implausible_graphs"] == ["broken"]

@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 import tarfile
+from inspect import signature
 from pathlib import Path
 
 import polars as pl
@@ -39,9 +40,17 @@ def loaders(out, scalings=None):
     """Each kind of loader, with a named scaling or with the given ones."""
     scales = scalings or dict.fromkeys(("rows", "fold", "graphs", "layouts"), "standard")
     fold = ["train_001", "train_002", "valid_000"]
+    # The release that wrote the archive fitted on `files` by itself.
+    fit_on = (
+        {"fit_on": fold}
+        if not scalings and "fit_on" in signature(ta.GraphBatches).parameters
+        else {}
+    )
     return {
         "rows": ta.Batches.from_table(out=out, batch_size=4, scale=scales["rows"], memory="40kB"),
-        "fold": ta.Batches.from_table(out=out, batch_size=4, scale=scales["fold"], files=fold),
+        "fold": ta.Batches.from_table(
+            out=out, batch_size=4, scale=scales["fold"], files=fold, **fit_on
+        ),
         "graphs": ta.GraphBatches(out=out, graphs=1, configs=3, scale=scales["graphs"]),
         "layouts": ta.GraphBatches(
             "train", "layout_xla_random", out, graphs=1, configs=3, scale=scales["layouts"]

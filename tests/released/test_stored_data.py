@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import needs
-from tests.building import build, files_in, status
+from tests.building import build, files_in, status, tables
 from tests.invoking import invoke
 from tests.released.stored_data import TRAIN_FLAGS, labels_in, loaders, summary, widest
 from tile_assets import Project, baseline, hlo, scan
@@ -35,10 +35,11 @@ def test_the_tag_opens_without_the_source_and_outlasts_builds_and_gc(then, sourc
     assert Project(out=out).status(verify=True)["damaged"] == []
 
 
-def test_nothing_is_rebuilt(then, source, out):
-    before = Project(out=out).history()
-    assert build(source, out, features=[widest]).rebuilt == {}
-    assert Project(out=out).history() == before
+def test_only_a_feature_and_what_follows_it_is_rebuilt_and_has_the_same_rows(then, source, out):
+    before = tables(out)
+    rebuilt = build(source, out, features=[widest]).rebuilt
+    assert {name.partition("/")[2] for name in rebuilt} == {"widest", "training", "column_stats"}
+    assert all(rows.equals(before[name]) for name, rows in tables(out).items())
 
 
 def test_models_predict_the_same_and_are_not_trained_again(then, source, out, tmp_path):

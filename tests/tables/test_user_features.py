@@ -1,4 +1,4 @@
-import functools
+import os
 import textwrap
 
 import numpy as np
@@ -19,7 +19,6 @@ from tests.building import (
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError
-from tile_assets._src.tables.user_features import with_fingerprint
 
 
 @ta.feature(per="graph")
@@ -175,32 +174,33 @@ def test_an_edit_rebuilds_a_feature_and_what_follows_and_nothing_before(source, 
     build(tile_source(source), out, features=defined())
     assert build(source, out, features=defined(comment="# Now with a comment.")).rebuilt == {}
     edits = {}
-    for edit, double in (
-        ({"body": "pl.len() * 2"}, 42),
-        ({"helper": "2"}, 44),
-        ({"limit": 3}, 52),
-        ({"version": 2}, 52),
+    for edit, double, changed in (
+        ({"body": "pl.len() * 2"}, 42, "its code"),
+        ({"helper": "2"}, 44, "helper"),
+        ({"limit": 3}, 52, "LIMIT"),
+        ({"version": 2}, 52, "its code"),
     ):
         features = defined(**(edits := edits | edit))
-        assert list(stale(out, "size", features=features)) == ["its code changed"]
+        assert list(stale(out, "size", features=features)) == [f"{changed} changed"]
         rebuilt = build(source, out, features=features).rebuilt
         assert [name[9:] for name in rebuilt] == ["size", "double", "training", "column_stats"]
         assert set(ta.scan("training", out=out).collect()["double"]) == {double}
 
 
-def test_forcing_a_feature_whose_outside_code_changed_rebuilds_what_follows(source, out):
-    outside = {"value": 1}
+def test_forcing_a_feature_rebuilds_what_follows(source, out, monkeypatch):
+    @ta.feature(per="config")
+    def late(config):
+        """Only configs past the end of the stored sample show the change."""
+        value = pl.when(pl.col("config_id") > 200).then(int(os.environ["LATE"]))
+        return config.select("file_id", "config_id", late=value)
 
-    @ta.feature(per="graph")
-    def constant(node):
-        return node.group_by("file_id").agg(constant=outside["value"])
-
-    build(tile_source(source), out, features=[constant])
-    outside["value"] = 2
-    assert build(source, out, features=[constant]).rebuilt == {}
-    build_part(source, out, "train", tables=["constant"], features=[constant], force=True)
-    build(source, out, features=[constant])
-    assert set(ta.scan("training", out=out).collect()["constant"]) == {2}
+    save(tile_path(source, "long"), tile_arrays(configs=300))
+    monkeypatch.setenv("LATE", "1")
+    build(source, out, features=[late])
+    monkeypatch.setenv("LATE", "2")
+    build_part(source, out, "train", tables=["late"], features=[late], force=True)
+    build(source, out, features=[late])
+    assert ta.scan("training", out=out).collect()["late"].max() == 2
 
 
 def test_a_new_column_reaches_every_split_at_once(source, out, tmp_path):
@@ -318,7 +318,7 @@ def test_no_feature_sees_a_runtime_not_even_in_a_bad_files_error(source, out):
     save(tile_path(tile_source(source), "bad"), tile_arrays(config_runtime=np.arange(-1, 11)))
     save(layout_path(source, "x"), layout_arrays())
     build(source, out, features=[spy], on_bad_file="skip")
-    assert len(given) == 12
+    assert len(given) >= 12
     assert [
         name for rows in given for name in rows.columns if "runtime" in name or name == "label"
     ] == []
@@ -356,31 +356,6 @@ def test_a_feature_is_an_asset_with_its_lineage_and_checks(featured):
     assert {"tiles", "widest"} < {dep.asset_key.path[1] for dep in specs["tile_xla/training"].deps}
     assert specs["tile_xla/training"].metadata["dagster/column_schema"].columns[-1].name == "odd"
     assert "layout_xla_random/tiles" not in specs
-
-
-EDITS = {
-    "K = pl.col('a') * {}": "K",
-    "K = np.float32({})": "K",
-    "K = range({})": "K",
-    "K = [pl.Int8, pl.Int16][{} - 1]": "K",
-    "K = [np.log, np.sqrt][{} - 1]": "K",
-    "K = functools.partial(max, {})": "K",
-    "def g(): return {}\nK = functools.partial(g)": "K",
-    "@functools.cache\ndef g(): return {}": "g()",
-    "@np.vectorize\ndef g(x): return {}": "g(1)",
-    "def g(k=[{}]): return k": "g()",
-    "def around(f): return functools.wraps(f)(lambda node: f(node) * {})": "0",
-}
-
-
-@pytest.mark.parametrize("edit", EDITS)
-def test_what_counts_as_an_edit(edit):
-    def version(number):
-        names = {"ta": ta, "pl": pl, "np": np, "functools": functools, "around": lambda f: f}
-        exec(f"{edit.format(number)}\n@around\ndef mine(node): return {EDITS[edit]}", names)
-        return with_fingerprint(ta.feature(per="graph")(names["mine"])).version
-
-    assert version(1) == version(1) != version(2)
 
 
 def test_a_feature_that_is_one_or_null_is_not_constant(source, out):

@@ -19,7 +19,7 @@ class Option:
     """An option that a message mentions. Each front end spells it in its own way."""
 
     name: str
-    value: str | bool | None = None
+    value: str | int | None = None
 
     def __str__(self) -> str:
         """Spell it as a Python keyword argument."""

@@ -106,6 +106,13 @@ def test_mistakes_get_a_way_out(sample_out, model):
         ({"params": {"linear_tree": True}, "rounds": 2}, "cannot take linear_tree"),
         ({"params": {"early_stopping_rounds": 5}}, "Use early_stopping"),
         ({"params": {"n_estimators": 5}}, "Use rounds"),
+        ({"params": {"ignore_column": "0"}}, "ignore ignore_column, because .* text files"),
+        ({"params": {"weight": "name:label"}}, "ignore weight_column"),
+        ({"params": {"metric": "ndcg"}}, "ignore metric"),
+        ({"params": {"subsample": 0.5}}, "ignore bagging_fraction without both bagging_freq"),
+        ({"params": {"drop_rate": 0.5}}, "without boosting=dart"),
+        ({"params": {"objective": "l2", "lambdarank_norm": 0}}, "without objective=lambdarank"),
+        ({"params": {"forced_splits": "absent.json"}}, "without a file at that path"),
         ({"params": [1]}, "params is"),
         ({"rounds": 0}, "rounds is 0"),
         ({"files": [hidden]}, f"no labels to learn from in test/{hidden}"),
@@ -155,3 +162,14 @@ def test_the_defaults_order_unseen_configs_of_the_labelled_program(source, out):
         ta.score(ta.baseline.train(COLLECTION, out).predict(), out=out).overall["kendall_tau"]
         >= 0.72
     )
+
+
+@pytest.mark.parametrize(
+    "params", [{"subsample": 0.5, "subsample_freq": 1}, {"boosting": "dart", "drop_rate": 0.9}]
+)
+def test_a_parameter_with_what_it_needs_has_an_effect(sample_out, params):
+    def predictions(params):
+        model = ta.baseline.train(out=sample_out, params=params, rounds=8)
+        return model.predict()["prediction"].to_list()
+
+    assert predictions(params) != predictions({})

@@ -32,7 +32,7 @@ def test_statistics_are_of_train_or_of_the_files_given(odd, method, collection, 
     files, where = npz_files(odd[0], collection), {"collection": collection, "out": odd[1]}
     if by_files:
         files = {name: files[name] for name in list(files)[:4]}
-        fitted = GraphBatches(**where, files=files, scale=method).scaling
+        fitted = GraphBatches(**where, fit_on=files, scale=method).scaling
     scale = json.loads(json.dumps(fitted)) if by_files else method
     (ours,), (plain,) = (GraphBatches("valid", **where, configs=9, scale=s) for s in (scale, None))
     for name in ("node_feat", array):
@@ -50,8 +50,10 @@ def test_no_chosen_dimension_is_scaled_to_the_padding(odd):
 
 
 def test_the_places_of_absent_configs_keep_their_padding(odd):
-    (tile,) = GraphBatches(out=odd[1], files=["few_0"], scale="standard")
-    (layout,) = GraphBatches("train", LAYOUT, odd[1], files=["few"], scale="standard")
+    (tile,) = GraphBatches(out=odd[1], files=["few_0"], fit_on=["few_0"], scale="standard")
+    (layout,) = GraphBatches(
+        "train", LAYOUT, odd[1], files=["few"], fit_on=["few"], scale="standard"
+    )
     assert not tile["config_feat"][0, 2:].any()
     assert (layout["node_config_feat"][:, 3:] == -1).all()
 

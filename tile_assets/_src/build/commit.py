@@ -1,7 +1,6 @@
 """Commit a build's manifests as the next snapshot."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.planner import NOT_BUILT, Reasons, describe
@@ -29,21 +28,21 @@ def commit_collection(
     old = {split: start.manifest(collection, split) for split in start.splits(collection)}
     is_whole = any(table.joins for table in tables.values())
     dropped = pipeline.lacking_features(start, collection) if is_whole else []
-    new = {
-        split: replace(each, tables={n: t for n, t in each.tables.items() if n not in dropped})
-        for split, each in {**old, **built}.items()
-    }
+    new = {split: each.without(dropped) for split, each in {**old, **built}.items()}
     changed = {split: each for split, each in new.items() if each != old.get(split)}
-    if not changed:
+    old_records = start.features.get(collection, [])
+    features = {each["name"]: each for each in old_records}
+    features |= {name: to_record(table) for name, table in tables.items() if table.is_feature}
+    if not changed and list(features.values()) == old_records:
         return parent
     _require_one_schema(collection, new)
 
-    features = {each["name"]: each for each in start.features.get(collection, ())}
-    features |= {name: to_record(table) for name, table in tables.items() if table.is_feature}
     # In the project's order, which is that of their columns.
     names = dict.fromkeys([*(each.name for each in pipeline.features), *features])
     records = [features[name] for name in names if name in features and name not in dropped]
     changes = [f"Dropped the feature {name} of {collection}." for name in dropped]
+    if not changed:
+        changes.append(f"Updated the record of the features of {collection}.")
     if parent.manifests and parent.synthetic_id != start.synthetic_id:
         data = "a synthetic sample" if parent.is_synthetic else "other data"
         changes.insert(0, f"Replaced the tables that were built from {data}.")

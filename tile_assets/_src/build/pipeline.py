@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from tile_assets._src.build.feature_versions import FeatureVersions
 from tile_assets._src.build.progress import Reporter, SilentReporter
 from tile_assets._src.build.source_reader import read_file
 from tile_assets._src.engines.local_engine import Engine, LocalEngine
@@ -21,14 +22,13 @@ from tile_assets._src.storage.uri import resolve_uri
 from tile_assets._src.tables.costs import with_built_in
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Table
-from tile_assets._src.tables.user_features import with_columns, with_fingerprint
+from tile_assets._src.tables.user_features import with_columns
 
 
 @dataclass(frozen=True)
 class Pipeline:
     options: Options
-    features: tuple[Table, ...]
-    """With their fingerprints."""
+    versions: FeatureVersions
     store: Store
     source: Source
     settings: Settings
@@ -42,14 +42,14 @@ class Pipeline:
     reporter: Reporter = field(default_factory=SilentReporter)
 
     @classmethod
-    def open(cls, options: Options, *, prunes: bool = False) -> Self:
+    def open(cls, options: Options, *, prunes: bool = False, runs_samples: bool = True) -> Self:
         """Open the output, and fill in what the options leave to it."""
         store = open_store(options.out)
         defaults, latest = store.defaults(), store.latest()
         built = latest.collections
         # A built-in feature that the output has is kept up to date, since its code is always here.
         stored = [] if prunes else [f["name"] for each in latest.features.values() for f in each]
-        features = tuple(map(with_fingerprint, with_built_in(options.features, stored)))
+        versions = FeatureVersions(with_built_in(options.features, stored), latest, runs_samples)
         root = resolve_uri(
             options.source
             or os.environ.get("TILE_ASSETS_SOURCE")
@@ -64,7 +64,12 @@ class Pipeline:
         source = Source(root, unnamed, (*options.collections, *built))
         settings = replace(defaults.settings, **chosen_settings(options))
         plain = defaults.plain_folders if options.plain_folders is None else options.plain_folders
-        return cls(options, features, store, source, settings, is_new, plain, prunes)
+        return cls(options, versions, store, source, settings, is_new, plain, prunes)
+
+    @property
+    def features(self) -> tuple[Table, ...]:
+        """The project's features, with their current versions."""
+        return self.versions.current
 
     def save_settings(self) -> None:
         """Save the options that were given.

@@ -16,7 +16,7 @@ from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.schema.settings import Settings
 from tile_assets._src.snapshots.manifest import Manifest, Part, StoredTable
 from tile_assets._src.snapshots.sharding import Sharding, redraw
-from tile_assets._src.tables.table import Table, Tables, files_identity
+from tile_assets._src.tables.table import Table, Tables, files_identity, with_inputs
 
 NOT_BUILT = "not built yet"
 _WHOLE_SPLIT = Sharding(())
@@ -294,7 +294,7 @@ class _Planner:
         if self.scope.forces(table.name):
             reasons["a rebuild was forced"] = []
         if old.version != table.version:
-            reasons["its code changed"] = []
+            reasons[table.changes.get(old.version) or "its code changed"] = []
         for name, value in table.chosen(self.target.settings).items():
             if old.settings.get(name) != value:
                 reasons[f"{name} changed from {old.settings.get(name)} to {value}"] = []
@@ -314,7 +314,7 @@ class _Planner:
             reasons[cause] = []
 
     def _new_manifest(self, sharding: Sharding, selected: set[str] | None) -> Manifest:
-        tables = dict(self.old.tables)
+        tables, feature_versions = dict(self.old.tables), dict(self.old.feature_versions)
         for name, table in self.tables.items():
             if parts := {shard: part for shard, part in self.parts[name].items() if part}:
                 tables[name] = StoredTable(
@@ -325,11 +325,15 @@ class _Planner:
                     table.chosen(self.target.settings),
                     {each: tables[each].content for each in table.inputs},
                 )
+                behind = with_inputs(self.tables, [name]).values()
+                feature_versions[name] = {f.name: f.version for f in behind if f.is_feature}
+        feature_versions = {name: each for name, each in feature_versions.items() if each}
         left_out = self.old.left_out
         if selected != set():
             fails = self.target.settings.on_bad_file == "fail"
             left_out = {name: str(file.error) for name, file in self.result.bad.items() if fails}
-        new = Manifest(tables, sharding.bounds, self.old.complete or selected is None, left_out)
+        is_complete = self.old.complete or selected is None
+        new = Manifest(tables, sharding.bounds, is_complete, left_out, feature_versions)
         # A build that a bad file stops, and that changes no table, makes no snapshot.
         is_same = replace(new, left_out=self.old.left_out) == self.old
         return self.old if is_same and left_out.keys() >= self.old.left_out.keys() else new

@@ -11,14 +11,16 @@ from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.planner import SplitPlan
 from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.split_state import SplitState
-from tile_assets._src.build.task import ShardTask, make_shard
+from tile_assets._src.build.task import ShardResult, ShardTask, finished_shard, make_shard
 from tile_assets._src.errors import Option, TileAssetsError, format_list
 from tile_assets._src.migrations.stores import migrate, separate_plain_files
 from tile_assets._src.snapshots.garbage import collect_if_due
 from tile_assets._src.snapshots.lease import Lease, leased
 from tile_assets._src.snapshots.plain_folders import update_plain_folders
 from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.tables.costs import BY_NAME
 from tile_assets._src.tables.table import with_inputs
+from tile_assets._src.utils.machine import this_process
 
 
 def build_collection(
@@ -188,9 +190,8 @@ class _CollectionBuild:
     def _run_tasks(self, tasks: Sequence[ShardTask]) -> None:
         engine, reporter = self.pipeline.engine, self.pipeline.reporter
         reporter.progress(self.collection, 0, len(tasks))
-        results = engine.map(
-            partial(make_shard, self.lease.writer), tasks, lambda task: task.memory
-        )
+        work = partial(make_shard, self.lease.writer, this_process())
+        results, finished = engine.map(work, tasks, lambda task: task.memory), []
         for done, (task, result) in enumerate(results, 1):
             state = self.states[task.split]
             state.source.known |= result.read
@@ -201,7 +202,22 @@ class _CollectionBuild:
             if any(not file.error for file in result.read.values()):
                 self._save_settings()
             self.finished.add(state, self.start, task.shard, result.parts)
+            finished.append((task, result))
             reporter.progress(self.collection, done, len(tasks))
+        self._record_samples(finished)
+
+    def _record_samples(self, finished: Sequence[tuple[ShardTask, ShardResult]]) -> None:
+        """Check each user's feature that has just run, on its shard with the most files."""
+
+        def preference(done: tuple[ShardTask, ShardResult]) -> tuple[int, int]:
+            task, result = done
+            files = result.parts.get("file") or task.parts["file"][0]
+            return -files.rows, task.size
+
+        for name in (each.name for each in self.pipeline.features if each.name not in BY_NAME):
+            if made := [(task, result) for task, result in finished if name in result.parts]:
+                shard = finished_shard(self.lease.writer, *min(made, key=preference))
+                self.pipeline.versions.record_sample(shard, name)
 
     def _save_settings(self) -> None:
         """Save the source and settings.

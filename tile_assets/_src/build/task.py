@@ -1,13 +1,14 @@
 """The work on one shard: its tables are made one after another, while its arrays are in memory."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
+from tile_assets._src.build.feature_versions import require_same_code
 from tile_assets._src.build.source_reader import STREAMING_MEMORY, read_file
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.parquet.polars_io import scan_parquet, stream_parquet, write_parquet
@@ -24,6 +25,7 @@ from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.sampling import draw
 from tile_assets._src.tables.table import Table, files_identity
 from tile_assets._src.tables.user_features import with_columns
+from tile_assets._src.utils.machine import this_process
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -61,8 +63,21 @@ class ShardResult:
     """The columns of a feature that had none. Later tables wait for a plan that knows them."""
 
 
-def make_shard(writer: Writer, task: ShardTask) -> ShardResult:
+def make_shard(writer: Writer, builder: str, task: ShardTask) -> ShardResult:
+    """Run a task. `builder` is the process that has planned it."""
+    if builder != this_process():
+        for feature in task.features:
+            if feature.name in task.make:
+                require_same_code(writer, feature, task.kind.name)
     return _Worker(writer, task).run()
+
+
+def finished_shard(writer: Writer, task: ShardTask, result: ShardResult) -> Shard:
+    """Open the tables that a task has made, together with their inputs."""
+    parts = task.parts | {name: [part] for name, part in result.parts.items()}
+    worker = _Worker(writer, replace(task, parts=parts))
+    worker.read_file_records()
+    return worker.shard
 
 
 class _Worker:
@@ -85,8 +100,7 @@ class _Worker:
             parts = self.parts[tables[0].inputs[0]]
             self.shard.summaries = [self._file(p.summary).json() for p in parts if p.summary]
         elif not tables[0].is_base:
-            metadata = self._file(self.parts["file"][0].summary).json()
-            self.shard.files = {name: FileMetadata(*each) for name, each in metadata.items()}
+            self.read_file_records()
         elif not self._read_sources():
             return self.result
         for table in tables:
@@ -96,6 +110,10 @@ class _Worker:
             if self.result.failures or self.result.learned:
                 break
         return self.result
+
+    def read_file_records(self) -> None:
+        metadata = self._file(self.parts["file"][0].summary).json()
+        self.shard.files = {name: FileMetadata(*each) for name, each in metadata.items()}
 
     def _file(self, blob: Blob | None) -> StoredFile:
         assert blob

@@ -84,7 +84,13 @@ def _cross_validate(snapshot: "Snapshot", collection: str, config: "TrainConfig"
 
     from tile_assets._src.evaluation.baseline import functions as baseline
     from tile_assets._src.evaluation.folds import folds
-    from tile_assets._src.evaluation.scores import mean_scores, score, score_table
+    from tile_assets._src.evaluation.scores import (
+        WITHOUT_IMPLAUSIBLE,
+        implausible_note,
+        mean_scores,
+        score,
+        score_table,
+    )
 
     where: dict[str, Any] = {
         "collection": collection,
@@ -92,18 +98,28 @@ def _cross_validate(snapshot: "Snapshot", collection: str, config: "TrainConfig"
         "snapshot": snapshot.number,
     }
     scores: dict[str, pl.DataFrame] = {}
+    implausible: list[str] = []
     for fold in tqdm(folds(k, **where), collection, leave=False, unit="fold", disable=None):
         model = baseline.train(files=fold.train, **vars(config), **where)
         found = score(model.predict(files=fold.valid), files=fold.valid, **where)
         scores[f"fold {len(scores) + 1}"] = found.by_graph
+        implausible += found.implausible.get(collection, ())
     scores["all"] = pl.concat(scores.values())
+    if implausible:
+        scores[WITHOUT_IMPLAUSIBLE] = scores["all"].remove(pl.col("file_id").is_in(implausible))
     title = f"{collection}{' (synthetic)' * snapshot.is_synthetic}"
     echo(score_table(title, {name: mean_scores(rows) for name, rows in scores.items()}) + "\n")
+    if implausible:
+        echo(implausible_note(implausible) + "\n")
 
 
 def _train_and_store(snapshot: "Snapshot", collection: str, config: "TrainConfig") -> None:
     from tile_assets._src.evaluation.baseline.model_store import ModelStore
-    from tile_assets._src.evaluation.scores import score_table
+    from tile_assets._src.evaluation.scores import (
+        WITHOUT_IMPLAUSIBLE,
+        implausible_note,
+        score_table,
+    )
 
     models = ModelStore(snapshot, collection, echo_note, config)
     models.model()
@@ -112,6 +128,10 @@ def _train_and_store(snapshot: "Snapshot", collection: str, config: "TrainConfig
     if scores := models.scores():
         title = f"{collection} valid{' (synthetic)' * snapshot.is_synthetic}"
         echo(score_table(title, {name: each.overall for name, each in scores.items()}))
+        if implausible := scores["LightGBM"].implausible.get(collection):
+            echo(f"\n{implausible_note(implausible)}\n")
+            rows = {name: each.without_implausible for name, each in scores.items()}
+            echo(score_table(WITHOUT_IMPLAUSIBLE, rows))
     else:
         echo(f"{collection} has no labels in valid to score against.")
     if snapshot.storage.is_writable():

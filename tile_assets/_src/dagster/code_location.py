@@ -23,7 +23,6 @@ from tile_assets._src.options import Options, read_variable, read_variables
 from tile_assets._src.schema.collections import OFFICIAL, in_order
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Tables
-from tile_assets._src.tables.user_features import with_fingerprint
 
 UI_FLAGS = "_TILE_ASSETS_UI_FLAGS"
 """The variable in which `tile-assets ui` passes on the flags that override a project."""
@@ -108,14 +107,13 @@ def _declared(options: Options) -> dict[str, Tables]:
     The output adds its own collections, and the features' columns.
     """
     with suppress(TileAssetsError, OSError):  # If it cannot be opened, each run says why.
-        pipeline = Pipeline.open(
-            read_variables(Options(out=options.out, features=options.features))
-        )
+        stored = read_variables(Options(out=options.out, features=options.features))
+        pipeline = Pipeline.open(stored, runs_samples=False)
         latest = pipeline.store.latest()
         names = options.collections or in_order(*OFFICIAL, *latest.collections)
         return {name: pipeline.tables(latest, name) for name in names}
-    features = [with_fingerprint(feature) for feature in options.features]
-    return {name: tables_of(kind_of(name), features) for name in options.collections or OFFICIAL}
+    names = options.collections or OFFICIAL
+    return {name: tables_of(kind_of(name), options.features) for name in names}
 
 
 def _job(name: str, assets: dg.AssetsDefinition, description: str) -> Job:

@@ -12,6 +12,7 @@ from tile_assets._src.dagster.metadata import table_value
 from tile_assets._src.dagster.naming import Names
 from tile_assets._src.dagster.steps import RETRIES, open_step
 from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.evaluation.scores import WITHOUT_IMPLAUSIBLE, implausible_note
 from tile_assets._src.parquet.polars_io import scan_parquet
 from tile_assets._src.report.charts import Chart, markdown_image
 from tile_assets._src.snapshots.snapshot import Snapshot
@@ -57,6 +58,9 @@ def _scores(baseline: "ModelStore") -> Metadata:
     rows = pl.DataFrame([{"ranking": name, **found.overall} for name, found in scores.items()])
     (summary,) = scores["LightGBM"]._summaries().values()
     ours = {name: value for name, value in summary["overall"].items() if value is not None}
+    if implausible := summary["implausible_graphs"]:
+        ours["note"] = implausible_note(implausible)
+        ours[WITHOUT_IMPLAUSIBLE] = table_value(pl.DataFrame([summary["without_implausible"]]))
     return {
         **ours,
         "comparison": table_value(rows.with_columns(pl.col(pl.Float64).round(4))),

@@ -7,6 +7,7 @@ from typing import Any
 import dagster as dg
 
 from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.dagster.loaded_code import LoadedCode
 from tile_assets._src.dagster.naming import Names
 from tile_assets._src.errors import Option, TileAssetsError, render_message
 from tile_assets._src.options import (
@@ -33,15 +34,19 @@ class ProjectResource:
     given: Mapping[str, Any]
     """The run config, which overrides the project."""
     force: bool
+    loaded: LoadedCode
 
-    def open(self, *, is_automated: bool = False) -> Pipeline:
+    def open(self, *, is_automated: bool = False, runs_samples: bool = True) -> Pipeline:
         options = with_overrides(self.project, **self.given)
         options = read_variables(options, ["collections", "splits", *self.given])
         is_automated = is_automated and self.project.source is None
-        return replace(Pipeline.open(options), is_automated=is_automated)
+        pipeline = Pipeline.open(options, runs_samples=runs_samples)
+        self.loaded.require_current(pipeline)
+        return replace(pipeline, is_automated=is_automated)
 
 
 def resources_for(names: Names, options: Options) -> dict[str, dg.ResourceDefinition]:
+    loaded = LoadedCode(options)
     force = dg.Field(bool, False, description="Rebuild the selected assets even if current.")
 
     @dg.resource(_config_fields(options, "warehouse") | {"force": force})
@@ -49,7 +54,7 @@ def resources_for(names: Names, options: Options) -> dict[str, dg.ResourceDefini
         """Where the npz files and the tables are, and the settings that shape the tables."""
         given = {name: _from_config(value) for name, value in context.resource_config.items()}
         force = given.pop("force")
-        return ProjectResource(options, given, force)
+        return ProjectResource(options, given, force, loaded)
 
     @dg.resource(_config_fields(options, "engine"))
     def engine(context: dg.InitResourceContext) -> dict[str, Any]:

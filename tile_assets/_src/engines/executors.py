@@ -4,7 +4,6 @@ import atexit
 import hashlib
 import shutil
 import sys
-import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.utils.user_code import source_file, user_modules
 from tile_assets._src.version import __version__
 
 
@@ -50,24 +50,16 @@ def package_archive() -> Path:
 
 def users_modules(functions: Sequence[Any]) -> list[ModuleType]:
     """Return the modules that define these functions, and their neighbours, unless installed."""
-
-    def file_of(module: object) -> Path | None:
-        name = getattr(module, "__dict__", {}).get("__file__")
-        return Path(name) if isinstance(name, str) and name.endswith(".py") else None
-
     tops = (sys.modules.get(function.__module__.partition(".")[0]) for function in functions)
-    folders = {file.parent for file in map(file_of, tops) if file}
+    folders = {Path(file).parent for file in map(source_file, tops) if file}
     if any(function.__module__ == "__main__" for function in functions):
         folders.add(Path.cwd())  # A notebook has no file.
-    installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
-    installed.append(Path(__file__).parent.parent)
     return [
         module
-        for name, module in list(sys.modules.items())
-        if (file := file_of(module))
-        and name == module.__name__ != "__main__"
+        for file, module in user_modules().items()
+        if module.__name__ != "__main__"
+        and module.__name__ in sys.modules
         and any(map(file.is_relative_to, folders))
-        and not any(map(file.is_relative_to, installed))
     ]
 
 

@@ -12,8 +12,9 @@ from networkx.utils import UnionFind
 
 from tile_assets._src.errors import TileAssetsError, plural
 from tile_assets._src.read.output import open_snapshot
-from tile_assets._src.read.selection import StoredShard, select
+from tile_assets._src.read.selection import FoldFiles, StoredShard, select
 from tile_assets._src.schema.collections import Collection
+from tile_assets._src.snapshots.lineage import require_one_version
 from tile_assets._src.storage.uri import Location
 from tile_assets._src.utils.arguments import as_tuple, check_int
 
@@ -22,7 +23,7 @@ _MOST_UNEVEN = 1.5
 
 
 class Fold(NamedTuple):
-    """File ids, for the `files` of any reader."""
+    """File ids, for the `files` of any reader. A loader of either side is scaled by `train`."""
 
     train: list[str]
     valid: list[str]
@@ -51,6 +52,9 @@ def folds(
         built = opened.splits(Collection(name).name, "file")  # type: ignore[arg-type]
         splits = [split for split in built if split != "test"] or "train"
         shards += select(opened, [str(name)], splits, None)
+    places = [shard.place for shard in shards if "training" in opened.manifest(*shard.place).tables]
+    for name in {name for name, _ in places}:
+        require_one_version(opened, [each for each in places if each[0] == name], ["training"])
     return group_k_fold(shards, k, seed)
 
 
@@ -85,7 +89,12 @@ def group_k_fold(shards: Sequence[StoredShard], k: int, seed: int) -> list[Fold]
     for part in parts:
         graphs = {graph for name, graph in files if name in part}
         barred = {name for name, graph in files if graph in graphs}
-        found.append(Fold(sorted({name for name, _ in files} - barred), sorted(part)))
+        train, valid = (
+            FoldFiles(sorted({name for name, _ in files} - barred)),
+            FoldFiles(sorted(part)),
+        )
+        valid.train = train
+        found.append(Fold(train, valid))
     if not all(fold.train for fold in found):
         raise TileAssetsError(
             "These programs have the same graphs, so a fold would leave nothing to train on. Add "

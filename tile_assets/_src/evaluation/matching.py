@@ -15,12 +15,15 @@ from tile_assets._src.parquet.arrow_io import file_rows, read_arrow, vector
 from tile_assets._src.read.selection import Splits, StoredShard, named_splits, shards_of
 from tile_assets._src.schema.collections import SPLITS, TILE_XLA, Collection
 from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.tables.config import is_implausible
 from tile_assets._src.utils.numbers import Floats, Ints
 
 
 class Measured(NamedTuple):
     labels: Floats
     runtimes: Ints
+    is_implausible: bool
+    """Whether the check `plausible_runtimes` has flagged the file."""
 
     @property
     def is_labelled(self) -> bool:
@@ -43,7 +46,8 @@ def measured_files(shards: Sequence[StoredShard]) -> dict[str, Measured]:
                     "for. Name one split."
                 )
             if shard.has(file_id):
-                found[file_id] = Measured(labels[at], runtimes[at])
+                is_flagged = bool(runtimes[at.start]) and is_implausible(runtimes[at])
+                found[file_id] = Measured(labels[at], runtimes[at], is_flagged)
     return found
 
 

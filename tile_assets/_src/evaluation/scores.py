@@ -23,6 +23,7 @@ from tile_assets._src.storage.uri import Location
 from tile_assets._src.tables.file import program_of
 from tile_assets._src.utils.numbers import Floats, Ints
 
+WITHOUT_IMPLAUSIBLE = "without implausible"
 _WORST = 5
 _KEYS = ("collection", "file_id", "program")
 _PAPERS_SCORES = ("kendall_tau", "top_1_slowdown", "top_10_slowdown", "top_100_slowdown")
@@ -35,6 +36,8 @@ class Scores:
     by_graph: pl.DataFrame
     """`collection`, `file_id`, `program`, and a column for each score."""
     snapshot: int
+    implausible: Mapping[str, Sequence[str]]
+    """By collection, the scored graphs whose runtimes `plausible_runtimes` has flagged."""
     _place: str
     _names: Mapping[str, Sequence[str]]
     """Each collection's scores."""
@@ -45,6 +48,18 @@ class Scores:
     def overall(self) -> dict[str, Any]:
         """The number of `graphs`, and the mean of each score."""
         return mean_scores(self.by_graph)
+
+    @property
+    def without_implausible(self) -> dict[str, Any]:
+        """The same as `overall`, without the `implausible` graphs."""
+        return mean_scores(self._plausible)
+
+    @property
+    def _plausible(self) -> pl.DataFrame:
+        graphs = self.by_graph
+        for collection, names in self.implausible.items():
+            graphs = graphs.remove(pl.col("file_id").is_in(names), collection=collection)
+        return graphs
 
     @property
     def by_collection(self) -> pl.DataFrame:
@@ -63,6 +78,7 @@ class Scores:
         found = {}
         for collection, names in self._names.items():
             graphs = self.by_graph.filter(collection=collection).select(*_KEYS[1:], *names)
+            plausible = self._plausible.filter(collection=collection)
             named = pl.col("program").fill_null("(unnamed)")
             programs = graphs.group_by(named).agg(_means()).sort("program")
             worst = graphs.sort(
@@ -73,6 +89,8 @@ class Scores:
             )
             found[collection] = {
                 "overall": mean_scores(graphs),
+                "implausible_graphs": list(self.implausible.get(collection, ())),
+                "without_implausible": mean_scores(plausible.select(graphs.columns)),
                 "partly_ranked_graphs": self._partly_ranked[collection],
                 "by_program": {row.pop("program"): row for row in programs.to_dicts()},
                 "worst_graphs": worst.drop("program").head(_WORST).to_dicts(),
@@ -84,13 +102,24 @@ class Scores:
 
     def _paragraphs(self) -> Iterator[str]:
         for name, found in self._summaries().items():
-            rows = {"overall": found["overall"], **found["by_program"]}
-            yield score_table(f"{name} {self._place}", rows)
+            rows, implausible = {"overall": found["overall"]}, found["implausible_graphs"]
+            if implausible:
+                rows[WITHOUT_IMPLAUSIBLE] = found["without_implausible"]
+            yield score_table(f"{name} {self._place}", rows | found["by_program"])
+            if implausible:
+                yield implausible_note(implausible)
             yield score_table("Worst graphs", {r.pop("file_id"): r for r in found["worst_graphs"]})
             if partial := found["partly_ranked_graphs"]:
                 yield f"{plural(partial, 'graph')} partly ranked: top-K takes the configs listed."
         yield from self._notes
         yield f"Scored against snapshot {self.snapshot}."
+
+
+def implausible_note(names: Sequence[str]) -> str:
+    return (
+        f"The runtimes of {plural(len(names), 'graph')} are implausible, and may distort these "
+        f"scores: {format_list(names)}."
+    )
 
 
 def _means() -> list[pl.Expr]:
@@ -175,7 +204,8 @@ def _at(
     configs: Ints | None, file_id: str, measured: Measured, predictions: Floats
 ) -> tuple[str, Measured, Floats]:
     rows = slice(None) if configs is None else configs
-    return file_id, Measured(measured.labels[rows], measured.runtimes[rows]), predictions[rows]
+    chosen = measured._replace(labels=measured.labels[rows], runtimes=measured.runtimes[rows])
+    return file_id, chosen, predictions[rows]
 
 
 def _unscored(
@@ -197,13 +227,20 @@ def scores_of(
     """Score `rankings`, which has each collection's graphs with their predictions."""
     names = {collection: chosen or kind_of(collection).scores for collection in rankings}
     rows, partial = [], dict.fromkeys(rankings, 0)
+    implausible: dict[str, list[str]] = {}
     for collection, graphs in rankings.items():
         for file_id, measured, predictions in graphs:
             partial[collection] += bool(np.isnan(predictions).any())
+            if measured.is_implausible:
+                implausible.setdefault(collection, []).append(file_id)
             keys = collection, file_id, program_of(file_id, kind_of(collection))
-            scores = graph_scores(names[collection], *measured, predictions)
+            scores = graph_scores(
+                names[collection], measured.labels, measured.runtimes, predictions
+            )
             rows.append(dict(zip(_KEYS, keys, strict=True)) | scores)
     schema: dict[str, pl.DataType] = dict.fromkeys(_KEYS, pl.String())
     schema |= {name: pl.Float64() for each in names.values() for name in each}
     place += " (synthetic)" * snapshot.is_synthetic
-    return Scores(pl.from_dicts(rows, schema), snapshot.number, place, names, partial, notes)
+    return Scores(
+        pl.from_dicts(rows, schema), snapshot.number, implausible, place, names, partial, notes
+    )

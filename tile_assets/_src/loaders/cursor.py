@@ -6,7 +6,13 @@ from typing import Any, Protocol
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.loaders.order import Order
-from tile_assets._src.loaders.position import Position, restore_position, save_state
+from tile_assets._src.loaders.position import (
+    Position,
+    require_same_scaling,
+    restore_position,
+    save_state,
+    summarize_scaling,
+)
 from tile_assets._src.loaders.ranks import Ranks
 from tile_assets._src.loaders.source import Batch, BatchSource
 
@@ -110,6 +116,7 @@ class Cursor:
             self.shared.check_counted()
         state = save_state(self._position, self.source.data, self.source.settings(self.order))
         if snapshot := self.source.snapshot:
+            state["scaling"] = summarize_scaling(self.source.scaling)
             state |= {"snapshot": snapshot.number, "snapshot_id": snapshot.id}
         return state
 
@@ -120,6 +127,7 @@ class Cursor:
         window_rows = window_rows if type(window_rows) is int and window_rows > 0 else None
         order = source.order(self.world_size, window_rows)
         position = restore_position(state, source.data, source.settings(order), order.steps)
+        require_same_scaling(state, source.scaling)
         self.source, self._order, self._saved_window = source, order, window_rows
         self.move_to(position)
 

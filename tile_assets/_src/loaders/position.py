@@ -1,10 +1,12 @@
 """The position within an epoch, and its saved form."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.utils.hashing import digest
 
 _VERSION = 1
 
@@ -52,6 +54,35 @@ class Data(Protocol):
         """Return a value that is the same for a copy of these files."""
 
     def check_unchanged(self) -> None: ...
+
+
+def summarize_scaling(scaling: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """Return what a state keeps of a scaling. A checksum of its numbers allows for rounding."""
+    if scaling is None:
+        return None
+    arrays = sorted(scaling["columns"].items())
+    numbers = [number for _, pairs in arrays for pair in pairs.values() for number in pair]
+    return {
+        "method": scaling["method"],
+        "columns": digest([(array, list(pairs)) for array, pairs in arrays]),
+        "checksum": math.fsum(math.asinh(n) * (1 + at % 7) for at, n in enumerate(numbers)),
+    }
+
+
+def require_same_scaling(state: Mapping[str, Any], scaling: Mapping[str, Any] | None) -> None:
+    now = summarize_scaling(scaling)
+    saved = state.get("scaling", now)
+    if isinstance(saved, Mapping) and now:
+        is_same = all(saved.get(key) == now[key] for key in ("method", "columns"))
+        is_same &= math.isclose(saved.get("checksum", math.nan), now["checksum"], rel_tol=1e-7)
+    else:
+        is_same = saved == now
+    if not is_same:
+        raise TileAssetsError(
+            "The state was saved by a loader with another scaling, so the model would go on with "
+            "other inputs. Use the same scale, drop_constant and fit_on, or pass the `scaling` "
+            "that was saved with the model as scale."
+        )
 
 
 def save_state(position: Position, data: Data, settings: Mapping[str, Any]) -> dict[str, Any]:

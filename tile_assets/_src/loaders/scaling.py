@@ -1,6 +1,7 @@
 """A fitted scaling, as plain data that can be saved with a model and handed to another loader.
 
-It has, for each array, the origin and unit of each column that is kept.
+It has, for each array, the origin and unit of each column that is kept. It also has the lineage of
+the tables that it was fitted on.
 """
 
 import reprlib
@@ -8,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tile_assets._src.errors import TileAssetsError, format_list
+from tile_assets._src.snapshots.lineage import Lineage
 from tile_assets._src.tables.statistics import ColumnStats
 from tile_assets._src.utils.arguments import check_choice
 
@@ -33,6 +35,16 @@ def _origin_and_unit(stats: ColumnStats, method: str | None) -> list[float]:
     return [low, high - low or 1.0]
 
 
+def new_scaling(method: str | None, columns: Mapping[str, Any], fitted_on: Lineage) -> Scaling:
+    kept = [name for pairs in columns.values() for name in pairs]
+    return {"method": method, "columns": columns, "lineage": fitted_on.of_columns(kept).to_dict()}
+
+
+def lineage_of(scaling: Mapping[str, Any]) -> Lineage | None:
+    """Return a scaling's lineage, if it has one."""
+    return Lineage.from_dict(scaling["lineage"]) if "lineage" in scaling else None
+
+
 def given_scaling(scale: object, columns: Mapping[str, Sequence[str]]) -> Scaling | None:
     """Validate and return `scale` if it is another loader's scaling, and not a method's name."""
     if not isinstance(scale, Mapping):
@@ -45,12 +57,13 @@ def given_scaling(scale: object, columns: Mapping[str, Sequence[str]]) -> Scalin
             for array, pairs in scale["columns"].items()
         }
         method = scale["method"] and check_choice("scale", scale["method"], METHODS)
+        lineage = lineage_of(scale)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise TileAssetsError(
             f"scale is {reprlib.repr(scale)}. Pass {' or '.join(METHODS)}, or the `scaling` of "
             "another loader."
         ) from None
-    unknown = kept.keys() ^ columns.keys() or {
+    unknown = kept.keys() - columns.keys() or {
         name for array in kept for name in kept[array].keys() - columns[array]
     }
     if unknown:
@@ -58,4 +71,4 @@ def given_scaling(scale: object, columns: Mapping[str, Sequence[str]]) -> Scalin
             f"The scaling was fitted on other features: {format_list(sorted(unknown))} differ. "
             "Take it from a loader of the same class, kind of collection and features."
         )
-    return {"method": method, "columns": kept}
+    return {"method": method, "columns": kept} | ({"lineage": lineage.to_dict()} if lineage else {})

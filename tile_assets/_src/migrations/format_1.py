@@ -23,6 +23,7 @@ from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.schema.settings import Settings
 from tile_assets._src.snapshots.cache import cache_name
 from tile_assets._src.snapshots.lease import Writer
+from tile_assets._src.snapshots.lineage import Lineage
 from tile_assets._src.snapshots.manifest import Blob, Manifest, Part, StoredTable, to_json_bytes
 from tile_assets._src.snapshots.plain_folders import PLAIN_NAME, plain_files
 from tile_assets._src.snapshots.provenance import Provenance
@@ -144,11 +145,12 @@ def _convert_model(converter: _Converter, snapshot: Snapshot, collection: str) -
     with suppress(FileNotFoundError, TileAssetsError):
         made_at = converter.storage.path(model).status().modified
         files = snapshot.files(collection, "training", "train").values()
-        tables = snapshot.contents(collection, {"train": ["training"]})
+        tables = Lineage.of(snapshot, collection, {"train": ["training"]}).tables
         if any(file.path.status().modified > made_at for file in files):
             tables = dict.fromkeys(tables, "")
         if not _is_record(converter.storage.path(record)):
-            converter.put(record, Provenance(model, 0, collection, tables).to_json())
+            made = Provenance(path=model, snapshot=0, collection=collection, tables=tables)
+            converter.put(record, made.to_json())
 
 
 class _Split:

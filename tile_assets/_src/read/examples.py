@@ -1,6 +1,6 @@
 """`examples`: the columns of `training` for every config, joined shard by shard as it is read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import polars as pl
 from polars.io.plugins import register_io_source
@@ -28,6 +28,11 @@ def example_tables(snapshot: Snapshot, collection: str, split: str) -> dict[str,
         tables = tables_of(kind_of(collection), [each for each in features if each.name in joined])
     snapshot.require_joinable(collection, tables["training"].inputs, split)
     return tables
+
+
+def example_inputs(snapshot: Snapshot, collection: str, split: str) -> Sequence[str]:
+    """Return the stored tables that `examples` is joined from."""
+    return example_tables(snapshot, collection, split)["training"].inputs
 
 
 def scan_examples(snapshot: Snapshot, collection: str, split: str) -> pl.LazyFrame:

@@ -9,7 +9,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from tile_assets._src.parquet.polars_io import scan_parquet
-from tile_assets._src.read.examples import scan_examples
+from tile_assets._src.read.examples import example_inputs, scan_examples
 from tile_assets._src.read.output import open_snapshot, stored_tables
 from tile_assets._src.read.selection import (
     FileIds,
@@ -20,6 +20,7 @@ from tile_assets._src.read.selection import (
     select,
 )
 from tile_assets._src.snapshots.cache import Cache
+from tile_assets._src.snapshots.lineage import require_one_version
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile
 from tile_assets._src.storage.uri import Location
@@ -58,6 +59,11 @@ def scan(
         chosen = {}
         for shard in select(opened, [collection], splits, ids):
             chosen.setdefault(shard.split, []).extend(shard.only or ())
+    # One split of a named snapshot can always be looked at, even if its project is gone.
+    if snapshot is None or len(chosen) > 1:
+        first = next(iter(chosen))
+        read = example_inputs(opened, collection, first) if table == "examples" else [table]
+        require_one_version(opened, [(collection, name) for name in chosen], read)
     frames = []
     for name, only in chosen.items():
         rows = scan_table(opened, collection, table, name)

@@ -11,6 +11,7 @@ from tile_assets._src.errors import TileAssetsError, format_list, plural, sugges
 from tile_assets._src.parquet.arrow_io import read_arrow
 from tile_assets._src.schema.collections import SPLITS
 from tile_assets._src.schema.graph import FileMetadata
+from tile_assets._src.snapshots.lineage import Place
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile
 from tile_assets._src.tables.table import Table
@@ -28,6 +29,10 @@ class StoredShard:
     name: str
     only: frozenset[str] | None = None
     """The files that are chosen, unless all are."""
+
+    @property
+    def place(self) -> Place:
+        return self.collection, self.split
 
     def has(self, file_id: str) -> bool:
         return self.only is None or file_id in self.only
@@ -68,16 +73,45 @@ def named_splits(split: object) -> list[str]:
     return list(dict.fromkeys(check_choice("split", name, SPLITS) for name in names))
 
 
-def file_ids(files: object) -> list[str] | None:
+def file_ids(files: object, option: str = "files") -> list[str] | None:
     """Return `files=` as a list, so that it can be iterated more than once."""
     if files is None:
         return None
     ids = as_tuple(files)
     if not ids or not all(isinstance(name, str) for name in ids):
         raise TileAssetsError(
-            f'files is {reprlib.repr(files)}. Pass one or more file ids, as scan("file") has them.'
+            f"{option} is {reprlib.repr(files)}. Pass one or more file ids, "
+            'as scan("file") has them.'
         )
     return list(dict.fromkeys(map(str, ids)))
+
+
+class FoldFiles(list[str]):
+    """One side of a fold. It knows the files that a scaling for it is fitted on."""
+
+    train: list[str] | None = None
+    """The fold's training side, unless this is that side."""
+
+
+def files_to_fit_on(
+    files: object, fit_on: object, scale: object, drop_constant: bool
+) -> list[str] | None:
+    """Return the ids that a loader fits its scaling on. None stands for the train split."""
+    fits = not isinstance(scale, Mapping) and (scale is not None or drop_constant)
+    if fit_on is not None and not fits:
+        raise TileAssetsError(
+            'fit_on is only for scale="standard", scale="minmax" and drop_constant, and there is '
+            "nothing to fit. Leave it out."
+        )
+    if fit_on is not None or files is None or not fits:
+        return file_ids(fit_on, "fit_on")
+    if isinstance(files, FoldFiles):
+        return file_ids(files if files.train is None else files.train)
+    raise TileAssetsError(
+        "With files, scale and drop_constant need fit_on, so that validation files are never "
+        "fitted on. Pass the ids of your training files as fit_on, to the loaders of both sides. "
+        "Or pass the training loader's `scaling` as scale."
+    )
 
 
 def require_ids(table: Table) -> None:

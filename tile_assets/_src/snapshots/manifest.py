@@ -1,7 +1,8 @@
 """What a snapshot holds for one split of one collection."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -78,6 +79,8 @@ class Manifest:
     """Whether the whole split was ever converted, rather than single files."""
     left_out: dict[str, str] = field(default_factory=dict)
     """What was wrong with each bad file that was not skipped. It keeps any rows it had."""
+    feature_versions: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By table, the versions of the features behind its rows, as they were when it was made."""
 
     @classmethod
     def from_json(cls, content: bytes) -> Self:
@@ -88,7 +91,8 @@ class Manifest:
         }
         bounds = fields["bounds"]
         bounds = None if bounds is None else tuple(bounds)
-        return cls(tables, bounds, fields["complete"], fields.get("left_out", {}))
+        optional = {name: fields.get(name, {}) for name in ("left_out", "feature_versions")}
+        return cls(tables, bounds, fields["complete"], **optional)
 
     def to_json(self) -> bytes:
         tables = {
@@ -98,6 +102,12 @@ class Manifest:
         own = {key: getattr(self, key) for key in self.__dataclass_fields__}
         return to_json_bytes(own | {"tables": tables})
 
+    def without(self, names: Container[str]) -> Self:
+        """Return the manifest without these tables."""
+        tables = {name: each for name, each in self.tables.items() if name not in names}
+        versions = {name: each for name, each in self.feature_versions.items() if name in tables}
+        return replace(self, tables=tables, feature_versions=versions)
+
     @property
     def blobs(self) -> list[Blob]:
         return [b for t in self.tables.values() for part in t.parts.values() for b in part.blobs]
@@ -105,6 +115,20 @@ class Manifest:
     @cached_property
     def blobs_by_hash(self) -> dict[str, Blob]:
         return {blob.hash: blob for blob in self.blobs}
+
+    def with_inputs(self, tables: Iterable[str]) -> list[str]:
+        """Return those of these tables that are stored, and all that they were made from."""
+        found = dict.fromkeys(name for name in tables if name in self.tables)
+        for name in list(found):
+            found |= dict.fromkeys(self.with_inputs(self.tables[name].made_from))
+        return list(found)
+
+    def versions(self, read: Iterable[str]) -> dict[str, str]:
+        """Return every table's version. A feature has the one that `read` was made from."""
+        versions = {name: table.version for name, table in self.tables.items()}
+        for name in read:
+            versions |= self.feature_versions.get(name, {})
+        return versions
 
     def is_behind(self, table: str, *, directly: bool = False) -> bool:
         """Whether a table is absent, or was made from other rows than its inputs have now.

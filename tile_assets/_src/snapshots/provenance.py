@@ -1,22 +1,20 @@
-"""What a model or an export was made from, so that `status` can tell when it is behind."""
+"""The records of stored models and exports, by which `status` can tell when it is behind."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.snapshots.lineage import Lineage
 from tile_assets._src.storage.keyed import Storage
 
 
-@dataclass(frozen=True)
-class Provenance:
+@dataclass(frozen=True, kw_only=True)
+class Provenance(Lineage):
+    """The lineage of a file, with its place."""
+
     path: str
     """Absolute, or relative to the output's `_state`."""
-    snapshot: int
-    collection: str
-    tables: dict[str, str]
-    """As `Snapshot.contents` gives them."""
     recipe: str = ""
     """Everything else that it depends on, as text or as a digest."""
     size: int = 0
@@ -30,21 +28,12 @@ class Provenance:
     @classmethod
     def from_json(cls, content: bytes | None) -> Self | None:
         try:
-            return cls(**json.loads(content or ""))
-        except (ValueError, TypeError):
+            return cls.from_dict(json.loads(content or ""))
+        except (ValueError, TypeError, AttributeError):
             return None
 
     def to_json(self) -> bytes:
         return json.dumps(asdict(self), indent=1).encode()
-
-    def behind(self, snapshot: Snapshot) -> list[str]:
-        """Return the tables that it was made from and that differ in this snapshot."""
-
-        def content(split: str, table: str) -> str | None:
-            stored = snapshot.manifest(self.collection, split).tables.get(table)
-            return stored.content if stored else None
-
-        return [name for name, then in self.tables.items() if content(*name.split("/")) != then]
 
 
 def provenances(storage: Storage, folder: str) -> Iterator[tuple[str, Provenance]]:

@@ -1,7 +1,7 @@
 """Every table of an output at one moment. A reader opens one, and stays on it."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Self
@@ -153,14 +153,6 @@ class Snapshot:
                 "joined. Run "
                 "`tile-assets build`, or choose an earlier snapshot from `tile-assets history`."
             )
-
-    def contents(self, collection: str, splits: Mapping[str, Iterable[str]]) -> dict[str, str]:
-        """Return the content hash of each `<split>/<table>`, as a model or an export records it."""
-        return {
-            f"{split}/{table}": self.table(collection, table, split).content
-            for split, tables in splits.items()
-            for table in tables
-        }
 
     def not_built(self, collection: str, table: str, split: str | None) -> TileAssetsError:
         if built := self.splits(collection, table):

@@ -3,7 +3,7 @@
 import inspect
 import re
 import traceback
-from typing import Any
+from collections.abc import Mapping
 
 import polars as pl
 
@@ -13,7 +13,7 @@ from tile_assets._src.tables.table import Table
 from tile_assets._src.tables.user_features import DTYPES
 
 
-class _Fault(Exception):
+class FeatureFault(Exception):
     """What a feature did wrong, the files that show it, and the way out."""
 
     def __init__(self, what: str, way_out: str, files: list[str] | None = None) -> None:
@@ -33,7 +33,7 @@ def call_feature(shard: Shard, feature: Table) -> pl.DataFrame:
     try:
         rows = _result(shard, feature, files)
         return _in_order(_typed(shard, feature, rows), keys)
-    except _Fault as fault:
+    except FeatureFault as fault:
         named = format_list((f"{shard.split}/{name}.npz" for name in fault.files or files), 3)
         raise TileAssetsError(
             f"{feature.title}, on {named}, {fault.what}. {fault.way_out}. "
@@ -41,52 +41,66 @@ def call_feature(shard: Shard, feature: Table) -> pl.DataFrame:
         ) from fault.__cause__
 
 
-def _call(shard: Shard, feature: Table, files: list[str] | None) -> Any:
-    assert feature.function
-    parameters, frames = inspect.signature(feature.function).parameters, {}
+def inputs_of(shard: Shard, feature: Table, files: list[str] | None) -> dict[str, pl.LazyFrame]:
+    """Return what a feature is given of these files: its input tables, without runtimes."""
+    frames = {}
     for name in feature.inputs:
         rows = shard.scan(name).drop(c.name for c in shard.tables[name].columns if c.measured)
-        if files is not None:
-            rows = rows.filter(pl.col("file_id").is_in(files))
-        frames[name] = rows if "LazyFrame" in str(parameters[name].annotation) else rows.collect()
+        frames[name] = rows if files is None else rows.filter(pl.col("file_id").is_in(files))
+    return frames
+
+
+def run_feature(
+    feature: Table, inputs: Mapping[str, pl.LazyFrame], files: list[str] | None = None
+) -> pl.DataFrame:
+    """Call a feature. A fault names `files`."""
+    assert feature.function
+    parameters = inspect.signature(feature.function).parameters
+    frames = {
+        name: rows if "LazyFrame" in str(parameters[name].annotation) else rows.collect()
+        for name, rows in inputs.items()
+    }
     try:
         result = feature(**frames)
-        return result.collect() if isinstance(result, pl.LazyFrame) else result
+        result = result.collect() if isinstance(result, pl.LazyFrame) else result
     except (Exception, SystemExit, pl.exceptions.PanicException) as error:
         # As text, which survives the way back from a worker.
         frames_in = traceback.extract_tb(error.__traceback__)[2:]
         own = [at for at in frames_in if "site-packages" not in at.filename] or frames_in
         where = "".join(f" in {at.name} ({at.filename}, line {at.lineno})" for at in own[-1:])
         summary = str(error).strip().split("\n\n")[0].rstrip(".")
-        raise _Fault(f"raised {type(error).__name__}{where}: {summary}", "Fix it", files) from error
+        what = f"raised {type(error).__name__}{where}: {summary}"
+        raise FeatureFault(what, "Fix it", files) from error
+    if not isinstance(result, pl.DataFrame):
+        raise FeatureFault(
+            f"returned a {type(result).__name__}", "Return a Polars DataFrame", files
+        )
+    return result
 
 
 def _result(shard: Shard, feature: Table, files: list[str]) -> pl.DataFrame:
+    # Files with no rows to give, such as bad ones, are kept from it.
+    chosen = None if len(files) == len(shard.files) else files
     try:
-        # Files with no rows to give, such as bad ones, are kept from it.
-        rows = _call(shard, feature, None if len(files) == len(shard.files) else files)
-    except _Fault:
-        for file_id in files if len(files) > 1 else ():
-            _call(shard, feature, [file_id])  # To name the file that it fails on.
+        return run_feature(feature, inputs_of(shard, feature, chosen), chosen)
+    except FeatureFault:
+        for file_id in files if len(files) > 1 else ():  # To name the file that it fails on.
+            run_feature(feature, inputs_of(shard, feature, [file_id]), [file_id])
         raise
-    if not isinstance(rows, pl.DataFrame):
-        raise _Fault(f"returned a {type(rows).__name__}", "Return a Polars DataFrame")
-    return rows
 
 
 def _typed(shard: Shard, feature: Table, rows: pl.DataFrame) -> pl.DataFrame:
     names = [name for name in rows.columns if name not in feature.key]
     if not names or not set(feature.key) <= set(rows.columns):
-        raise _Fault(
+        raise FeatureFault(
             f"returned the columns {format_list(rows.columns)}",
             f"Return {' and '.join(feature.key)}, and at least one numeric column",
         )
     if feature.values and set(names) != (known := {column.name for column in feature.values}):
-        raise _Fault(
+        raise FeatureFault(
             "returned other columns than on other files: "
             f"{format_list(sorted(known ^ set(names)))}",
-            "Return the same ones for every file. If you have changed what it calls, give it a "
-            "new version=",
+            "Return the same ones for every file",
         )
     # DuckDB and Spark ignore the case of a column's name.
     taken = {name.lower(): "a table" for name in ("split", *shard.kind.measurements)}
@@ -98,11 +112,15 @@ def _typed(shard: Shard, feature: Table, rows: pl.DataFrame) -> pl.DataFrame:
     for name in names:
         dtype = rows.schema[name]
         if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null)):
-            raise _Fault(f"returned {name!r} as {dtype}", "Return numbers, or drop that column")
+            raise FeatureFault(
+                f"returned {name!r} as {dtype}", "Return numbers, or drop that column"
+            )
         if not re.fullmatch(r"\w+", name, re.ASCII):
-            raise _Fault(f"returned {name!r}", "Name it with letters, digits and underscores")
+            raise FeatureFault(f"returned {name!r}", "Name it with letters, digits and underscores")
         if name.lower() in taken:
-            raise _Fault(f"returned {name!r}, a name in use in {taken[name.lower()]}", "Rename it")
+            raise FeatureFault(
+                f"returned {name!r}, a name in use in {taken[name.lower()]}", "Rename it"
+            )
         taken[name.lower()] = feature.name
     schema = dict(feature.schema) | {
         name: _storable(rows.schema[name]) for name in names if not feature.values
@@ -122,7 +140,7 @@ def _cast(column: pl.Series, dtype: pl.DataType) -> pl.Series:
         cast = column.cast(dtype, strict=False)
         if not dtype.is_numeric() or cast.cast(column.dtype, strict=False).equals(column):
             return cast
-    raise _Fault(
+    raise FeatureFault(
         f"returned {column.name!r} as {column.dtype}, where its table has {dtype}",
         "Other files gave it that type. Cast it to one type for all",
     )
@@ -140,7 +158,7 @@ def _in_order(rows: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
     for fault, wrong in faults.items():
         if len(wrong):
             key = ", ".join(f"{name} {value!r}" for name, value in wrong.row(0, named=True).items())
-            raise _Fault(
+            raise FeatureFault(
                 f"{fault} the row of {key}",
                 f"Return one row for each {' and '.join(keys.columns)} that it is given, with "
                 "null where it has no value",

@@ -60,6 +60,8 @@ class Table:
     """JSON to keep beside each shard's rows, for those who need no more than that."""
     origin: str = field(default="", compare=False)
     """For a feature, where its function is."""
+    changes: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """For a feature, how it differs from each version that the output has."""
 
     @cached_property
     def schema(self) -> pl.Schema:

@@ -1,19 +1,13 @@
-"""Users' features: declared as tables, versioned by their code, and recorded without it."""
+"""Users' features: declared as tables, and recorded without their code."""
 
 from __future__ import annotations  # So that `help` shows them as they are written.
 
-import dis
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from numbers import Number
-from pathlib import PurePath
-from types import CodeType, ModuleType
 from typing import Any, Literal
 
-import numpy as np
 import polars as pl
 
 from tile_assets._src.errors import TileAssetsError
@@ -21,7 +15,6 @@ from tile_assets._src.kinds import KINDS
 from tile_assets._src.schema.columns import CONFIG_ID, FILE_ID, Column
 from tile_assets._src.tables.table import Table
 from tile_assets._src.utils.arguments import as_tuple, check_choice
-from tile_assets._src.utils.hashing import digest
 
 DTYPES: dict[str, pl.DataType] = {
     str(dtype()): dtype()
@@ -30,7 +23,6 @@ DTYPES: dict[str, pl.DataType] = {
         *(pl.Float32, pl.Float64),
     )
 }
-_PLAIN = (str, bytes, Number, type(None), np.generic, range, pl.DataType, PurePath)
 
 
 def feature(
@@ -47,7 +39,7 @@ def feature(
     Args:
         per: "graph" for a row for each `file_id`, or "config" for each `file_id` and `config_id`.
         kinds: ["tile"] or ["layout"], if it is not for both.
-        version: Change it to rebuild the feature when something outside its code has changed.
+        version: A label of your own. Changing it rebuilds the feature.
     """
     if per not in ("graph", "config"):
         raise TileAssetsError(
@@ -88,60 +80,6 @@ def with_columns(table: Table, dtypes: Mapping[str, object]) -> Table:
     keys = [FILE_ID, CONFIG_ID][: len(table.key)]
     values = [Column(name, DTYPES[str(dtype)], table.description) for name, dtype in dtypes.items()]
     return replace(table, columns=(*(replace(key, sources=()) for key in keys), *values))
-
-
-def with_fingerprint(table: Table) -> Table:
-    """Return a feature whose version is a fingerprint of its current code."""
-    assert table.function
-    traces = _traces(table.function, inspect.unwrap(table.function).__globals__, set())
-    code = digest(table.per, table.inputs, list(traces))[:12]
-    return replace(table, version=f"{table.version}+{code}".lstrip("+"))
-
-
-def _traces(value: object, home: object, seen: set[object]) -> Iterator[str]:
-    """Yield what a value contributes to a function's results, without comments or line numbers.
-
-    From the compiled code, since a notebook has no source file, and a file may have been edited
-    since it was imported. What can be changed in place is left out: it may be a cache or a log.
-    """
-    parts: Iterable[object] = ()
-    if isinstance(value, _PLAIN):
-        yield repr(value)
-    elif isinstance(value, pl.Expr):
-        yield str(value) if "python_udf" in str(value) else value.meta.serialize(format="json")
-    elif isinstance(value, tuple | frozenset):
-        items = [repr(list(_traces(item, home, seen))) for item in value]
-        yield repr(items if isinstance(value, tuple) else sorted(items))
-    elif isinstance(value, CodeType):
-        parts = [(value.co_code, value.co_names, value.co_consts)]
-    elif isinstance(value, Table):
-        parts = [value.function]
-    elif isinstance(value, partial):
-        parts = [value.func, value.args, tuple(value.keywords.items())]
-    elif isinstance(value, ModuleType):
-        yield value.__name__
-    elif callable(value) and id(value) not in seen:
-        seen.add(id(value))
-        yield str(getattr(value, "__name__", ""))
-        parts = [getattr(value, name, None) for name in ("__wrapped__", "pyfunc")]
-        if inspect.isfunction(value) and value.__globals__ is home:
-            defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-            parts = [
-                value.__code__,
-                *(tuple(each) if isinstance(each, list) else each for each in defaults),
-                *inspect.getclosurevars(value).nonlocals.values(),
-                *(value.__globals__.get(name) for name in _names(value.__code__)),
-            ]
-    for part in parts:
-        yield from _traces(part, home, seen)
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    """Return the globals that some code reads."""
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 def to_record(table: Table) -> dict[str, Any]:

@@ -78,6 +78,11 @@ class Description:
     def records(self) -> int:
         return sum(shard.records for shard in self.shards)
 
+    @property
+    def feature_versions(self) -> dict[str, str]:
+        """For an export, the version of each feature that its records have columns of."""
+        return dict((self.source or {}).get("feature_versions", {}))
+
     def to_json(self) -> str:
         features = {
             name: {

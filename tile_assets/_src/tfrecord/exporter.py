@@ -13,6 +13,7 @@ from tile_assets._src.kinds import kind_of
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.parquet.polars_io import scan_parquet
 from tile_assets._src.schema.collections import OFFICIAL
+from tile_assets._src.snapshots.lineage import Lineage, require_one_version
 from tile_assets._src.snapshots.provenance import Provenance
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile
@@ -106,6 +107,8 @@ def export_split(
     listings = [snapshot.files(collection, table, split).values() for table in encoding.TABLES]
     if len(listings) > 1:
         snapshot.require_joinable(collection, encoding.TABLES, split)
+    require_one_version(snapshot, [(collection, split)], encoding.TABLES)
+    lineage = Lineage.of(snapshot, collection, {split: encoding.TABLES})
     groups = [
         dict(zip(encoding.TABLES, files, strict=True)) for files in zip(*listings, strict=True)
     ]
@@ -117,6 +120,8 @@ def export_split(
         "encoding": ENCODING_VERSION,
         "tables": {t: snapshot.table(collection, t, split).content for t in encoding.TABLES},
     }
+    if lineage.columns:
+        source["feature_versions"] = {name: lineage.versions[name] for name in lineage.columns}
     origin = {"snapshot": snapshot.number, "output": output_id(snapshot)}
     source |= origin
     if not replace:
@@ -129,7 +134,7 @@ def export_split(
         shards: Sequence[RecordFile | Staged]
         if (
             previous
-            and (was | origin, previous.compression) == (source, compression)
+            and (source | was | origin, previous.compression) == (source, compression)
             and len(intact) == len(previous.shards)
         ):
             shards, source, features = previous.shards, was, previous.features
@@ -146,11 +151,7 @@ def export_split(
     if replace:
         for other in remove_foreign_splits(snapshot, destination.folder):
             note(f"Removed {collection}/{other}, which another output had exported.")
-    contents = snapshot.contents(collection, {split: encoding.TABLES})
-    _register(
-        snapshot,
-        Provenance(str(destination.description_path), snapshot.number, collection, contents),
-    )
+    _register(snapshot, Provenance(path=str(destination.description_path), **lineage.to_dict()))
     return written
 
 

@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,7 +77,9 @@ def open_sources(
     if split is None:
         splits = _splits(named[0][1])
         split = splits[0] if len(splits) == 1 else "train"
-    return [_open_source(name, folder, split) for name, folder in named]
+    sources = [_open_source(name, folder, split) for name, folder in named]
+    _require_same_features({str(each.folder): each.description for each in sources})
+    return sources
 
 
 def _splits(folder: StoragePath) -> list[str]:
@@ -112,6 +115,7 @@ def _open_source(name: str, folder: StoragePath, split: str) -> RecordSource:
     place = Destination(folder, split)
     if (path := place.description_path).is_file():
         stored, description = path.read_bytes(), load_description(path)
+        _require_splits_of_one_version(folder, description)
         folder = folder.listed()
         shards = [folder / shard.file for shard in description.shards]
         versions = {each.name: each.status().version for each in shards if each.is_file()}
@@ -139,3 +143,26 @@ def _open_source(name: str, folder: StoragePath, split: str) -> RecordSource:
             "elsewhere, give `read` a pattern such as 'folder/*.tfrecord'"
         )
     raise TileAssetsError(f"Cannot read the split {split!r} of {folder}: {cause}.")
+
+
+def _require_splits_of_one_version(folder: StoragePath, description: Description) -> None:
+    """Refuse a folder in which only some splits were exported again after a feature's edit."""
+    if not description.feature_versions:
+        return
+    described = {}
+    for path in folder.glob(f"*{SUFFIX}"):
+        with suppress(TileAssetsError, FileNotFoundError):  # Its own reader reports that.
+            described[str(folder / path.name.removesuffix(SUFFIX))] = load_description(path)
+    _require_same_features(described)
+
+
+def _require_same_features(descriptions: Mapping[str, Description]) -> None:
+    first_seen: dict[str, tuple[str, str]] = {}
+    for place, description in descriptions.items():
+        for name, version in description.feature_versions.items():
+            other_place, other_version = first_seen.setdefault(name, (place, version))
+            if other_version != version:
+                raise TileAssetsError(
+                    f"{other_place} and {place} were exported with different versions of the "
+                    f"feature {name}. Build all of them, and run `tile-assets export` again."
+                )

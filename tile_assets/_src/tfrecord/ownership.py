@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from tile_assets._src.errors import Option, TileAssetsError, format_list
-from tile_assets._src.snapshots.provenance import Provenance, provenances
+from tile_assets._src.snapshots.lineage import Lineage
+from tile_assets._src.snapshots.provenance import provenances
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.store import Store
 from tile_assets._src.storage.uri import StoragePath
@@ -52,7 +53,9 @@ def is_ours(snapshot: Snapshot, place: Destination, description: Description) ->
     """Whether a split holds this snapshot's tables, or this output exported it earlier."""
     source, store = description.source or {}, Store(snapshot.storage)
     tables = {f"{place.split}/{name}": content for name, content in source["tables"].items()}
-    exported = Provenance("", source.get("snapshot", 0), source["collection"], tables)
+    exported = Lineage(
+        snapshot=source.get("snapshot", 0), collection=source["collection"], tables=tables
+    )
     if not exported.behind(snapshot):
         return True
     if source.get("output", output_id(snapshot)) != output_id(snapshot):

@@ -23,11 +23,17 @@ def matrix(rows: pl.DataFrame, features: Sequence[str]) -> NDArray[np.float32]:
     return values.clip(-_FLOAT32_MAX, _FLOAT32_MAX, out=values)
 
 
+def computed_versions(collection: str) -> dict[str, str]:
+    """Return the version of the costs that are computed for an output which lacks them."""
+    feature = COSTS[kind_of(collection).name].feature
+    return {feature.name: feature.version}
+
+
 def labelled_rows(shard: StoredShard, features: Sequence[str]) -> pl.DataFrame:
     """Read the labelled rows of `training`."""
     path = shard.file("training").verified()
     stored = scan_parquet(path).collect_schema()
-    _require(shard, features, stored)
+    require_columns(shard, features, stored)
     rows = read_parquet(path, [*_KEYS, "label", *(name for name in features if name in stored)])
     rows = _chosen(shard, rows).drop_nulls("label")
     if rows.is_empty() or set(features) <= set(stored):
@@ -39,7 +45,7 @@ def every_row(shard: StoredShard, features: Sequence[str]) -> Iterator[pl.DataFr
     """Read all rows of `examples`, in batches."""
     place = shard.snapshot, shard.collection, shard.split
     stored = example_tables(*place)["training"].schema
-    _require(shard, features, stored)
+    require_columns(shard, features, stored)
     costs = None
     for rows in example_batches(*place, shard.name)([*_KEYS, *filter(stored.get, features)]):
         if (rows := _chosen(shard, rows)).is_empty():
@@ -49,7 +55,7 @@ def every_row(shard: StoredShard, features: Sequence[str]) -> Iterator[pl.DataFr
         yield rows if costs is None else _joined(rows, costs)
 
 
-def _require(shard: StoredShard, features: Sequence[str], stored: Iterable[str]) -> None:
+def require_columns(shard: StoredShard, features: Sequence[str], stored: Iterable[str]) -> None:
     known = {*stored, *COSTS[kind_of(shard.collection).name].columns}
     if lacking := [name for name in features if name not in known]:
         raise TileAssetsError(

@@ -44,8 +44,9 @@ def train(
     opened = open_snapshot(out, snapshot)
     if stop_on is not None and early_stopping is None:
         raise TileAssetsError("stop_on is only for early stopping. Pass early_stopping too.")
-    booster = fit(opened, collection, config, file_ids(files), file_ids(stop_on))
-    return Model(booster, collection, opened.root, None if snapshot is None else opened.reference)
+    booster, lineage = fit(opened, collection, config, file_ids(files), file_ids(stop_on))
+    pinned = None if snapshot is None else opened.reference
+    return Model(booster, collection, opened.root, pinned, lineage)
 
 
 def predict(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # So that `help` shows them as they are written.
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,31 +10,50 @@ from typing import Any
 import polars as pl
 
 from tile_assets._src.errors import TileAssetsError, import_extra, plural
-from tile_assets._src.evaluation.baseline.feature_rows import every_row, matrix
+from tile_assets._src.evaluation.baseline.feature_rows import (
+    computed_versions,
+    every_row,
+    matrix,
+    require_columns,
+)
 from tile_assets._src.evaluation.baseline.ranker import negate_leaves
 from tile_assets._src.evaluation.predictions import PREDICTIONS
 from tile_assets._src.migrations.models import collection_of_unnamed, is_format_1_ranker
+from tile_assets._src.read.examples import example_inputs, example_tables
 from tile_assets._src.read.output import open_snapshot
 from tile_assets._src.read.selection import FileIds, Splits, StoredShard, file_ids, select
+from tile_assets._src.snapshots.lineage import Lineage, require_one_version
 from tile_assets._src.storage.uri import Location, resolve_uri
 from tile_assets._src.utils.hashing import bytes_hash
 
 # LightGBM passes over lines of the header that it does not know.
 _HEADER = re.compile(r"tree\ncollection=(\w+)\nchecksum=(\S+)\n")
+_LINEAGE = re.compile(r"lineage=(.*)\n")
 
 
 class Model:
     """A LightGBM ranker, from `train` or `load`. For it and its `booster`, lower is faster."""
 
     def __init__(
-        self, booster: Any, collection: str, out: Location | None, snapshot: int | str | None
+        self,
+        booster: Any,
+        collection: str,
+        out: Location | None,
+        snapshot: int | str | None,
+        lineage: Lineage | None = None,
     ) -> None:
         self.booster, self.collection = booster, collection
-        self._out, self._snapshot = out, snapshot
+        self._lineage, self._out, self._snapshot = lineage, out, snapshot
+
+    @property
+    def snapshot(self) -> int | None:
+        """The number of the snapshot that it was trained on, if its file records that."""
+        return self._lineage.snapshot if self._lineage else None
 
     def __repr__(self) -> str:
         trees, features = self.booster.num_trees(), self.booster.num_feature()
-        return f"<Model of {self.collection}: {plural(trees, 'tree')} over {features:,} features>"
+        origin = self.collection + (f", snapshot {self.snapshot}" if self.snapshot else "")
+        return f"<Model of {origin}: {plural(trees, 'tree')} over {features:,} features>"
 
     def predict(
         self,
@@ -47,7 +67,8 @@ class Model:
         """Return `collection`, `file_id`, `config_id` and `prediction` for every config.
 
         `files` takes those ids, from whichever split has them. The collection, the output and the
-        snapshot are by default those that `train` or `load` was given.
+        snapshot are by default those that `train` or `load` was given. It refuses tables in which
+        one of its features has another version than it was trained on.
         """
         if out is None:
             out, snapshot = self._out, self._snapshot if snapshot is None else snapshot
@@ -56,7 +77,16 @@ class Model:
         return pl.concat([PREDICTIONS.to_frame(), *self._predicted(shards)], rechunk=True)
 
     def _predicted(self, shards: Sequence[StoredShard]) -> Iterator[pl.DataFrame]:
-        features = self.booster.feature_name()
+        features, snapshot = self.booster.feature_name(), shards[0].snapshot
+        places = list(dict.fromkeys(shard.place for shard in shards))
+        require_columns(
+            shards[0], features, example_tables(snapshot, *places[0])["training"].schema
+        )
+        tables = example_inputs(snapshot, *places[0])
+        require_one_version(snapshot, places, tables)
+        if self._lineage:
+            computed = computed_versions(shards[0].collection)
+            self._lineage.require_same_versions(snapshot, places, tables, "model", computed)
         for shard in shards:
             for rows in every_row(shard, features):
                 yield rows.select(
@@ -87,6 +117,10 @@ class Model:
 
     def _text(self) -> str:
         body = self.booster.model_to_string().removeprefix("tree\n")
+        if self._lineage:
+            # LightGBM refuses a line with a second equals sign.
+            record = json.dumps(self._lineage.to_dict()).replace("=", r"\u003d")
+            body = f"lineage={record}\n{body}"
         return f"tree\ncollection={self.collection}\nchecksum={bytes_hash(body.encode())}\n{body}"
 
 
@@ -112,4 +146,6 @@ def load(
     collection = header[1] if header else collection_of_unnamed(resolve_uri(path))
     if snapshot is not None:
         snapshot = open_snapshot(out, snapshot).reference
-    return Model(booster, collection, out and resolve_uri(out), snapshot)
+    record = header and _LINEAGE.match(text, header.end())
+    lineage = Lineage.from_dict(json.loads(record[1])) if record else None
+    return Model(booster, collection, out and resolve_uri(out), snapshot, lineage)

@@ -2,7 +2,7 @@
 
 import atexit
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -19,10 +19,11 @@ from tile_assets._src.evaluation.matching import measured_files
 from tile_assets._src.evaluation.predictions import PREDICTIONS
 from tile_assets._src.evaluation.scores import Scores, score, scores_of
 from tile_assets._src.parquet.polars_io import stream_parquet
-from tile_assets._src.read.examples import example_tables
+from tile_assets._src.read.examples import example_inputs
 from tile_assets._src.read.scan import scan_table
 from tile_assets._src.read.selection import shards_of
 from tile_assets._src.schema.collections import OFFICIAL
+from tile_assets._src.snapshots.lineage import Lineage, require_one_version
 from tile_assets._src.snapshots.provenance import Provenance, model_series
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.storage.keyed import Storage
@@ -88,12 +89,12 @@ class ModelStore:
 
     def ranker(self) -> StoragePath:
         def write(path: Path) -> None:
-            booster = fit(self.snapshot, self.collection, self.config)
+            booster, lineage = fit(self.snapshot, self.collection, self.config)
             if self.note and not booster.feature_importance("gain").any():
                 self.note(
                     f"The {self.collection} ranker found nothing in train to rank configs by."
                 )
-            path.write_text(Model(booster, self.collection, None, None)._text())
+            path.write_text(Model(booster, self.collection, None, None, lineage)._text())
 
         return self._find_or_make(self._wanted(None), write)
 
@@ -102,6 +103,8 @@ class ModelStore:
 
     def predictions(self, split: str) -> StoragePath:
         """Return a Parquet file with a row for every config, where lower is faster."""
+        inputs = example_inputs(self.snapshot, self.collection, split)
+        require_one_version(self.snapshot, [(self.collection, s) for s in ("train", split)], inputs)
         batches = self.model()._predicted(shards_of(self.snapshot, self.collection, split))
         write = partial(
             stream_parquet, schema=PREDICTIONS, batches=(rows.to_arrow() for rows in batches)
@@ -145,22 +148,22 @@ class ModelStore:
 
     def _wanted(self, split: str | None) -> Provenance:
         """Describe the current predictions of a split, or for None the current ranker."""
-        snapshot, name, tables = self.snapshot, _RANKER, dict[str, Iterable[str]](_TRAINED_ON)
+        snapshot, name, tables = self.snapshot, _RANKER, dict[str, Sequence[str]](_TRAINED_ON)
         if split:
             name = f"predictions_{split}.parquet"
-            inputs = example_tables(snapshot, self.collection, split)["training"].inputs
-            tables[split] = (*inputs, "edge")
+            tables[split] = (*example_inputs(snapshot, self.collection, split), "edge")
         seed = snapshot.table(self.collection, "training", "train").settings.get("seed")
-        contents = snapshot.contents(self.collection, tables)
+        lineage = Lineage.of(snapshot, self.collection, tables)
         recipe = json.dumps(
             {"version": _VERSION, "seed": seed, "recipe": asdict(self.config)}, sort_keys=True
         )
-        path = f"models/{self.collection}/{digest(contents, recipe)}/{name}"
-        return Provenance(path, snapshot.number, self.collection, contents, recipe)
+        path = f"models/{self.collection}/{digest(lineage.tables, lineage.versions, recipe)}/{name}"
+        return Provenance(path=path, recipe=recipe, **lineage.to_dict())
 
     def _find(self, storage: Storage, wanted: Provenance) -> Provenance | None:
         for _, record in self._versions(storage, wanted.name):
-            if (record.tables, record.recipe) == (wanted.tables, wanted.recipe):
+            is_same = (record.tables, record.recipe) == (wanted.tables, wanted.recipe)
+            if is_same and not record.behind(self.snapshot):
                 path = storage.path(record.path)
                 if path.exists() and path.status().size == record.size:
                     return record

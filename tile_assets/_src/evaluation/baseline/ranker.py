@@ -9,7 +9,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tile_assets._src.errors import TileAssetsError, format_list, import_extra
-from tile_assets._src.evaluation.baseline.feature_rows import labelled_rows, matrix
+from tile_assets._src.evaluation.baseline.feature_rows import (
+    computed_versions,
+    labelled_rows,
+    matrix,
+)
 from tile_assets._src.evaluation.baseline.train_config import (
     MAX_RELEVANCE,
     TrainConfig,
@@ -21,6 +25,7 @@ from tile_assets._src.kinds import kind_of
 from tile_assets._src.read.selection import StoredShard, select
 from tile_assets._src.read.training_stats import training_stats
 from tile_assets._src.schema.runs import runs
+from tile_assets._src.snapshots.lineage import Lineage, require_one_version
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.tables.costs import COSTS
 from tile_assets._src.utils.numbers import Floats
@@ -52,10 +57,11 @@ def fit(
     config: TrainConfig,
     files: Sequence[str] | None = None,
     stop_on: Sequence[str] | None = None,
-) -> Any:
-    """Train a booster whose lower predictions mean faster configs."""
+) -> tuple[Any, Lineage]:
+    """Train a booster whose lower predictions mean faster configs. Returns it with its lineage."""
     lightgbm, kind = import_extra("lightgbm", "model"), kind_of(collection)
     shards = select(snapshot, [collection], "train", files, "training")
+    require_one_version(snapshot, (shard.place for shard in shards), ["training"])
     seed = snapshot.table(collection, "training", shards[0].split).settings.get("seed", 0)
     stats = training_stats(snapshot, collection, None if files is None else shards)
     costs = COSTS[kind.name].columns
@@ -68,6 +74,7 @@ def fit(
     if config.early_stopping:
         kept, stop_on = (None, stop_on) if stop_on else _held_out(shards, seed)
         held = select(snapshot, [collection], "valid", stop_on, "training")
+        require_one_version(snapshot, (shard.place for shard in (*shards, *held)), ["training"])
         shards = [replace(s, only=frozenset(kept or s.metadata()) - set(stop_on)) for s in shards]
     with explain_lightgbm_errors():
         data = _read(shards, features, seed).dataset(feature_name=features, params=parameters)
@@ -75,7 +82,10 @@ def fit(
             _stopping(_read(held, features, seed), data, kind.scores[0], config) if held else {}
         )
         booster = lightgbm.train(parameters, data, config.rounds, **options)
-    return negate_leaves(booster)
+    read = {shard.split: ["training"] for shard in shards}
+    lineage = Lineage.of(snapshot, collection, read, features)
+    versions = computed_versions(collection) | lineage.versions
+    return negate_leaves(booster), replace(lineage, versions=versions)
 
 
 def negate_leaves(booster: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from tile_assets._src.errors import Option, TileAssetsError, import_extra, suggest
+from tile_assets._src.evaluation.baseline.ignored_params import refuse_ignored
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.utils.arguments import check_int
 from tile_assets._src.utils.machine import available_cores
@@ -68,6 +69,7 @@ class TrainConfig:
             **kind.ranker_parameters,
         }
         lightgbm, parameters = import_extra("lightgbm", "model"), defaults | self.params
+        refuse_ignored(self.params, parameters)
         with explain_lightgbm_errors():  # Now, rather than when all the rows have been read.
             rows = np.eye(4, len(features))
             trial = lightgbm.Dataset(

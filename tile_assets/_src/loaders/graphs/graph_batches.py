@@ -15,10 +15,11 @@ from tile_assets._src.loaders.graphs.graph_source import GraphBatching, GraphSou
 from tile_assets._src.loaders.graphs.samplers import SAMPLERS, Sampler
 from tile_assets._src.loaders.loader import Loader, open_source
 from tile_assets._src.loaders.ranks import Ranks
-from tile_assets._src.loaders.scaling import given_scaling
+from tile_assets._src.loaders.scaling import given_scaling, lineage_of
 from tile_assets._src.read.output import open_snapshot
-from tile_assets._src.read.selection import FileIds, Splits, file_ids, select
+from tile_assets._src.read.selection import FileIds, Splits, file_ids, files_to_fit_on, select
 from tile_assets._src.read.shard_arrays import checked_hops
+from tile_assets._src.snapshots.lineage import require_one_version
 from tile_assets._src.storage.uri import Location
 from tile_assets._src.utils.arguments import as_tuple, check_choice, check_int
 from tile_assets._src.utils.sizes import parse_size
@@ -44,9 +45,10 @@ class GraphBatches(Loader):
         hops: Keep only the configurable nodes, and those within this many edges of one.
         max_nodes: Pack graphs into batches of at most this many nodes. A larger one goes alone.
         pad: Give every batch the same shapes, with masks.
-        scale: "standard" or "minmax", after a signed log. It is fitted on `files`, or else on
-            train. Or another loader's `scaling`.
-        drop_constant: Leave out the features that never vary there.
+        scale: "standard" or "minmax", after a signed log. Or another loader's `scaling`.
+        drop_constant: Leave out the features that never vary.
+        fit_on: The ids of the files that those two are fitted on. By default they are fitted on
+            train, or on a fold's `train` if `files` is a side of a fold. Other `files` need it.
         shuffle: Whether to shuffle the graphs, by `seed` and the epoch.
         seed: Must be the same on every rank.
         rank: This process's number. By default PyTorch's, or the launcher's.
@@ -72,6 +74,7 @@ class GraphBatches(Loader):
         pad: bool = False,
         scale: Literal["standard", "minmax"] | Mapping[str, Any] | None = None,
         drop_constant: bool = False,
+        fit_on: FileIds | None = None,
         shuffle: bool = True,
         seed: int = 0,
         rank: int | None = None,
@@ -79,7 +82,7 @@ class GraphBatches(Loader):
         memory: int | str = "1GB",
         snapshot: int | str | None = None,
     ) -> None:
-        files = file_ids(files)
+        fit_on, files = files_to_fit_on(files, fit_on, scale, drop_constant), file_ids(files)
         given = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         ranks, collections = Ranks(rank, world_size), _of_one_kind(collection)
         max_nodes = None if max_nodes is None else check_int("max_nodes", max_nodes, 1)
@@ -99,21 +102,20 @@ class GraphBatches(Loader):
             seed=check_int("seed", seed, 0),
         )
         budget, opened = parse_size(memory), open_snapshot(out, snapshot)
-        catalog = GraphCatalog(
-            select(opened, collections, split, files), batching.hops, batching.dedupe
-        )
+        shards = select(opened, collections, split, files)
+        catalog = GraphCatalog(shards, batching.hops, batching.dedupe)
         source = GraphSource(opened, catalog, batching, pad=bool(pad), memory=budget)
         self._cursor = Cursor(source, ranks)
 
         # Last, since fitting may take long, and all that can be refused has been checked.
         scaling = given_scaling(scale, catalog.columns)
         if not scaling and (scale or drop_constant):
-            train = catalog
-            if files is None and set(catalog.splits) != {"train"}:
-                train = GraphCatalog(
-                    select(opened, collections, "train", None), batching.hops, False
-                )
+            fitted = select(opened, collections, "train", fit_on)
+            train = catalog if fitted == shards else GraphCatalog(fitted, batching.hops, False)
+            require_one_version(opened, [*train.places, *catalog.places], catalog.tables)
             scaling = fit_scaling(train, cast(str | None, scale), drop_constant)
+        elif scaling and (lineage := lineage_of(scaling)):
+            lineage.require_same_versions(opened, catalog.places, catalog.tables, "scaling")
         source.scaling = scaling
         if snapshot is None:
             given["out"] = opened.root

@@ -11,6 +11,7 @@ from tile_assets._src.read.selection import StoredShard
 from tile_assets._src.read.shard_arrays import ShardArrays
 from tile_assets._src.schema.names import NODE_FEATURES
 from tile_assets._src.snapshots.cache import Cache
+from tile_assets._src.snapshots.lineage import require_one_version
 from tile_assets._src.tables.table import Table
 from tile_assets._src.utils.hashing import digest
 
@@ -28,6 +29,9 @@ class GraphCatalog:
             tables.append(each.name)
             features.setdefault(each.per, []).append(each.name)
             self.columns.setdefault(EXTRAS[each.per], []).extend(c.name for c in each.values)
+        self.snapshot, self.tables = shards[0].snapshot, tables
+        self.places = list(dict.fromkeys(shard.place for shard in shards))
+        require_one_version(self.snapshot, self.places, tables)
         self.shards: list[ShardArrays] = []
         """One for each graph, as are the arrays below."""
         names, counts, sizes, contents, caches = [], [], [], [], {}

@@ -75,7 +75,8 @@ def collate(
     extras = [shard.extras.read(name, ids) for shard, name, ids in places if shard.features]
     for per in extras[0] if extras else ():
         rows = np.concatenate([each[per] for each in extras])
-        batch[EXTRAS[per]] = _spread(rows, mask) if per == "config" else rows
+        if not scalers or EXTRAS[per] in scalers:  # A scaling decides which features there are.
+            batch[EXTRAS[per]] = _spread(rows, mask) if per == "config" else rows
     batch |= {name: scale(batch[name]) for name, scale in scalers.items() if name in batch}
     return batch | {kind.config_array: configs}
 

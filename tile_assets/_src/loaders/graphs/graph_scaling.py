@@ -11,9 +11,10 @@ from tqdm import tqdm
 from tile_assets._src.kinds.kind import Kind, choices_of
 from tile_assets._src.loaders.batch_transforms import SignedLog, Standardize
 from tile_assets._src.loaders.graphs.graph_catalog import EXTRAS, GraphCatalog
-from tile_assets._src.loaders.scaling import Scaling, fit_columns
+from tile_assets._src.loaders.scaling import Scaling, fit_columns, new_scaling
 from tile_assets._src.read.array_cache import Records
 from tile_assets._src.read.shard_arrays import ShardArrays
+from tile_assets._src.snapshots.lineage import Lineage
 from tile_assets._src.tables.statistics import (
     ColumnStats,
     count_nulls,
@@ -73,7 +74,10 @@ def fit_scaling(catalog: GraphCatalog, method: str | None, drop_constant: bool) 
         array: fit_columns(_describe(names, parts[array]), method, drop_constant)
         for array, names in catalog.columns.items()
     }
-    return {"method": method, "columns": columns}
+    # All of the collections have the same versions, so the first stands for them.
+    collection = catalog.places[0][0]
+    read = {split: catalog.tables for name, split in catalog.places if name == collection}
+    return new_scaling(method, columns, Lineage.of(catalog.snapshot, collection, read))
 
 
 def _describe(names: Sequence[str], by_file: Sequence[Floats]) -> dict[str, ColumnStats]:

@@ -95,31 +95,34 @@ class Batches(Loader):
         files: Iterable[str] | None = None,
         scale: Literal["standard", "minmax"] | Mapping[str, Any] | None = None,
         drop_constant: bool = False,
+        fit_on: Iterable[str] | None = None,
         snapshot: int | str | None = None,
         **options: Any,
     ) -> Self:
         """Make batches of a built table. `training` gives its features as `x` and its label as `y`.
 
         `files` takes those ids, from whichever split has them. `scale` scales the features, and
-        `drop_constant` leaves out those that never vary. Both go by `files`, or else by train,
-        whatever the split. `scale` may also be another loader's `scaling`, which then decides the
+        `drop_constant` leaves out those that never vary. Both are fitted on train, whatever the
+        split. With `files` they are fitted on the ids in `fit_on`, which a side of a fold sets to
+        the fold's `train`. `scale` may also be another loader's `scaling`, which then decides the
         features too. `snapshot` is a number or a tag. By default the batches open the latest, and
         stay on it. Other options are those of `Batches`.
         """
         # Not at the top: the schema imports Polars, which plain Parquet has no need of.
         from tile_assets._src.loaders.rows.from_table import table_arguments
         from tile_assets._src.read.output import open_snapshot
-        from tile_assets._src.read.selection import file_ids
+        from tile_assets._src.read.selection import file_ids, files_to_fit_on
 
         for name in options:
             check_choice("option", name, list(signature(cls).parameters)[1:])
         opened, ids = open_snapshot(out, snapshot), file_ids(files)
+        fit_on = files_to_fit_on(files, fit_on, scale, drop_constant)
         stored, filled = table_arguments(
-            opened, table, split, collection, ids, scale, drop_constant, options
+            opened, table, split, collection, ids, scale, drop_constant, fit_on, options
         )
         batches = cls(cast(Any, stored), **filled)
         if snapshot is None:
-            options |= {"out": opened.root, "files": ids}
+            options |= {"out": opened.root, "files": ids, "fit_on": fit_on}
             options |= {"collection": collection, "scale": scale, "drop_constant": drop_constant}
             make = partial(cls.from_table, table, split, **options)
             batches._cursor.reopen = partial(open_source, make)

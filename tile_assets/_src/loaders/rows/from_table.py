@@ -12,16 +12,24 @@ from tile_assets._src.loaders.batch_transforms import Standardize
 from tile_assets._src.loaders.rows.collate import as_list
 from tile_assets._src.loaders.rows.outputs import name_outputs
 from tile_assets._src.loaders.rows.subset import PartOfFile, TableFiles
-from tile_assets._src.loaders.scaling import METHODS, fit_columns, given_scaling
+from tile_assets._src.loaders.scaling import (
+    METHODS,
+    Scaling,
+    fit_columns,
+    given_scaling,
+    lineage_of,
+    new_scaling,
+)
 from tile_assets._src.loaders.source import SnapshotId
 from tile_assets._src.parquet.arrow_io import file_rows, read_arrow
 from tile_assets._src.read.output import stored_tables
 from tile_assets._src.read.selection import Splits, StoredShard, named_splits, require_ids, select
 from tile_assets._src.read.training_stats import training_stats
+from tile_assets._src.snapshots.lineage import Lineage, Place, require_one_version
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile
 from tile_assets._src.tables.training import NOT_FEATURES, per_graph_columns
-from tile_assets._src.utils.arguments import check_choice
+from tile_assets._src.utils.arguments import as_tuple, check_choice
 from tile_assets._src.utils.numbers import Array
 
 
@@ -33,6 +41,7 @@ def table_arguments(
     ids: Sequence[str] | None,
     scale: Any,
     drop_constant: bool,
+    fit_on: Sequence[str] | None,
     options: Mapping[str, Any],
 ) -> tuple[TableFiles, dict[str, Any]]:
     """Return the files and the options for `Batches`."""
@@ -46,12 +55,15 @@ def table_arguments(
             f"{table}. Leave them out, or pass transforms with statistics of your own."
         )
     if ids is None:
-        shards, splits = None, named_splits(split)
+        splits = named_splits(split)
         files = [f for s in splits for f in snapshot.files(collection, table, s).values()]
     else:
         require_ids(declared[table])
         shards = select(snapshot, [collection], split, ids, table)
+        splits = list(dict.fromkeys(shard.split for shard in shards))
         files = [_part(shard, table) for shard in shards]
+    places = [(collection, name) for name in splits]
+    require_one_version(snapshot, places, [table])
     filled, names = dict(options), column_names(files[0])
     features = [name for name in names if name not in NOT_FEATURES]
     if filled.get("columns") is None:
@@ -63,12 +75,15 @@ def table_arguments(
             filled.setdefault("dtype", dict.fromkeys(features, "float64"))
     scaling = given_scaling(scale, {"training": features})
     if not scaling and (scale or drop_constant):
-        stats = training_stats(snapshot, collection, shards)
-        # Another split may be ahead of train by a feature, which is then left as it is.
-        pairs = {name: [0.0, 1.0] for name in features if name not in stats}
-        pairs |= fit_columns({n: stats[n] for n in features if n in stats}, scale, drop_constant)
-        scaling = {"method": scale, "columns": {"training": pairs}}
+        scaling = _fit(snapshot, places, fit_on, scale, drop_constant)
     if scaling:
+        if lineage := lineage_of(scaling):
+            used = [
+                name
+                for names in name_outputs(filled["columns"]).values()
+                for name in as_tuple(names)
+            ]
+            lineage.of_columns(used).require_same_versions(snapshot, places, [table], "scaling")
         kept = scaling["columns"]["training"]
         filled["columns"] = _without(name_outputs(filled["columns"]), set(features) - set(kept))
         if scaling["method"]:
@@ -83,6 +98,25 @@ def table_arguments(
         tables = [each for each in declared.values() if not (is_behind and each.is_feature)]
         stored.per_graph = frozenset({"file_id", *per_graph_columns(tables)})
     return stored, filled
+
+
+def _fit(
+    snapshot: Snapshot,
+    places: Sequence[Place],
+    fit_on: Sequence[str] | None,
+    method: str | None,
+    drop_constant: bool,
+) -> Scaling:
+    """Fit a scaling on these files, or else on train, for use on the splits in `places`."""
+    collection = places[0][0]
+    shards = select(snapshot, [collection], "train", fit_on, "training") if fit_on else None
+    stats = training_stats(snapshot, collection, shards)
+    splits = dict.fromkeys(
+        [shard.split for shard in shards] if shards else ["train"], ("training",)
+    )
+    require_one_version(snapshot, [*places, *((collection, name) for name in splits)], ["training"])
+    columns = {"training": fit_columns(stats, method, drop_constant)}
+    return new_scaling(method, columns, Lineage.of(snapshot, collection, splits))
 
 
 def column_names(file: StoredFile) -> list[str]:
