@@ -109,7 +109,7 @@ class _Walk:
             return self._add_class(value)
         try:
             parts = [self._digest(part) for part in self._parts(value)]
-        except Exception:  # It does not show its content, as a lock or a connection does not.
+        except Exception:  # It cannot be inspected, like a lock or a connection.
             parts = []
         return digest(type(value).__name__, parts)
 

@@ -41,7 +41,7 @@ class FinishedParts:
             found = self._lease.finished(place)
             self._others[place] = {part.key: (part, has_ended) for part, has_ended in found}
         part, has_ended = self._others[place].pop(missing.key, (None, False))
-        # What a feature calls may have been edited since, above all if it made that build fail.
+        # A feature's part from a failed build was never checked against a sample.
         if not part or (missing.table.is_feature and has_ended):
             return False
         data = self._lease.adopt(part.data)

@@ -263,7 +263,7 @@ class _CollectionBuild:
         outcome, store, collection = self.outcome, self.pipeline.store, self.collection
         kept = self.pipeline.starting_point(outcome.snapshot)
         snapshot = kept.readable(collection)
-        # A damaged manifest may name any of our files, and a stopped build's are used again.
+        # A damaged manifest may name any of our files, and a stopped build's files are reused.
         if snapshot == kept and not (outcome.stopped or outcome.failures):
             self.lease.discard_all_but(snapshot.file_names(collection))
         if outcome.committed:

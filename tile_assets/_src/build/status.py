@@ -187,7 +187,7 @@ def damaged_files(store: Store) -> list[str]:
     hashes = zip(prefetch(fresh_hash, expected, 4), expected.values(), strict=True)
     damaged += [label for found, (wanted, label) in hashes if found != wanted]
     if damaged and not needs_migration(store):
-        # Rot leaves a file's signature as it was, so a build would otherwise trust it.
+        # Corruption leaves a file's signature unchanged, so a build would otherwise trust it.
         with suppress(OSError):
             for collection, splits in store.latest().manifests.items():
                 for split in splits:

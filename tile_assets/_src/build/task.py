@@ -105,7 +105,7 @@ class _Worker:
             return self.result
         for table in tables:
             if not table.is_base:
-                self.shard.graphs = None  # The frames hold copies, and the rest needs the room.
+                self.shard.graphs = None  # Frees memory. The frames have copies.
             self._make(table)
             if self.result.failures or self.result.learned:
                 break

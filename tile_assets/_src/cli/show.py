@@ -44,7 +44,7 @@ def show(
     if path.is_file() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
         from tile_assets.hlo import read
 
-        with warnings.catch_warnings(action="ignore"):  # Unknown opcodes go by their own names.
+        with warnings.catch_warnings(action="ignore"):  # Unknown opcodes keep their own names.
             *others, structure = map(Structure.of_module, read(path))
         if others and (to or computation is not None):
             raise TileAssetsError(

@@ -55,7 +55,7 @@ def ui(project: "Project", port: int, verbose: bool) -> None:
         )
         for event in idle_upstreams(instance, Names(), pipeline, collections):
             instance.report_runless_asset_event(event)
-    # The source goes by the output's memory, so that a later `build --source` is not undone.
+    # The UI uses the output's saved source, so that it follows a later `build --source`.
     os.environ.pop("TILE_ASSETS_SOURCE", None)
     os.environ["TILE_ASSETS_OUT"] = str(pipeline.store.root)
     os.environ["DAGSTER_HOME"] = str(instance_home(pipeline.store))

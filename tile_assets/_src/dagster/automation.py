@@ -162,7 +162,7 @@ class Tick:
     def requests(
         self, collection: str, due: Sequence[str], found: Sequence[SplitStatus]
     ) -> Iterator[dg.RunRequest]:
-        # A split that may fail goes alone, so that it holds up no other.
+        # A split that may fail gets its own run, so that it does not block the others.
         troubled = {each.state.split for each in found if each.plan.bad or not each.in_source}
         sound = [s for s in self.pipeline.options.splits or SPLITS if s not in troubled]
         together = _ranges([split for split in due if split in sound], sound)

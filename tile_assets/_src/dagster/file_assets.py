@@ -152,6 +152,6 @@ def _structure(file: SourceFile) -> dict[str, Any]:
         "computations": len(structure.computations),
         "structure": dg.MetadataValue.md(f"```\n{structure.text()}\n```"),
     }
-    with suppress(TileAssetsError):  # Without Graphviz, the text has to do.
+    with suppress(TileAssetsError):  # Without Graphviz, only the text is shown.
         shown["picture"] = dg.MetadataValue.md(markdown_image(to_svg(draw(structure))))
     return shown

@@ -80,7 +80,7 @@ def _is_on_network(path: Path) -> bool:
     mounts = [
         m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m.mountpoint)
     ]
-    # Of two mounts at one point, such as autofs and what it mounted, the later is on top.
+    # If two mounts share a point, as with autofs, the later one is in force.
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return bool(nearest and _NETWORK.search(nearest.fstype))
 

@@ -30,7 +30,7 @@ def heartbeat(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
 
     def beat() -> None:
         while True:
-            with suppress(sqlalchemy.exc.DBAPIError):  # The next one may get through.
+            with suppress(sqlalchemy.exc.DBAPIError):  # The next heartbeat may succeed.
                 instance.add_run_tags(run_id, {_BEAT_TAG: str(time.time())})
             if done.wait(_BEAT_SECONDS):
                 return

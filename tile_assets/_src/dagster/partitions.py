@@ -31,7 +31,7 @@ def partition_changes(
     wanted = list(filter(can_be_partition, files))
     if (ours := (noted & known).union(wanted)) != noted:
         storage.put(note, to_json_bytes(sorted(ours)))
-    # A split that has vanished whole may only be unmounted, and keeps its tables too.
+    # A split that is missing entirely may only be unmounted, so its partitions stay.
     start = pipeline.starting_point(pipeline.store.latest())
     spared = tuple(f"{split}/" for _, split in pipeline.gone(start, [collection], SPLITS))
     gone = sorted(key for key in ours if key not in files and not key.startswith(spared))

@@ -20,7 +20,7 @@ from tile_assets._src.options import (
 )
 from tile_assets._src.schema.settings import Settings
 
-# The form hides a null. A number would be out of date as soon as another build changed it.
+# The Launchpad hides a null, and a number would be stale once another build changed it.
 _REMEMBERED = "remembered"
 _REMEMBERED_NOTE = (
     " A new value applies to every collection and split, unless the project has its own. "

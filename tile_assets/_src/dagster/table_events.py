@@ -48,7 +48,7 @@ class TableEvents:
 
         A sensor gives no outcome, and may not have stored the inputs' events.
         """
-        # A split reads the source itself, so no later mark of a file makes it unsynced.
+        # A split reads the source directly, so later file events must not make it unsynced.
         inputs = [
             (key, self.history.latest(key) if outcome else None)
             for key in map(self.key, table.inputs)

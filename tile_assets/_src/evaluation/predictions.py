@@ -58,7 +58,8 @@ def read_predictions(given: object, collections: Sequence[str]) -> pl.DataFrame:
 
 
 def _from_frame(given: object) -> pl.DataFrame:
-    if hasattr(given, "reset_index") and hasattr(given, "columns"):  # Of pandas, which we lack.
+    # A pandas frame. pandas is not imported here.
+    if hasattr(given, "reset_index") and hasattr(given, "columns"):
         given = _from_pandas(given)
     if not isinstance(given, pl.DataFrame | pl.LazyFrame):
         raise TileAssetsError(
@@ -121,7 +122,7 @@ def _from_parquet(path: StoragePath) -> pl.DataFrame | None:
     for file in find_files(path):
         try:
             rows = _columns_of(scan_parquet(file))
-            # Polars passes over the checksums of pages, and PyArrow lacks some of its types.
+            # Polars ignores page checksums, and PyArrow lacks some of Polars' types.
             with (
                 suppress(pa.ArrowNotImplementedError),
                 pq.ParquetFile(file.local_copy(), page_checksum_verification=True) as parquet,
@@ -199,7 +200,7 @@ def _submission(path: StoragePath, sheet: Sheet, collections: Sequence[str]) -> 
                 f"{where}: the ID {name!r} names no collection. Start it with one of "
                 f"{', '.join(c.submission_prefix for c in known)}"
             )
-        # Where semicolons also part the columns, an unquoted list spills into further cells.
+        # If semicolons also separate the columns, an unquoted list continues in later cells.
         end = at_configs + 1 if any(sheet.header[at_configs + 1 :]) else None
         configs = re.findall(r"[^;\s]+", ";".join(row[at_configs:end]))
         if not configs or not all(

@@ -36,7 +36,7 @@ def read_sheet(path: StoragePath, forms: Sequence[Sequence[str]]) -> Sheet | Non
     if content.startswith(b"PK\x03\x04"):
         raise TileAssetsError(f"{path} is a workbook or a zip archive. Save it as CSV.")
     text = decode_text(content).rstrip("\x1a")
-    # One cell of a submission lists every config of a graph. The limit is the whole process's.
+    # One cell of a submission lists every config of a graph. The limit is global.
     limit = csv.field_size_limit(2**31 - 1)
     try:
         return _find_table(list(io.StringIO(text, None)), forms)

@@ -44,6 +44,6 @@ def _sort_duplicates(rows: Array) -> tuple[Ints, Ints]:
     ordered = hashes.take(order)
     repeats = np.flatnonzero(ordered[1:] == ordered[:-1])
     if not np.array_equal(rows.take(order[repeats], 0), rows.take(order[repeats + 1], 0)):
-        order = np.lexsort(rows.T)  # The hashes collided.
+        order = np.lexsort(rows.T)  # Two hashes collided.
         repeats = np.flatnonzero((rows[order[1:]] == rows[order[:-1]]).all(axis=1))
     return order, repeats

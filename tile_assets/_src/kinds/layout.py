@@ -68,10 +68,10 @@ class Layout(Kind):
     feature_columns = SUMMARY
     label_divisor = "the file's smallest"
 
-    # What counts is the whole order.
+    # Layout is scored on the whole order.
     scores = ("kendall_tau", "top_1_slowdown")
     configs_submitted = None
-    # Its few graphs are soon overfitted.
+    # Small trees, since there are few graphs to learn from.
     ranker_parameters = MappingProxyType(
         {"objective": "l2", "num_leaves": 7, "learning_rate": 0.05, "feature_fraction": 0.5}
     )

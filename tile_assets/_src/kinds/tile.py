@@ -68,7 +68,7 @@ class Tile(Kind):
     feature_columns = tuple(copied("config", *_SIZES))
     label_divisor = "its normalizer"
 
-    # What counts is finding the fastest few.
+    # Tile is scored on finding the few fastest configs.
     scores = ("top_1_slowdown", "top_5_slowdown", "top_10_slowdown", "kaggle_score")
     configs_submitted = 5
     ranker_parameters = MappingProxyType(

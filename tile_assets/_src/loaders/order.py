@@ -95,7 +95,7 @@ class Order:
         while edges[-1] < self.steps:
             done = int(np.searchsorted(ends, edges[-1], "right"))
             fitting = int(np.searchsorted(end_rows, rows[edges[-1]] + self.window_rows, "right"))
-            # The last pool gets its fair number too, from this one if need be.
+            # The last pool needs enough row groups too, so this one may give some up.
             # Half as many in a single window are better than decoding all of them twice.
             taken = fitting if 2 * (fitting - done) >= fewest else done + fewest
             if len(ends) - fewest < taken < len(ends):

@@ -202,7 +202,7 @@ class _Split:
         _, sharding, schema = names[0]
         stage = "base" if name in _BASE else name
         shards = {shard for shard, *_ in names}
-        # A file that has a record and is not there is damage, which no reader may pass over.
+        # A recorded file that is missing counts as damage, which readers must report.
         for base in _BASE if name != "column_stats" else ():
             known = (each.split("-")[1] for each in plain_files(self._folder(base)))
             shards.update(shard for shard in known if self._record(f"{stage}/{sharding}-{shard}"))

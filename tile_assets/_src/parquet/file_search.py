@@ -30,7 +30,7 @@ def find_files(path: Location | Sequence[Location]) -> dict[StoragePath, FolderK
             text = unquote(urlsplit(text).path)  # As table formats list their files.
         root, matches = _expand(resolve_uri(text))
         files = sorted((file for match in matches for file in _within(match, root)), key=_natural)
-        if files != [root]:  # Whoever names a file knows it to be live.
+        if files != [root]:  # A file that the user names is always read.
             files = live_files(files)
         if not files:
             raise TileAssetsError(f"There is no Parquet file at {text}. Check the path.")

@@ -34,7 +34,7 @@ class FileRows:
     def arrays(self, *tables: str, hops: int | None = None) -> ShardArrays:
         files = {table: self.shard.file(table) for table in tables}
         for file in files.values():
-            file.verified()  # So that damage is told whether or not the arrays are cached.
+            file.verified()  # Reports damage even if the arrays are cached.
         return ShardArrays(kind_of(self.shard.collection), files, hops)
 
     def __str__(self) -> str:

@@ -189,7 +189,7 @@ def _coded(chunks: Iterable[NDArray[Any]], shape: tuple[int, int], kind: Kind) -
     choices: NDArray[Any] = np.zeros((0, kind.choice_width), np.float32)
     for chunk in chunks:
         known, rows = len(choices), chunk.reshape(-1, kind.choice_width)
-        # Numbers go by first appearance, so with the known choices in front they keep theirs.
+        # Choices are numbered by first appearance, so the known ones keep their numbers.
         numbers, choices = factorize(np.concatenate([choices, rows]) if known else rows)
         codes = codes.astype(np.min_scalar_type(max(len(choices) - 1, 0)), copy=False)
         codes[done : done + len(chunk)] = numbers[known:].reshape(len(chunk), shape[1])

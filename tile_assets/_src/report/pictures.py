@@ -68,7 +68,7 @@ def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> gra
         picture.attr(nslimit="0.1", nslimit1="1", mclimit="0.1", splines="line")
     for found in shown:
         drawn = [node for node in found.nodes if node not in undrawn]
-        # A box costs Graphviz dearly at this size, and a large computation is alone anyway.
+        # Graphviz is slow to draw a box of this size, and a large computation is shown alone.
         with picture.subgraph(name=f"{'nodes' if large else 'cluster'}_{found.id}") as box:
             place = "entry" if found is structure.entry else f"call depth {found.depth}"
             box.attr(

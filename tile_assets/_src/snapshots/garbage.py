@@ -32,7 +32,7 @@ def collect(
         files = storage.list("files") | storage.list("finished")
         files = (
             storage.list("leases") | files
-        )  # A lease goes before its files, so its build can tell.
+        )  # A lease is deleted before its files, so that its build notices.
         newest = max([0, *store.numbers()])
         leases = live_leases(storage, now)
         snapshots = list(filter(None, map(store.get, store.numbers())))
@@ -65,7 +65,7 @@ def collect(
     if not dry_run:
         if not _remove_snapshots(store, expired):
             return collect(store, older_than, spare_leftovers=spare_leftovers)
-        # A bucket deletes many at once, so the leases go apart.
+        # A bucket deletes in parallel, so leases go first.
         storage.delete(*(name for name in garbage if name.startswith("leases/")))
         storage.delete(*(name for name in garbage if not name.startswith("leases/")))
     size = sum(status.size for status in garbage.values())

@@ -120,7 +120,7 @@ def leased(store: Store, collection: str | None = None) -> Iterator[Lease]:
         store.storage.path(f"leases/{lease.name}").require_create_only()
         yield lease
     finally:
-        with suppress(OSError):  # Cut off from a bucket, it lapses as a killed build's does.
+        with suppress(OSError):  # If it cannot be deleted, it expires later.
             store.storage.delete(f"leases/{lease.name}")
 
 

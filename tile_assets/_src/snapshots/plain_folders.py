@@ -45,7 +45,7 @@ def update_plain_folders(
                 wanted = _wanted_files(snapshot, owner, table) if is_on else {}
                 verified |= _update_table(store, folder, wanted, checks)
         store.storage.forget()
-    # No lock reaches other machines, so a build that was overtaken repairs what it has undone.
+    # Locks do not span machines. So if a newer commit came meanwhile, update the folders again.
     if max(store.numbers(), default=0) != snapshot.number:
         verified |= update_plain_folders(store, collection, checks)
     return verified

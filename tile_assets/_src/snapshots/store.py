@@ -181,7 +181,7 @@ class Store:
                     f"{tag} already names snapshot {taken}. Choose another name, or first run "
                     f"`tile-assets tag --delete {tag}`."
                 )
-        elif not self.get(number):  # A gc took it before it could see the tag.
+        elif not self.get(number):  # A gc removed it before the tag existed.
             self.storage.delete(f"tags/{tag}")
             raise collected_error(number)
         self.storage.put(f"tag_ids/{tag}", snapshot.reference.encode())

@@ -177,7 +177,7 @@ class Source:
         for name, folder in self.folders.items():
             for path in dict.fromkeys((folder, folder.resolve())):
                 for parent in path.parents[: len(Collection(name).folders)]:
-                    # What lies above the source may be closed to us. Any other failure would
+                    # The source's parent folders may be unreadable. Ignoring other failures would
                     # make synthetic rows pass for real ones.
                     is_above = not is_within(parent, self.root)
                     with suppress(*(RefusedError, PermissionError) * is_above):

@@ -180,7 +180,7 @@ def _inflated(key: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
     inflater, size = isal_zlib.decompressobj(-15), 0
     try:
         for block in blocks:
-            # A block that ends between two values spares `stream` a copy of the next.
+            # Ending a block between two values saves `stream` from copying the next block.
             while not inflater.eof and (data := inflater.decompress(block, _BLOCK - size % 8)):
                 yield data
                 block, size = inflater.unconsumed_tail, size + len(data)

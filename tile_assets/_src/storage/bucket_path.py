@@ -276,7 +276,7 @@ class BucketPath(Backend):
         return True  # A request that is refused raises.
 
     def is_writable(self) -> bool:
-        with suppress(RefusedError):  # Only trying tells.
+        with suppress(RefusedError):  # Only a write shows whether it is allowed.
             (self / "probe").write_bytes(b"")
             return True
         return False
@@ -335,7 +335,7 @@ class BucketPath(Backend):
             with suppress(FileExistsError):
                 self.write_bytes(content, if_absent=True)
                 return True
-            with suppress(FileNotFoundError):  # S3 also refuses a put that met another under way.
+            with suppress(FileNotFoundError):  # S3 also refuses a put that overlaps another.
                 return self.read_bytes() == content  # It is ours if a lost reply caused a retry.
         raise OSError(errno.EBUSY, "The server keeps reporting a conflict", str(self))
 

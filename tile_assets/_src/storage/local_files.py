@@ -23,7 +23,7 @@ def share_with_group(path: Path) -> None:
     Otherwise one user's umask or primary group would lock the others out.
     """
     folder = path.parent.stat()
-    if not folder.st_mode & stat.S_IWGRP or folder.st_mode & stat.S_ISVTX:  # As /tmp is.
+    if not folder.st_mode & stat.S_IWGRP or folder.st_mode & stat.S_ISVTX:  # Like /tmp.
         return
     # The file may be another user's, or the file system may have no modes.
     with suppress(OSError):

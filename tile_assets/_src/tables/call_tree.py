@@ -74,7 +74,7 @@ def find_computations(graphs: Sequence[Graph]) -> Computations:
     broken = np.bincount(owner[roots], minlength=len(graphs)) == 0
     broken[owner[left[cuts == count]]] = True
     consumed = np.bincount(operands, minlength=count) > 0
-    # The stand-in output of a broken graph: its last sink, and one that is a root if possible.
+    # A broken graph's output is taken to be its last sink, preferably one that is a root.
     relevance = (2 * ~consumed + is_root) * count + np.arange(count)
     stand_in = np.maximum.reduceat(relevance, starts) % count
 

@@ -78,7 +78,7 @@ def schema(shard: Shard, table: Table, rows: pl.DataFrame) -> list[str]:
 def unique_keys(shard: Shard, table: Table, rows: pl.DataFrame) -> list[str]:
     """No two rows share a key."""
     if len(table.key) == 2:
-        # Rows in order prove it without hashing every key.
+        # If the rows are in order, no key needs hashing.
         (ids, lengths), rising = runs(rows), np.diff(rows[table.key[1]].to_numpy()) > 0
         rising[np.cumsum(lengths)[:-1] - 1] = True
         if rising.all() and ids.n_unique() == len(ids):

@@ -79,7 +79,7 @@ def run_feature(
 
 
 def _result(shard: Shard, feature: Table, files: list[str]) -> pl.DataFrame:
-    # Files with no rows to give, such as bad ones, are kept from it.
+    # Files that have no rows, such as bad ones, are not passed to the feature.
     chosen = None if len(files) == len(shard.files) else files
     try:
         return run_feature(feature, inputs_of(shard, feature, chosen), chosen)

@@ -36,7 +36,7 @@ def build_dataset(
     # Chained collections must stay in step.
     shard_seed = seed if shuffle and plan.renames is None else None
     taken = list(range(len(plan.sources)))
-    if plan.schedule is not None:  # A source that has no turn may have no features either.
+    if plan.schedule is not None:  # A source that is never read may have no features.
         taken = [
             i for i in taken if plan.schedule.quotas[i] or plan.sources[i].description.features
         ] or taken

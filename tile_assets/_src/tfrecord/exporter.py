@@ -77,7 +77,7 @@ class _Exporter:
     def _frames(self, slices: Sequence[_Slice]) -> Iterator[Any]:
         for item, start, stop in slices:
             yield from _RECORDS[self.records].frames(self.kind, _verified(item.files), start, stop)
-            _verified(item.files)  # Nor were they altered meanwhile.
+            _verified(item.files)  # Raises if they were altered meanwhile.
 
 
 def _verified(files: dict[str, StoredFile]) -> dict[str, Path]:

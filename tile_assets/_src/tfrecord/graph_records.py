@@ -55,7 +55,7 @@ def measure(kind: Kind, files: dict[str, Path]) -> tuple[int, int]:
     """Return the number of records in these files, and the memory needed to encode them."""
     graphs, size = _good_files(files), 0
     if kind.streams and (configs := len(read_parquet(files["training"], ["config_id"]))):
-        # As an Example's floats, the one byte of each stored value takes four.
+        # Each stored byte becomes a float of four bytes in an Example.
         row = scan_parquet(files["config"]).head(1).select(pl.col(pl.Binary).bin.size())
         per_config = sum(row.collect().row(0)) * np.float32().itemsize
         if (size := per_config * configs) > MAX_BYTES:

@@ -73,7 +73,7 @@ def is_ours(snapshot: Snapshot, place: Destination, description: Description) ->
 def _exports(folder: StoragePath) -> Iterator[tuple[Destination, Description]]:
     paths: list[StoragePath] = list(folder.glob(f"*{SUFFIX}"))
     for path in sorted(paths, key=lambda path: path.name):
-        # Writing a split refuses what else may be in its place.
+        # Any other file in a split's place is refused when that split is written.
         with suppress(TileAssetsError, FileNotFoundError):
             if (description := load_description(path)).source:
                 yield Destination(folder, path.name.removesuffix(SUFFIX)), description

@@ -47,7 +47,7 @@ def to_tensor(value: object, keep_float64: bool) -> Tensor:
             raise Unstorable(_TOO_LARGE)
         return Tensor("bool" if kind == "b" else "int64", array.astype(np.int64, copy=False))
     if kind in "OUST":
-        # Afresh from `value`: NumPy turns [1, "a"] into text, and strips NULs from bytes.
+        # Use `value` again: NumPy turns [1, "a"] into text, and strips NULs from bytes.
         return _objects(np.asarray(value, object), keep_float64, empty_is_bytes=kind == "S")
     raise Unstorable(f"has type {array.dtype}. Convert it to numbers or strings")
 

@@ -26,7 +26,7 @@ from tile_assets._src.snapshots.lineage import Lineage, require_one_version
 from tile_assets._src.storage.uri import Location, resolve_uri
 from tile_assets._src.utils.hashing import bytes_hash
 
-# LightGBM passes over lines of the header that it does not know.
+# LightGBM ignores header lines that it does not know.
 _HEADER = re.compile(r"tree\ncollection=(\w+)\nchecksum=(\S+)\n")
 _LINEAGE = re.compile(r"lineage=(.*)\n")
 
@@ -133,7 +133,7 @@ def load(
         text = resolve_uri(path).read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise TileAssetsError(f"{path} cannot be read as a model: {error}. {way_out}") from None
-    # LightGBM aborts the process over some damage, so it is shown none.
+    # Some damaged files make LightGBM abort the process, so the file is checked first.
     header = _HEADER.match(text)
     is_whole = text.startswith("tree\n") and "\nend of parameters\n" in text
     if not is_whole or (header and bytes_hash(text[header.end() :].encode()) != header[2]):

@@ -58,7 +58,7 @@ def submittable(snapshot: Snapshot, among: Sequence[str] | None = None) -> list[
             f"No collection in {snapshot.root} has both train and test built, so there is nothing "
             "to submit. Run `tile-assets build` on a source that has them."
         )
-    return [name for name in names if name in OFFICIAL] or names  # Kaggle knows no others.
+    return [name for name in names if name in OFFICIAL] or names  # Kaggle accepts no others.
 
 
 @dataclass(frozen=True)

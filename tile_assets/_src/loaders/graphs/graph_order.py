@@ -22,7 +22,7 @@ class Entries:
         self.graphs = np.repeat(np.arange(len(catalog)), counts)
         self.first_configs = Ranges(np.zeros_like(counts), counts).numbers() * (chunk or 0)
         self._catalog, self._most, self._max_nodes = catalog, most, max_nodes
-        # With this least weight, one entry more than `most` never fits.
+        # With this minimum weight, at most `most` entries fit in a batch.
         least = (max_nodes or 0) // (most + 1) + 1 if most else 1
         self._weights = np.maximum(catalog.nodes[self.graphs], least)
         if not len(self.graphs):

@@ -47,7 +47,7 @@ class Scaler:
             return values
         scaled = self._standardize(SignedLog()(values))
         if self._padding is not None:
-            scaled[scaled == self._padding] = self._padding * _NEARLY  # Only padding is that.
+            scaled[scaled == self._padding] = self._padding * _NEARLY  # Only padding may be -1.
             scaled[values == self._padding] = self._padding
         return scaled
 

@@ -110,7 +110,8 @@ class GraphSource(BatchSource):
                 found = catalog.shards[graph].candidates.read(
                     catalog.file_ids[graph], row[row >= 0]
                 )
-                row[: len(found[name])] = np.sort(found[name])  # So that no place tells a rank.
+                # So that position does not reveal rank.
+                row[: len(found[name])] = np.sort(found[name])
         return ids
 
     def _sampled(self, sampler: Sampler, graph: int, key: np.uint64) -> Ints:

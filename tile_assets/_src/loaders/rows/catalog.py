@@ -79,14 +79,14 @@ class Catalog:
         for each in stored:
             if isinstance(each, PartOfFile):
                 chosen += [(first + start, first + stop) for start, stop in each.rows]
-            # Its rows' count decides what every rank reads, so even the footer must be sound.
+            # The row count decides what every rank reads, so the footer must be verified too.
             first += self._add(each.verified(), {}, each, memory)
         self.subset = None
         if stored and isinstance(stored[0], PartOfFile):
             self.subset = Subset(Ranges(*np.array(chosen, np.int64).reshape(-1, 2).T))
         self._chosen = repr(chosen).encode() if self.subset else b""
         self.stamps = {file.path: file.stamp for file in self.all_files}
-        # A file without rows has no say in the schema: writers often leave its types open.
+        # A file without rows does not affect the schema, since writers often give it null types.
         self.files = [file for file in self.all_files if any(file.row_groups)] or self.all_files
         self.row_groups = [
             (file, index)

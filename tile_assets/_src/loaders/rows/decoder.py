@@ -175,7 +175,7 @@ class Decoder:
         column: int,
         pieces: list[_Stretch],
     ) -> None:
-        # A value is held as read, as Arrow's, and as ours.
+        # A value is held three times: as read, in Arrow and in NumPy.
         row_bytes = 3 * sum(source.stored_bytes for source in band) + 1
         rows = max(1, int(min(_CHUNK_ROWS, pieces[-1].stop, self._thread_bytes / 2 / row_bytes)))
         constants = self._constants.among(opened, row_group, (source.name for source in band))
@@ -257,7 +257,8 @@ def _block(
     if not isinstance(output, DenseOutput):
         values = lists.leaf_values(arrays[0])
         if output.dtype is not None and values.type != lists.leaf_type(output.type):
-            store(values, np.empty(len(values), output.dtype), band[0].name)  # For its refusals.
+            # Raises if the type is not supported.
+            store(values, np.empty(len(values), output.dtype), band[0].name)
         return lists.plain(arrays[0]).cast(output.type, safe=output.dtype is None)
     if any(source.shape for source in band):
         matrices = [np.empty((rows, source.width), output.dtype) for source in band]

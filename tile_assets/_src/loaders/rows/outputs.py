@@ -130,7 +130,7 @@ def describe_outputs(
                     and dtype_of(leaf) is not None
                     and len(catalog.types(names)) > 1
                 ):
-                    # The files' types then meet in one that loses nothing of what was asked for.
+                    # The files' types are then promoted to one that keeps the requested precision.
                     meeting = pa.float64() if chosen.kind == "f" else pa.from_numpy_dtype(chosen)
                     arrow_type = lists.ragged_type(len(nesting), meeting)
                 source = replace(

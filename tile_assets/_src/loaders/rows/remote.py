@@ -63,7 +63,7 @@ def _explained(path: StoragePath) -> Iterator[None]:
         yield
     except (ChangedError, FileNotFoundError):
         raise changed(path) from None
-    except OSError as error:  # The file is not to blame.
+    except OSError as error:  # The file is not damaged.
         raise TileAssetsError(f"{error}. Check the connection and TMPDIR's room.") from error
 
 

@@ -83,7 +83,8 @@ class Transfer:
                 {"Range": f"bytes={start}-", "If-Range": known.get("validator")} if start else {}
             )
             with session.get(self.url, headers=asked, stream=True, timeout=_TIMEOUT) as response:
-                chunks = response.iter_content(_CHUNK)  # Dropping one would end the reply.
+                # A discarded iterator would close the reply.
+                chunks = response.iter_content(_CHUNK)
                 if not (start and self._continues(response, chunks, known, start)):
                     if start and response.status_code in (200, 206, 416):
                         self.progress.echo("the reply does not continue our part. Starting over.")

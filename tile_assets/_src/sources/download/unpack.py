@@ -53,7 +53,7 @@ def unpack(
             folder.mkdir(parents=True, exist_ok=True)
             for name, member in wanted.items():
                 _copy(tar, member, draft)
-                # An untouched file keeps its time stamp, so that the next build passes over it.
+                # An unchanged file keeps its time stamp, so that the next build skips it.
                 if not _is_same(draft, folder / name):
                     if os.path.lexists(folder / name):
                         aside = _move_aside(folder / name)
@@ -89,11 +89,11 @@ def _belongs(member: tarfile.TarInfo, archive: Archive) -> bool:
 
 def _copy(tar: tarfile.TarFile, member: tarfile.TarInfo, draft: LocalPath) -> None:
     source = tar.extractfile(member)
-    assert source is not None  # Only what is not a regular file has no content.
+    assert source is not None  # Every regular file has content.
     with source, draft.open("wb") as copy:
         shutil.copyfileobj(source, copy)
 
 
 def _is_same(draft: LocalPath, existing: LocalPath) -> bool:
-    filecmp.clear_cache()  # It knows files by name, size and time, and `draft` is reused.
+    filecmp.clear_cache()  # Its cache would mistake the reused `draft`.
     return os.path.isfile(existing) and filecmp.cmp(draft, existing, shallow=False)

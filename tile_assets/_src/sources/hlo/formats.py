@@ -13,7 +13,7 @@ from tile_assets._src.utils.text import decode_text
 _HEAD = 1 << 16
 _LIMIT = 2**31 - 1
 """Protobuf's."""
-# Before a module, people paste comments.
+# A module may follow pasted comments.
 _HLO = re.compile(
     r"(?:\s|//.*|/\*(?s:.*?)\*/)*+"
     r"(?:HloModule\s|ENTRY\s|%?[\w.-]+ (?:\(.*\) -> .* )?\{\s*\n.* = )"
@@ -77,7 +77,7 @@ def _from_text(path: Path, text: str) -> list[Program]:
     programs = []
     for start, end in zip([0, *starts], [*starts, len(text)], strict=True):
         try:
-            # The parser would take the last computation before a cut for the entry.
+            # In a truncated file, the parser would take the last computation for the entry.
             if not re.search(r"\bENTRY\s", text[start:end]):
                 raise ValueError("a module has no ENTRY computation")
             module, left_out = parse("\n" * text.count("\n", 0, start) + text[start:end])

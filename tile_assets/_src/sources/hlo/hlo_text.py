@@ -40,7 +40,7 @@ def parse(text: str) -> tuple[bytes, list[str]]:
 
 @cache
 def _worker() -> Any:
-    from loky import ProcessPoolExecutor  # Which neither forks nor imports the main module again.
+    from loky import ProcessPoolExecutor  # It neither forks nor imports the main module.
 
     worker = ProcessPoolExecutor(1, timeout=10)
     atexit.register(worker.shutdown)
