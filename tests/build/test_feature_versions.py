@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from collections import defaultdict
 
 import numpy as np
 import polars as pl
@@ -182,3 +183,18 @@ def test_workers_that_import_an_edited_module_are_stopped(
     with pytest.raises(TileAssetsError, match=r"sized .* other values in a worker.*restart Python"):
         build(tile_source(source, 8), out, features=[sized], workers=2)
     assert tables(out) == {}
+
+
+def test_a_table_that_lookups_extend_is_still_followed_and_has_one_version(source, out, tmp_path):
+    weights = defaultdict(float, unseen=1.0)
+
+    @ta.feature(per="graph")
+    def weight(file):
+        return file.select("file_id", weight=weights["looked up"])
+
+    build(tile_source(source), out, features=[weight])
+    build(source, tmp_path / "other", features=[weight])
+    scaling = ta.Batches.from_table(out=out, scale="standard").scaling
+    assert ta.Batches.from_table(out=tmp_path / "other", scale=scaling).scaling == scaling
+    weights["unseen"] = 2.0
+    assert "tile_xla/weight" in build(source, out, features=[weight]).rebuilt

@@ -22,6 +22,9 @@ EDITS = {
     "def g(x): return N\nK = [pl.col('a').map_elements(g)]": "K",
     "K = pl.col('a').rolling_map(lambda s: N, 2)": "K",
     "K = pl.DataFrame({'a': ['x', 'y'], 'b': [0, N]})": "K",
+    "K = pl.LazyFrame({'a': ['x', 'y'], 'b': [0, N]})": "K",
+    "K = pl.col('a').is_in({'add', 'dot', 'exp', 'log', 'a' * N})": "K",
+    "from scipy import stats\nK = stats.norm(N)": "K",
     "K = np.float32(N)": "K",
     "K = np.zeros(5000); K[2500] = N": "K",
     "K = np.array(['a', N], object)": "K",
@@ -88,6 +91,7 @@ def test_an_edit_changes_the_fingerprint_and_moving_the_code_does_not(edit):
     assert changed_names(first, fingerprint(source_of(edit, 2)))
 
 
+@pytest.mark.slow
 def test_fingerprints_are_the_same_in_every_process():
     script = (
         "from tests.build.test_fingerprint import *\n"

@@ -112,7 +112,7 @@ def fitted(kind, out, folder):
         needs.extra("lightgbm")
         ta.baseline.train(out=out, rounds=2).save(folder / "model.txt")
         return lambda **where: ta.baseline.load(folder / "model.txt").predict("valid", **where)
-    saved = json.dumps(LOADERS[kind](out=out, scale="standard").scaling)
+    saved = json.dumps(LOADERS[kind](out=out, scale="standard").scaling, sort_keys=True)
     return lambda **where: list(LOADERS[kind]("valid", scale=json.loads(saved), **where))
 
 
@@ -131,7 +131,7 @@ def test_what_was_fitted_refuses_only_another_version(built, source, out, tmp_pa
     build(source, out, features=features(-1, other=1))
     build(bare, other["out"], features=features(-1), collections="tile_mine")
     for where in ({"out": out}, other):
-        with pytest.raises(TileAssetsError, match=r"snapshot 1 of tile_xla.*column base, derived"):
+        with pytest.raises(TileAssetsError, match=r"snapshot 1 of tile_xla.*columns base, derived"):
             apply(**where)
     assert len(apply(out=out, snapshot=1))
     build(source, out, features=features(other=2))
@@ -151,7 +151,7 @@ def test_a_live_model_shows_its_snapshot_and_lightgbm_reads_its_file(source, out
     ta.baseline.predict(out=out)
 
     build(source, out, features=features(version="the same values"))
-    with pytest.raises(TileAssetsError, match="column base"):
+    with pytest.raises(TileAssetsError, match="columns base"):
         model.predict()
     assert len(ta.baseline.predict(out=out)) == 24, "the stored model is trained again"
 
@@ -161,7 +161,9 @@ def test_a_state_resumes_only_under_the_same_scaling(source, out, loader):
     build(tile_source(source), out, features=features(other=1))
     scaled = loader(out=out, scale="standard")
     state = json.loads(json.dumps(scaled.state_dict()))
-    loader(out=out, scale=scaled.scaling).load_state_dict(state)
+    again = loader(out=out, scale=json.loads(json.dumps(scaled.scaling, sort_keys=True)))
+    again.load_state_dict(state)
+    assert again.columns == scaled.columns
     for other in (
         {},
         {"scale": "minmax"},

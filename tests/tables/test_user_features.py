@@ -187,7 +187,7 @@ def test_an_edit_rebuilds_a_feature_and_what_follows_and_nothing_before(source, 
         assert set(ta.scan("training", out=out).collect()["double"]) == {double}
 
 
-def test_forcing_a_feature_rebuilds_what_follows(source, out, monkeypatch):
+def test_a_forced_feature_that_gives_other_values_gets_a_new_version(source, out, monkeypatch):
     @ta.feature(per="config")
     def late(config):
         """Only configs past the end of the stored sample show the change."""
@@ -197,10 +197,15 @@ def test_forcing_a_feature_rebuilds_what_follows(source, out, monkeypatch):
     save(tile_path(source, "long"), tile_arrays(configs=300))
     monkeypatch.setenv("LATE", "1")
     build(source, out, features=[late])
+    scaling = ta.Batches.from_table(out=out, scale="standard").scaling
+    build(source, out, features=[late], force=True)
+    ta.Batches.from_table(out=out, scale=scaling)
     monkeypatch.setenv("LATE", "2")
     build_part(source, out, "train", tables=["late"], features=[late], force=True)
     build(source, out, features=[late])
     assert ta.scan("training", out=out).collect()["late"].max() == 2
+    with pytest.raises(TileAssetsError, match="late has changed"):
+        ta.Batches.from_table(out=out, scale=scaling)
 
 
 def test_a_new_column_reaches_every_split_at_once(source, out, tmp_path):

@@ -109,7 +109,7 @@ def test_mistakes_get_a_way_out(sample_out, model):
         ({"params": {"ignore_column": "0"}}, "ignore ignore_column, because .* text files"),
         ({"params": {"weight": "name:label"}}, "ignore weight_column"),
         ({"params": {"metric": "ndcg"}}, "ignore metric"),
-        ({"params": {"subsample": 0.5}}, "ignore bagging_fraction without both bagging_freq"),
+        ({"params": {"subsample": 0.5}}, "ignore bagging_fraction without both a bagging_freq"),
         ({"params": {"drop_rate": 0.5}}, "without boosting=dart"),
         ({"params": {"objective": "l2", "lambdarank_norm": 0}}, "without objective=lambdarank"),
         ({"params": {"forced_splits": "absent.json"}}, "without a file at that path"),

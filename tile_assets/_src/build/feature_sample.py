@@ -55,7 +55,7 @@ class Sample:
             return True
         frames = {name: _decode(text) for name, text in self.frames.items()}
         expected = frames.pop(feature.name)
-        return not _differing_columns(feature, expected, _try(feature, frames))
+        return not differing_columns(feature, expected, _try(feature, frames))
 
 
 def choose_files(feature: Table, files: Mapping[str, FileMetadata]) -> list[str]:
@@ -85,7 +85,7 @@ def sample_frames(shard: Shard, feature: Table) -> dict[str, str]:
     takes_configs = any(shard.tables[name].per == "config" for name in (feature.name, *frames))
     whole = [n for n in file_ids if not takes_configs or shard.files[n].configs <= MOST_CONFIGS]
     built = _of_files(shard.scan(feature.name), whole)
-    if columns := _differing_columns(feature, built, _of_files(rows, whole)):
+    if columns := differing_columns(feature, built, _of_files(rows, whole)):
         raise _refusal(
             feature,
             f"gives other values of {columns} for a few files than for their whole shard",
@@ -98,7 +98,7 @@ def sample_frames(shard: Shard, feature: Table) -> dict[str, str]:
 def _require_repeatable(
     feature: Table, frames: Mapping[str, pl.DataFrame], rows: pl.DataFrame
 ) -> None:
-    if columns := _differing_columns(feature, rows, _try(feature, frames)):
+    if columns := differing_columns(feature, rows, _try(feature, frames)):
         raise _refusal(
             feature,
             f"gave different values of {columns} in two runs on the same rows",
@@ -112,7 +112,7 @@ def _require_independent(
 ) -> None:
     for file_id in file_ids:
         alone = _try(feature, {name: _of_files(each, [file_id]) for name, each in frames.items()})
-        if columns := _differing_columns(feature, _of_files(rows, [file_id]), alone):
+        if columns := differing_columns(feature, _of_files(rows, [file_id]), alone):
             raise _refusal(
                 feature,
                 f"gives other values of {columns} for {file_id} alone than beside other files",
@@ -137,7 +137,7 @@ def _try(feature: Table, frames: Mapping[str, pl.DataFrame]) -> pl.DataFrame | N
     return rows if has_keys else None
 
 
-def _differing_columns(feature: Table, expected: pl.DataFrame, rows: pl.DataFrame | None) -> str:
+def differing_columns(feature: Table, expected: pl.DataFrame, rows: pl.DataFrame | None) -> str:
     """Name the columns that differ by more than rounding. The text is empty if none does."""
     values = [name for name in expected.columns if name not in feature.key]
     if rows is None or len(rows) != len(expected):

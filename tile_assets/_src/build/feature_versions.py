@@ -1,6 +1,6 @@
 """The current version of each of a project's features, and why it is not the stored one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, count
@@ -21,6 +21,8 @@ from tile_assets._src.tables.inputs import Shard
 from tile_assets._src.tables.table import Table
 from tile_assets._src.utils.hashing import digest
 
+_BEFORE_RUNS: dict[tuple[str, str], str | None] = {}
+"""For each value that a feature has changed in this process, such as a cache, its first digest."""
 _NO_SAMPLE = "it has no stored sample to be checked against"
 _OTHER_RESULTS = "it gives other values for its stored sample"
 
@@ -37,11 +39,25 @@ class FeatureVersions:
     @cached_property
     def current(self) -> tuple[Table, ...]:
         """The features with their versions. A built-in one keeps the version that it declares."""
-        return tuple(f if f.name in BY_NAME else self._with_version(f) for f in self.declared)
+        features = tuple(f if f.name in BY_NAME else self._with_version(f) for f in self.declared)
+        for name in self._fingerprints if self.runs_samples else ():
+            self._note_side_effects(name)
+        return features
 
     @cached_property
     def _fingerprints(self) -> dict[str, Fingerprint]:
-        return {f.name: fingerprint_of(f) for f in self.declared if f.name not in BY_NAME}
+        own = [feature for feature in self.declared if feature.name not in BY_NAME]
+        return {feature.name: _before_runs(fingerprint_of(feature)) for feature in own}
+
+    def _note_side_effects(self, name: str) -> list[str]:
+        """Remember the values that a feature has changed by running. Returns the files it wrote."""
+        before = self._fingerprints[name]
+        after = fingerprint_of(next(each for each in self.declared if each.name == name))
+        changed = changed_names(before, after)
+        for each in changed:
+            if each in after and not each.startswith(FILE):
+                _BEFORE_RUNS[each, after[each]] = before.get(each)
+        return [each for each in changed if each.startswith(FILE)]
 
     def stored_versions(self, name: str) -> list[str]:
         records = (record for each in self.latest.features.values() for record in each)
@@ -60,13 +76,19 @@ class FeatureVersions:
         file_ids = choose_files(feature, shard.files)
         stored = Sample.load(storage, name, feature.version, kind)
         if stored and len(stored.file_ids) >= len(file_ids):
+            self._note_side_effects(name)
             return
         frames = sample_frames(shard, feature)
-        # What a feature changes as it runs is a cache or a log, and no reason to rebuild it.
+        # A file that the feature writes is a log, and no reason to rebuild it.
         before = stored.fingerprint if stored else self._fingerprints[name]
-        after = fingerprint_of(next(each for each in self.declared if each.name == name))
-        fingerprint = {**before, **dict.fromkeys(changed_names(before, after))}
+        fingerprint = {**before, **dict.fromkeys(self._note_side_effects(name))}
         Sample(fingerprint, file_ids, frames).save(storage, feature, kind)
+
+    def retire(self, feature: Table) -> "FeatureVersions":
+        """Give a feature a new version, since a forced build has found that its values changed."""
+        for kind in feature.kinds:
+            Sample({"something that it reads": "unknown"}).save(self.latest.storage, feature, kind)
+        return replace(self)
 
     def _with_version(self, feature: Table) -> Table:
         changes = {}
@@ -102,6 +124,11 @@ class FeatureVersions:
         if self.runs_samples and not all(each.is_reproduced_by(feature) for each in samples):
             return _OTHER_RESULTS
         return ""
+
+
+def _before_runs(fingerprint: Mapping[str, str]) -> Fingerprint:
+    first = {name: _BEFORE_RUNS.get((name, now), now) for name, now in fingerprint.items()}
+    return {name: each for name, each in first.items() if each}
 
 
 _CHECKED_IN_THIS_WORKER: set[tuple[str, str]] = set()

@@ -43,6 +43,8 @@ _PLAIN = (Number, type(None), type(...), np.generic, np.dtype, range, pl.DataTyp
 _CONTAINERS = (list, tuple, dict, set, frozenset, str, Number, Enum)
 _WRAPPED = ("__wrapped__", "pyfunc", "py_func", "fget", "__func__", "__self__")
 """The attributes in which wrappers keep a function, and bound methods their object."""
+_DIFFERENT_IN_EACH_PROCESS = (os.environ, getattr(np.random.rand, "__self__", None))
+"""The environment, and NumPy's global generator, which every SciPy distribution holds."""
 _FILE_NAME = re.compile(r"[^\n\0]{1,500}\.(?!pyc?$|ipynb$)[A-Za-z]\w{0,9}")
 _PICKLE_START = re.compile(rb"\x80[\x04\x05]\x95")
 
@@ -133,7 +135,7 @@ class _Walk:
             yield value.detach().cpu().double().numpy()
         elif isinstance(value, cached_property):
             yield value.func
-        elif value is not os.environ:  # It differs between any two shells.
+        elif not any(value is each for each in _DIFFERENT_IN_EACH_PROCESS):
             yield from self._object_parts(value)
 
     def _object_parts(self, value: Any) -> Iterator[Any]:
@@ -262,20 +264,24 @@ def _is_tensor(value: object) -> bool:
 
 def _polars_parts(value: pl.Expr | pl.Series | pl.DataFrame | pl.LazyFrame) -> Iterator[Any]:
     if isinstance(value, pl.Expr):
-        yield str(value)
-        yield json.loads(value.meta.serialize(format="json"), object_hook=_with_python_functions)
+        yield json.loads(value.meta.serialize(format="json"), object_hook=_normalized_node)
     elif isinstance(value, pl.LazyFrame):
         plan = value.explain(optimized=False)
         yield re.split(r"[][]", plan)  # A scan names its file in brackets.
+        yield None if " SCAN " in plan else value.collect()
     else:
         frame = pl.DataFrame(value)
         yield str(frame.schema), frame.hash_rows().to_numpy()
 
 
-def _with_python_functions(node: dict[str, Any]) -> dict[str, Any]:
-    """Unpickle the function in an expression's node, since its pickle has line numbers."""
+def _normalized_node(node: dict[str, Any]) -> dict[str, Any]:
+    """Remove what does not affect values from a node of a serialized expression."""
     for key in node.keys() & {"function", "Map"}:
         content = bytes(node[key]) if isinstance(node[key], list) else b""
-        if start := _PICKLE_START.search(content):
+        if start := _PICKLE_START.search(content):  # A function's pickle has line numbers.
             node[key] = pickle.loads(content[start.start() :])
+    with suppress(KeyError, TypeError):
+        if "IsIn" in node["function"]["Boolean"]:  # Its values may have come from a set.
+            literal = node["input"][1]["Literal"]["Scalar"]
+            literal["List"] = pl.read_ipc_stream(bytes(literal["List"])).to_series().sort()
     return node

@@ -1,10 +1,12 @@
 """Building one collection: plan and run tasks until nothing is stale, and then commit once."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from tile_assets._src.build.commit import commit_collection
+from tile_assets._src.build.feature_sample import differing_columns
 from tile_assets._src.build.finished_parts import FinishedParts
 from tile_assets._src.build.outcome import Outcome
 from tile_assets._src.build.pipeline import Pipeline
@@ -12,14 +14,16 @@ from tile_assets._src.build.planner import SplitPlan
 from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.split_state import SplitState
 from tile_assets._src.build.task import ShardResult, ShardTask, finished_shard, make_shard
-from tile_assets._src.errors import Option, TileAssetsError, format_list
+from tile_assets._src.errors import DamagedError, Option, TileAssetsError, format_list
 from tile_assets._src.migrations.stores import migrate, separate_plain_files
+from tile_assets._src.parquet.polars_io import read_parquet
 from tile_assets._src.snapshots.garbage import collect_if_due
 from tile_assets._src.snapshots.lease import Lease, leased
+from tile_assets._src.snapshots.manifest import Part
 from tile_assets._src.snapshots.plain_folders import update_plain_folders
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.tables.costs import BY_NAME
-from tile_assets._src.tables.table import with_inputs
+from tile_assets._src.tables.table import Table, with_inputs
 from tile_assets._src.utils.machine import this_process
 
 
@@ -205,6 +209,7 @@ class _CollectionBuild:
             finished.append((task, result))
             reporter.progress(self.collection, done, len(tasks))
         self._record_samples(finished)
+        self._retire_changed_features(finished)
 
     def _record_samples(self, finished: Sequence[tuple[ShardTask, ShardResult]]) -> None:
         """Check each user's feature that has just run, on its shard with the most files."""
@@ -218,6 +223,26 @@ class _CollectionBuild:
             if made := [(task, result) for task, result in finished if name in result.parts]:
                 shard = finished_shard(self.lease.writer, *min(made, key=preference))
                 self.pipeline.versions.record_sample(shard, name)
+
+    def _retire_changed_features(self, finished: Sequence[tuple[ShardTask, ShardResult]]) -> None:
+        """Give a new version to each forced feature that has given other values for a shard."""
+        for feature in self.pipeline.features:
+            if feature.name not in BY_NAME and self.scope.forces(feature.name):
+                made = [(task, done.parts.get(feature.name)) for task, done in finished]
+                if any(part and self._has_other_values(feature, task, part) for task, part in made):
+                    versions = self.pipeline.versions.retire(feature)
+                    self.pipeline = replace(self.pipeline, versions=versions)
+
+    def _has_other_values(self, feature: Table, task: ShardTask, new: Part) -> bool:
+        stored = self.start.manifest(self.collection, task.split).tables.get(feature.name)
+        old = stored.parts.get(task.shard) if stored else None
+        if not old or old.key != new.key or old.data.hash == new.data.hash:
+            return False
+        with suppress(DamagedError):
+            files = (self.start.file(part.data, feature.name).verified() for part in (old, new))
+            before, after = map(read_parquet, files)
+            return bool(differing_columns(feature, before, after))
+        return False
 
     def _save_settings(self) -> None:
         """Save the source and settings.

@@ -71,4 +71,10 @@ def given_scaling(scale: object, columns: Mapping[str, Sequence[str]]) -> Scalin
             f"The scaling was fitted on other features: {format_list(sorted(unknown))} differ. "
             "Take it from a loader of the same class, kind of collection and features."
         )
+    # In the table's order, since a scaling may have been saved with sorted keys.
+    kept = {
+        array: {name: kept[array][name] for name in names if name in kept[array]}
+        for array, names in columns.items()
+        if array in kept
+    }
     return {"method": method, "columns": kept} | ({"lineage": lineage.to_dict()} if lineage else {})

@@ -120,11 +120,11 @@ class Lineage:
         for place in places:
             if changed := self.compare(snapshot, place, tables, computed).versions:
                 raise TileAssetsError(
-                    f"The {subject} was fitted on snapshot {self.snapshot} of {self.collection}, "
-                    f"and takes {self._describe(changed)}. {' '.join(place)} in snapshot "
-                    f"{snapshot.number} of {snapshot.root} has another version of that, or none. "
-                    f"Fit the {subject} again, build with the same features, or open the tables "
-                    "that it was fitted on with ",
+                    f"The {subject} was fitted on snapshot {self.snapshot} of {self.collection}. "
+                    f"Since then {format_list(changed)} has changed or is gone, in "
+                    f"{' '.join(place)} of snapshot {snapshot.number} in {snapshot.root}."
+                    f"{self._affected_columns(changed)} Fit the {subject} again, build with the "
+                    "earlier features, or open the tables that it was fitted on with ",
                     Option("snapshot", self.snapshot),
                     ".",
                 )
@@ -135,11 +135,10 @@ class Lineage:
             read.setdefault(split, []).append(table)
         return read
 
-    def _describe(self, tables: Sequence[str]) -> str:
+    def _affected_columns(self, tables: Sequence[str]) -> str:
         columns = dict.fromkeys(column for name in tables for column in self.columns.get(name, ()))
-        if not columns:
-            return f"the table {format_list(tables)}"
-        return f"the column {format_list(columns, 5)}, which depends on {format_list(tables)}"
+        noun = "column" if len(columns) == 1 else "columns"
+        return f" That affects the {noun} {format_list(columns, 5)}." if columns else ""
 
 
 def require_one_version(snapshot: Snapshot, places: Iterable[Place], tables: Sequence[str]) -> None:

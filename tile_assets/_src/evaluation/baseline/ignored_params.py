@@ -48,7 +48,7 @@ def _is_file(name: str) -> Callable[[Params], bool]:
 
 def _has_bagging(params: Params) -> bool:
     fractions = ("bagging_fraction", "pos_bagging_fraction", "neg_bagging_fraction")
-    return _is_on("bagging_freq")(params) and any(str(params.get(n, 1)) != "1" for n in fractions)
+    return _is_on("bagging_freq")(params) and any(params.get(n, 1) != 1 for n in fractions)
 
 
 def _has_goss(params: Params) -> bool:
@@ -61,7 +61,7 @@ _XENDCG = ("rank_xendcg", "xendcg", "xe_ndcg", "xe_ndcg_mart", "xendcg_mart")
 _NEEDS: list[tuple[str, str, Callable[[Params], bool]]] = [
     (
         "bagging_fraction bagging_freq bagging_by_query",
-        "both bagging_freq and bagging_fraction",
+        "both a bagging_freq and a bagging_fraction below 1",
         _has_bagging,
     ),
     ("bagging_seed", "bagging or GOSS", lambda params: _has_bagging(params) or _has_goss(params)),
@@ -115,7 +115,7 @@ _NEEDS: list[tuple[str, str, Callable[[Params], bool]]] = [
     ("tweedie_variance_power", "objective=tweedie", _is("objective", "tweedie")),
     (
         "boost_from_average",
-        "an objective that is not for ranking",
+        "a regression objective",
         lambda params: not _is("objective", "lambdarank", *_XENDCG)(params),
     ),
 ]
