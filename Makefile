@@ -42,7 +42,7 @@ $(BIN)/python:
 
 TARGET_runtime := .
 TARGET_dev := .[dev]
-TARGET_extras := .[dev,frameworks,hlo,model,pyg,spark,tensorflow,torch]
+TARGET_extras := .[dev,frameworks,hlo,jax,model,pyg,spark,tensorflow,torch]
 TARGET_bench := .[bench,model,tensorflow,torch]
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python

@@ -57,9 +57,9 @@ class Ranker(nn.Module):
         return sums(self.cost(chosen)[..., 0], owners, graphs)
 
 
-def pairwise_loss(costs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """Padding has the label NaN, and so is in no pair."""
-    is_faster = labels[:, :, None] < labels[:, None, :]
+def pairwise_loss(costs: torch.Tensor, ranks: torch.Tensor) -> torch.Tensor:
+    """Padding has the rank -1, and is in no pair."""
+    is_faster = (ranks[:, :, None] < ranks[:, None, :]) & (ranks[:, :, None] >= 0)
     losses = nn.functional.softplus(costs[:, :, None] - costs[:, None, :])
     return losses[is_faster].sum() / is_faster.sum().clamp(min=1)
 
@@ -79,11 +79,10 @@ def main() -> None:
     model = Ranker(train.columns)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.epochs)
-    for epoch in range(arguments.epochs):
-        train.set_epoch(epoch)
+    for _ in range(arguments.epochs):
         for batch in BatchLoader(train):
             optimizer.zero_grad()
-            pairwise_loss(model(batch), batch["label"]).backward()
+            pairwise_loss(model(batch), batch["label_rank"]).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
         schedule.step()

@@ -13,7 +13,8 @@ from tests.building import build
 from tests.needs import SAMPLE, real_files
 from tile_assets._src.storage.uri import resolve_uri
 
-_NOT_INHERITED = ("TILE_ASSETS_", "DAGSTER_HOME", "AWS_", "GOOGLE_", "AZURE_")
+_LAUNCHERS = ("RANK", "WORLD_SIZE", "HOROVOD_", "OMPI_", "PMI_", "MV2_", "SLURM_", "TF_CONFIG")
+_NOT_INHERITED = ("TILE_ASSETS_", "DAGSTER_HOME", "AWS_", "GOOGLE_", "AZURE_", *_LAUNCHERS)
 _LONGEST = ("dagster/test_ui.py", "spark", "snapshots/test_crashes.py", "test_docs.py")
 
 # The frameworks make millions of objects, which the collector would scan again and again.

@@ -21,7 +21,7 @@ EXTRAS = {
     "loading.md": ("torch", "pyspark"),
     "tfrecord.md": ("tensorflow",),
     "experiments.md": ("lightgbm",),
-    "graph-batches.md": ("torch", "torch_geometric"),
+    "graph-batches.md": ("jax", "torch", "torch_geometric"),
     "extending.md": ("jax", "lightgbm"),
     "scaling.md": ("pyspark",),
 }

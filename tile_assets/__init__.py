@@ -14,8 +14,8 @@
     write_submission  predictions as a file for Kaggle
 
 Every mistake that you can fix raises `TileAssetsError`. The modules `baseline`, `dagster`,
-`definitions`, `features`, `hlo`, `spark`, `tfrecord`, `torch` and `transforms` are public too.
-Names with a leading underscore are not.
+`definitions`, `features`, `hlo`, `jax`, `spark`, `tfrecord`, `torch` and `transforms` are public
+too. Names with a leading underscore are not.
 """
 
 from importlib import import_module as _import_module
@@ -69,7 +69,17 @@ _HOMES = {
     "to_predictions": "loaders.graphs.outputs_frame",
     "write_submission": "evaluation.submission",
 }
-_SUBMODULES = ("baseline", "dagster", "features", "hlo", "spark", "tfrecord", "torch", "transforms")
+_SUBMODULES = (
+    "baseline",
+    "dagster",
+    "features",
+    "hlo",
+    "jax",
+    "spark",
+    "tfrecord",
+    "torch",
+    "transforms",
+)
 
 
 def __getattr__(name: str) -> object:

@@ -87,6 +87,7 @@ def test_the_first_build_migrates_format_1_and_makes_nothing_again(tmp_path, sou
     assert not (out / "_state/manifest").exists()
     assert_resumes(1, out)
 
+    open_already.set_epoch(0)
     assert next(iter(open_already))["y"].tolist() == expected
     assert held.collect().equals(labels)
     save(tile_path(source, "made_up"), tile_arrays(3))

@@ -1,11 +1,14 @@
 """Real TensorFlow as the other party, and the `tf.data` reader against the NumPy one."""
 
+import json
+import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from tests.dagster.serving import free_port
 from tests.tfrecord.compare import plainly
 from tile_assets import TileAssetsError, tfrecord
 
@@ -182,3 +185,68 @@ def test_an_empty_source_of_no_weight_and_a_negative_zero_are_as_in_numpy(tf, tm
     ):
         (found,) = tfrecord.dataset(tmp_path, **options).as_numpy_iterator()
         assert [found] == list(tfrecord.read(tmp_path, **options))
+
+
+STRATEGY = """
+import json, sys, tensorflow as tf, tile_assets as ta
+
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+dataset = strategy.experimental_distribute_dataset(ta.tfrecord.dataset(sys.argv[1], batch_size=4))
+local = strategy.experimental_local_results
+print(json.dumps([local(batch["id"])[0].numpy().tolist() for batch in dataset]))
+"""
+
+
+def test_two_workers_of_a_strategy_read_each_record_once(tmp_path):
+    tfrecord.write(({"id": number} for number in range(17)), tmp_path, examples_per_file=5)
+    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
+    tasks = [{"cluster": cluster, "task": {"type": "worker", "index": n}} for n in range(2)]
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-c", STRATEGY, tmp_path],
+            env=os.environ | {"TF_CONFIG": json.dumps(task), "no_proxy": "127.0.0.1"},
+            stdout=subprocess.PIPE,
+        )
+        for task in tasks
+    ]
+    try:
+        first, second = (json.loads(each.communicate(timeout=200)[0]) for each in workers)
+    finally:
+        for each in workers:
+            each.kill()
+    assert len(first) == len(second)
+    assert sorted(number for batch in first + second for number in batch) == list(range(17))
+
+
+def test_a_generator_that_a_strategy_may_divide_again_is_refused(tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    tfrecord.write([{"id": 1}, {"id": 2}], tmp_path)
+    cluster = {"worker": ["127.0.0.1:1"] * 2}
+    monkeypatch.setenv(
+        "TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}})
+    )
+
+    def generated(**ranks):
+        spec = {"id": tf.TensorSpec((), tf.int64)}
+        return list(
+            tf.data.Dataset.from_generator(
+                lambda: tfrecord.read(tmp_path, **ranks), output_signature=spec
+            )
+        )
+
+    assert len(generated(world_size=1)) == 2
+    with pytest.raises(tf.errors.OpError, match="Pass world_size=1"):
+        generated()
+
+
+@pytest.mark.parametrize("drop_remainder", [False, True])
+def test_ranks_take_equal_steps_with_varying_shapes(tmp_path, drop_remainder):
+    records = 11 if drop_remainder else 13
+    tfrecord.write(({"id": n, "x": np.ones(1 + n % 3)} for n in range(records)), tmp_path)
+    options = {"world_size": 3, "batch_size": 2, "drop_remainder": drop_remainder}
+    ranks = [tfrecord.dataset(tmp_path, rank=rank, **options) for rank in range(3)]
+    seen = [[batch["id"].numpy().tolist() for batch in rank] for rank in ranks]
+    assert {*map(len, ranks), *map(len, seen)} == {1 if drop_remainder else 3}
+    ids = sorted(number for rank in seen for batch in rank for number in batch)
+    assert ids == ([0, 1, 3, 4, 7, 8] if drop_remainder else list(range(13)))

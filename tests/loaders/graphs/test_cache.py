@@ -38,7 +38,7 @@ def test_a_damaged_cache_is_made_again(odd, cache, harm):
 
 
 def test_a_loader_outlives_its_cache_and_a_copy_of_it_makes_its_own(odd, cache):
-    expected = list(batches := GraphBatches(out=odd[1]))
+    expected = list(batches := GraphBatches(out=odd[1], shuffle=False))
     for path in cache.iterdir():
         path.unlink()
     assert_same(batches, expected)

@@ -5,14 +5,18 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests import needs
+from tests.building import build
+from tests.npz_files import save, tile_arrays, tile_path
+from tile_assets._src.loaders.graphs.graph_batches import GraphBatches
 
 pytestmark = pytest.mark.slow
 
 WORKERS = """
-import sys, numpy as np, torch, tile_assets as ta
+import copy, sys, numpy as np, torch, tile_assets as ta
 from torch.utils.data import DataLoader, Dataset
 from tile_assets.torch import BatchDataset, BatchLoader
 
@@ -36,11 +40,11 @@ if __name__ == "__main__":
     files = [each.tolist() for each in DataLoader(Files(), batch_size=None, **options)]
     assert files == [Files()[at].tolist() for at in range(2)]
     batches = ta.GraphBatches(**WHERE, graphs=1, configs=4, sampler="thirds", dedupe=True, hops=1)
-    assert seen(DataLoader(BatchDataset(batches), batch_size=None, **options)) == seen(batches)
+    alone = copy.copy(batches)
+    assert seen(DataLoader(BatchDataset(batches), batch_size=None, **options)) == seen(alone)
     loader = BatchLoader(batches, persistent_workers=True, **options)
     for epoch in range(2):
-        loader.set_epoch(epoch)
-        assert seen(loader) == seen(batches)
+        assert seen(loader) == seen(alone)
     first = next(iter(loader))
     assert isinstance(first["node_feat"], torch.Tensor)
     loader.load_state_dict(loader.state_dict())
@@ -138,3 +142,29 @@ def test_the_example_learns_the_sample_and_submits(sample_out, tmp_path, collect
     assert sorted(name.rpartition(":")[2] for name, _ in rows) == sorted(
         path.stem for path in tests
     )
+
+
+def test_jax_gets_every_array_that_it_can_hold_and_ranks_that_tell_close_labels_apart(source, out):
+    needs.extra("jax")
+    import jax
+
+    from tile_assets.jax import to_jax
+
+    runtimes = 3 * 10**9 + np.array([7, 0, 7, 1, 2])
+    measured = {"config_runtime": runtimes, "config_runtime_normalizers": np.full(5, 3 * 10**9)}
+    save(tile_path(source, "slow"), tile_arrays(configs=5, **measured))
+    save(
+        tile_path(source, "unknown", "test"),
+        tile_arrays(configs=2, config_runtime=np.zeros(2, int)),
+    )
+    build(source, out)
+    (batch,) = GraphBatches(out=out, configs=6, pad=True)
+    arrays = jax.jit(lambda each: each)(to_jax(batch))
+    assert batch.keys() - arrays.keys() == {"file_id", "collection", "config_runtime", "label"}
+    assert all(np.array_equal(values, batch[name]) for name, values in arrays.items())
+    assert arrays["label_rank"].tolist() == [[3, 0, 3, 1, 2, -1], [-1] * 6]
+
+    for part in GraphBatches(out=out, configs=2, every_config=True):
+        ids = part["config_id"]
+        assert (part["label_rank"] == np.array([3, 0, 3, 1, 2, -1])[ids]).all()
+    assert (next(iter(GraphBatches("test", out=out)))["label_rank"] == -1).all()

@@ -80,9 +80,9 @@ def test_rows_come_once_in_equal_steps_and_resume_at_every_step(
 def test_order_follows_seed_and_epoch_alone(data):
     batches = Batches(data, 10)
     first = ids(batches)
-    assert (
-        first == ids(batches) == ids(Batches(data, 10)) == ids(pickle.loads(pickle.dumps(batches)))
-    )
+    batches.set_epoch(0)
+    copied = pickle.loads(pickle.dumps(batches))
+    assert first == ids(batches) == ids(Batches(data, 10)) == ids(copied)
     assert first != ids(Batches(data, 10, seed=1))
     batches.set_epoch(1)
     assert first != ids(batches) != ids(Batches(data, 10, seed=1))
@@ -105,12 +105,14 @@ def test_a_loaded_state_outlasts_set_epoch_of_its_epoch_and_applies_once(data):
     batches = Batches(data, 10)
     batches.set_epoch(4)
     whole = ids(batches)
+    batches.set_epoch(4)
     list(islice(batches, 3))
     other = Batches(data, 10)
     other.load_state_dict(batches.state_dict())
     other.set_epoch(4)
     assert ids(islice(other, 2)) == whole[3:5]
     assert other.state_dict()["step"] == 5
+    other.set_epoch(4)
     assert ids(other) == whole
     other.load_state_dict(batches.state_dict())
     other.set_epoch(5)

@@ -66,7 +66,7 @@ if __name__ == "__main__":
     found["resumed"] = []
     for state in states:
         loader.load_state_dict(state)
-        first = ids(islice(loader, 1))
+        first = ids(islice(iter(loader), min(1, 11 - len(found["resumed"]))))
         loader.load_state_dict(loader.state_dict())
         found["resumed"].append(first + ids(loader))
     other = BatchLoader(batches(), num_workers=2, **fork)
@@ -140,7 +140,7 @@ def test_workers_resume_at_every_step(found):
 
 def test_workers_take_up_a_single_process_state_once(found, data):
     assert sorted(found["from_alone"]) == sorted(expected(data)[4:])
-    assert found["after"] == found["epochs"][0]
+    assert found["after"] == found["epochs"][1]
 
 
 def test_persistent_workers_end_with_their_loader(found):

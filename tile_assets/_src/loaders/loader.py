@@ -23,11 +23,11 @@ class Loader:
     @property
     def scaling(self) -> dict[str, Any] | None:
         """The result of `scale` and `drop_constant`, for JSON or for another loader's `scale`."""
-        return copy.deepcopy(self._cursor.source.scaling)
+        return copy.deepcopy(self._cursor.current_source.scaling)
 
     @property
     def rank(self) -> int:
-        """This process's number: as given, or PyTorch's, or the launcher's."""
+        """This process's number: as given, or the process group's, or the launcher's."""
         return self._cursor.rank
 
     @property
@@ -40,14 +40,16 @@ class Loader:
         return self._cursor.order.steps
 
     def __iter__(self) -> Iterator[Batch]:
-        """Iterate over the epoch from its start, or once from where `load_state_dict` left it."""
+        """Make one pass. With `shuffle`, each pass is a new epoch.
+
+        In a worker of a `DataLoader`, it yields that worker's part of the pass.
+        """
         return self._cursor.iterate()
 
     def __copy__(self) -> Loader:
         """Return a loader of the same data with a position of its own."""
         other = object.__new__(type(self))
         vars(other).update(vars(self), _cursor=copy.copy(self._cursor))
-        other._cursor.shared = None
         return other
 
     def __getitem__(self, _: object) -> NoReturn:
@@ -57,7 +59,7 @@ class Loader:
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order. A state that was just loaded for this epoch stays in force."""
+        """Choose the next pass's epoch. A state that was just loaded survives its own, and 0."""
         self._cursor.set_epoch(check_int("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """This process's rank and world size."""
 
+import json
 import logging
 import os
-import sys
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.loaders.callers import is_called_from
+from tile_assets._src.loaders.process_groups import Group, process_group
 from tile_assets._src.utils.arguments import check_int
 
 # Innermost first: torchrun or Horovod may itself have been started by MPI or Slurm.
@@ -21,12 +23,11 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
 
-_Found = tuple[int, int, str]
-"""A rank, a world size, and what says so."""
+TF_CONFIG, ACCELERATE = "TF_CONFIG", "accelerate.data_loader"
 
 
 class Ranks:
-    """A value that the caller leaves out comes from PyTorch's process group, or the launcher."""
+    """A value that the caller leaves out comes from a process group, or else the launcher."""
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._size = None if world_size is None else check_int("world_size", world_size, 1)
@@ -34,7 +35,7 @@ class Ranks:
         if self._rank is None and self._size == 1:
             self._rank = 0
         self._is_open = self._rank is None or self._size is None
-        found = (_process_group() or _launched(os.environ)) if self._is_open else None
+        found = (process_group() or _launched(os.environ)) if self._is_open else None
         if self._is_open and not found and (self._rank or self._size):
             raise TileAssetsError(
                 "Only one of rank and world_size is given, and no launcher has set the other. "
@@ -42,12 +43,16 @@ class Ranks:
             )
         self._take(found)
 
+    @property
+    def reads_alone(self) -> bool:
+        return self._size == 1
+
     def current(self) -> tuple[int, int]:
         """Return the rank and world size now.
 
         A trainer may make its process group after the loaders.
         """
-        if self._is_open and (found := _process_group()) and found[:2] != self._found:
+        if self._is_open and (found := process_group()) and found[:3] != self._found:
             self._take(found)
         return self._current
 
@@ -55,9 +60,20 @@ class Ranks:
         self.current()  # A spawned worker has no group to ask.
         return vars(self)
 
-    def _take(self, found: _Found | None) -> None:
-        rank, size, source = found or (0, 1, "")
-        self._found = rank, size
+    def refuse_second_sharding(self) -> None:
+        """Raise if the framework that is reading would divide this rank's share again."""
+        if self.current()[1] > 1 and is_called_from(ACCELERATE):
+            raise accelerate_error()
+        is_from_tf_config = self._found[2] == TF_CONFIG and self._current[1] > 1
+        if is_from_tf_config and is_called_from("tensorflow.python.data."):
+            raise TileAssetsError(
+                "TF_CONFIG gives this worker a share of the data, and a tf.distribute strategy may "
+                "divide a generator's dataset again. Pass world_size=1 to leave that to the "
+                "strategy. Or pass rank and world_size, and turn its auto-sharding off."
+            )
+
+    def _take(self, found: Group | None) -> None:
+        rank, size, source = self._found = (found or Group(0, 1, ""))[:3]
         rank, size = rank if self._rank is None else self._rank, self._size or size
         if not 0 <= rank < size:
             raise TileAssetsError(
@@ -77,26 +93,47 @@ def _announce(rank: int, size: int, source: str) -> None:
     )
 
 
-def _process_group() -> _Found | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size(), "torch.distributed"
-    return None
+def accelerate_error() -> TileAssetsError:
+    return TileAssetsError(
+        "Accelerate's prepare shards these batches a second time, which loses most of them. "
+        "Prepare only the model and the optimizer, and move each batch with "
+        "accelerate.utils.send_to_device(batch, accelerator.device)."
+    )
 
 
-def _launched(environment: Mapping[str, str]) -> _Found | None:
+def _launched(environment: Mapping[str, str]) -> Group | None:
+    if found := _tensorflow_cluster(environment.get(TF_CONFIG, "")):
+        return found
     for names in _LAUNCHERS:
         texts = [environment.get(name, "") for name in names]
         if not all(texts) or (names[0] == "SLURM_PROCID" and _is_alone(environment)):
             continue
         try:
-            return int(texts[0]), int(texts[1]), " and ".join(names)
+            return Group(int(texts[0]), int(texts[1]), " and ".join(names))
         except ValueError:
             raise TileAssetsError(
                 f"{names[0]}={texts[0]} and {names[1]}={texts[1]} must be whole numbers. "
                 "Correct them, or pass rank and world_size."
             ) from None
     return None
+
+
+def _tensorflow_cluster(text: str) -> Group | None:
+    """Return this task's place among the chief and the workers, which all train."""
+    try:
+        config = json.loads(text or "{}")
+        cluster, task = config.get("cluster", {}), config.get("task", {})
+        chiefs, workers = (len(cluster.get(job, ())) for job in ("chief", "worker"))
+        # With parameter servers, the chief defines one dataset for all workers.
+        if task.get("type") not in ("chief", "worker") or cluster.get("ps") or chiefs + workers < 2:
+            return None
+        rank = int(task["index"]) + (chiefs if task["type"] == "worker" else 0)
+    except (ValueError, TypeError, AttributeError, KeyError):
+        raise TileAssetsError(
+            f"TF_CONFIG is {text!r}, which is not JSON with a cluster and a task. Correct it, or "
+            "pass rank and world_size."
+        ) from None
+    return Group(rank, chiefs + workers, TF_CONFIG)
 
 
 def _is_alone(environment: Mapping[str, str]) -> bool:

@@ -1,15 +1,13 @@
 """The PyTorch `DataLoader` over our loaders, and the conversion to PyTorch Geometric."""
 
-import inspect
-import os
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tile_assets._src.errors import TileAssetsError, import_extra
-from tile_assets._src.loaders.cursor import Bookmark, Cursor
+from tile_assets._src.loaders.callers import is_called_from
 from tile_assets._src.loaders.loader import Loader, cursor_of
-from tile_assets._src.loaders.position import Position
+from tile_assets._src.loaders.process_groups import process_group
+from tile_assets._src.loaders.ranks import ACCELERATE, accelerate_error
 from tile_assets._src.loaders.rows.batches import Batches
 from tile_assets._src.loaders.source import Batch
 
@@ -19,50 +17,10 @@ else:
     torch = import_extra("torch", "torch")
 
 
-_MOST_WORKERS = 1024
-
-
-class _SharedStart:
-    """The workers' start position. It is in shared memory, so persistent workers see changes."""
-
-    def __init__(self) -> None:
-        self._allocate()
-
-    def _allocate(self) -> None:
-        self._owner = os.getpid()
-        self._numbers = torch.zeros(len(astuple(Position())) + 2, dtype=torch.int64).share_memory_()
-        self._claimed = torch.zeros(_MOST_WORKERS, dtype=torch.bool).share_memory_()
-
-    def publish(self, bookmark: Bookmark) -> None:
-        if self._owner != os.getpid() and not torch.utils.data.get_worker_info():
-            self._allocate()  # Ranks that one parent started must not share it.
-        numbers = (bookmark.snapshot or 0, bookmark.window_rows or 0, *astuple(bookmark.position))
-        self._numbers[:] = torch.tensor(numbers)
-        self._claimed[:] = False
-
-    def bookmark(self) -> Bookmark:
-        snapshot, window_rows, *position = self._numbers.tolist()
-        return Bookmark(Position(*position), snapshot or None, window_rows or None)
-
-    def claim(self, worker: int, workers: int) -> Bookmark:
-        """Take the position for a new pass. A loaded state applies to one pass only."""
-        bookmark = self.bookmark()
-        if self._claimed[worker]:
-            return replace(bookmark, position=Position(bookmark.position.epoch))
-        self._claimed[worker::workers] = True
-        return bookmark
-
-    def check_counted(self) -> None:
-        if self._claimed.any():
-            raise TileAssetsError(
-                "The workers of a plain DataLoader are reading these batches, so it is unknown "
-                "how many have been used. Use tile_assets.torch.BatchLoader, which counts them."
-            )
-
-
 class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
-    """For `DataLoader(dataset, batch_size=None)`. Numbers become tensors, and text stays NumPy.
+    """For a `DataLoader` or a `StatefulDataLoader`, with `batch_size=None`.
 
+    Numbers become tensors, and text stays NumPy.
     Any number of workers gives the same batches. Each worker has the whole `memory` budget.
     """
 
@@ -72,63 +30,33 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 f"{batches!r} is not a Batches. Pass tile_assets.Batches(...) or GraphBatches(...)."
             )
         self.batches = batches
-        self._cursor = cursor = cursor_of(batches)
-        if not isinstance(cursor.shared, _SharedStart):
-            cursor.shared = _SharedStart()
-            cursor.shared.publish(cursor.bookmark)
-        self._shared = cursor.shared
+        self._cursor = cursor_of(batches)
         self._is_counted = False
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        worker = torch.utils.data.get_worker_info()
-        if worker is None:
-            return map(_tensors, self.batches)
-        shared = self._shared
-        start = (
-            shared.bookmark() if self._is_counted else shared.claim(worker.id, worker.num_workers)
-        )
-        return self._share(start, worker.id, worker.num_workers)
+        return map(_tensors, self._cursor.iterate(is_counted=self._is_counted))
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order, for persistent workers too."""
-        self._refuse_accelerate()
-        self.batches.set_epoch(epoch)
-
-    def _refuse_accelerate(self) -> None:
-        """Raise under Accelerate's loaders, which are recognized by how they set the epoch."""
-        frame = inspect.currentframe()
-        while frame and frame.f_globals.get("__name__") != "accelerate.data_loader":
-            frame = frame.f_back
-        if not frame or not torch.distributed.is_initialized():
+        """Choose the next pass's epoch, for persistent workers too."""
+        if not is_called_from(ACCELERATE):
+            self.batches.set_epoch(epoch)
             return
-        # Rows that every rank has all of can be shared out again. Graphs would be cut apart.
-        is_dealt = self.batches.world_size > 1 or not isinstance(self.batches, Batches)
-        if is_dealt and torch.distributed.get_world_size() > 1:
-            raise TileAssetsError(
-                "Accelerate's prepare shards these batches a second time, which loses most of "
-                "them. Prepare only the model and the optimizer, and move each batch with "
-                "accelerate.utils.send_to_device(batch, accelerator.device)."
-            )
+        # Rows that every rank has all of can be divided again. Graphs would be cut apart.
+        is_divided = self.batches.world_size > 1 or not isinstance(self.batches, Batches)
+        if is_divided and (group := process_group()) and group.size > 1:
+            raise accelerate_error()
+        self._cursor.epochs.follow_count(epoch)
 
-    def _share(self, start: Bookmark, worker: int, workers: int) -> Iterator[dict[str, Any]]:
-        # A generator, because an error in `__iter__` itself kills a persistent worker.
-        yield from map(_tensors, self._cursor.read_as_worker(start, worker, workers))
+    def state_dict(self) -> dict[str, Any]:
+        """Return this process's position. `StatefulDataLoader` calls it, in each worker."""
+        return self._cursor.get_state(with_read_ahead=True)
 
-
-@dataclass
-class _LateEpoch:
-    """Detects a late `set_epoch`. When Lightning resumes, it starts to iterate before that."""
-
-    cursor: Cursor
-    has_changed: bool = False
-
-    def __call__(self, epoch: int) -> None:
-        self.has_changed = epoch != self.cursor.start.epoch
-        if self.has_changed:
-            self.cursor.set_epoch(epoch)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned."""
+        self._cursor.set_state(state)
 
 
 class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
@@ -149,32 +77,37 @@ class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             options.setdefault("multiprocessing_context", "spawn")
         super().__init__(dataset, batch_size=None, **options)
         self.batches = batches
-        self.dataset._is_counted = True
-        # Lightning calls no other set_epoch. A method of ours here would be a cycle of references,
-        # which keeps persistent workers alive.
-        self.sampler.set_epoch = self._epoch = _LateEpoch(cursor_of(batches))
+        # Lightning and Fabric call no other set_epoch.
+        self.sampler.set_epoch = cursor_of(batches).epochs.follow_count
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self._epoch.has_changed = False
-        return self._unless_outdated(self._started())
+        started = self._start()
+        return self._unless_outdated(started, cursor_of(self.batches).epochs.moves)
 
-    def _unless_outdated(self, started: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        if self._epoch.has_changed:
-            started, self._epoch.has_changed = self._started(), False
+    def _unless_outdated(
+        self, started: Iterator[dict[str, Any]], moves: int
+    ) -> Iterator[dict[str, Any]]:
+        # When Lightning resumes, it sets the epoch after it has started to iterate.
+        if cursor_of(self.batches).epochs.moves != moves:
+            started = self._start()
         yield from started
 
-    def _started(self) -> Iterator[dict[str, Any]]:
+    def _start(self) -> Iterator[dict[str, Any]]:
         if not self.num_workers:
             in_process: Iterator[dict[str, Any]] = super().__iter__()
             return in_process
-        cursor = cursor_of(self.batches)
-        start = cursor.start
-        start.check_workers(len(self.batches), self.num_workers)
-        cursor.move_to(start)
-        return cursor.count(start, super().__iter__(), self.num_workers)
+        cursor, steps = cursor_of(self.batches), len(self.batches)
+        cursor.epochs.start.check_workers(steps, self.num_workers)
+        cursor.epochs.begin_pass()
+        # Only for our own workers. Accelerate puts this dataset into a loader of its own.
+        self.dataset._is_counted = True
+        try:
+            return cursor.count(super().__iter__(), self.num_workers)
+        finally:
+            self.dataset._is_counted = False
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order, for the workers too."""
+        """Choose the next pass's epoch, for the workers too."""
         self.batches.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:

@@ -77,28 +77,37 @@ class Packs:
     """The packs are made once, so every epoch has the same number of steps."""
 
     def __init__(
-        self, row_groups: Ints | None, batch_size: int, world_size: int, groups: Ints
+        self,
+        row_groups: Ints | None,
+        batch_size: int,
+        world_size: int,
+        groups: Ints,
+        drop_last: bool = False,
     ) -> None:
-        """Without `row_groups`, any group is as quick to read as the next one."""
+        """Without `row_groups`, any group is as quick to read as the next one.
+
+        With `drop_last`, a rank that has one pack more than another leaves one out.
+        """
         self._groups = Ranges.between(groups)
         self._batch_size = batch_size
         sizes = self._groups.sizes.tolist()
         most = len(sizes) // world_size * world_size
         breaks = () if row_groups is None else _breaks(row_groups, groups, batch_size)
         packs = pack_in_order(sizes, batch_size, breaks)
-        if len(packs) > most:
+        drops = drop_last and len(packs) >= world_size
+        if len(packs) > most and not drops:
             by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
             tries = (pack_tightly(sizes, batch_size, order) for order in (by_size, by_size[::-1]))
             fewest = min(tries, key=len)
             packs = sorted(sorted(pack) for pack in fewest)
-        if len(packs) > most:
+        if len(packs) > most and not drops:
             raise TileAssetsError(
                 f"Equal steps are impossible: {plural(len(sizes), 'group')}, whole and in batches "
                 f"of {batch_size:,} rows, cannot give {plural(world_size, 'rank')} the same number "
                 f"of batches. Use fewer ranks{', or a larger batch_size' if most else ''}."
             )
-        self.steps = -(-len(packs) // world_size)
-        self.count = self.steps * world_size
+        self.steps = len(packs) // world_size if drops else -(-len(packs) // world_size)
+        self.count = max(self.steps * world_size, len(packs))
         packs = split_up(packs, self.count)
         self._members = np.fromiter(chain.from_iterable(packs), np.int64, len(sizes))
         member_edges = offsets(np.array([len(pack) for pack in packs], np.int64))
@@ -113,10 +122,10 @@ class Packs:
         self.row_groups_a_block = min(max(1, joined), _MOST_ROW_GROUPS_A_BLOCK)
 
     def step_edges(self, share: int) -> Ints:
-        return np.arange(share + 1)
+        return np.append(np.arange(self.steps), share)
 
     def row_edges(self, units: Ranges, step_edges: Ints) -> Ints:
-        return offsets(self._pack_rows[units.numbers()])
+        return offsets(self._pack_rows[units.numbers()])[step_edges]
 
     def rows(self, units: Ranges) -> Ranges:
         return self._groups.pick(self._members_of(units)).merged()
@@ -132,7 +141,7 @@ class Packs:
         if random:
             batches = self._repacked(groups.sizes, len(batches), random) or batches
             random.shuffle(batches)
-        for batch in batches:
+        for batch in batches[: len(step_edges) - 1]:
             chosen = groups.pick(np.array(batch))
             yield Step(chosen.numbers(), chosen.sizes, stored[batch])
 

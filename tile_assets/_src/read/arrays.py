@@ -46,7 +46,8 @@ def load_arrays(
     for start in range(0, len(codes), _CONFIGS_AT_ONCE):  # `take` widens the codes to int64.
         rows = slice(start, start + _CONFIGS_AT_ONCE)
         choices.take(codes[rows], 0, values[rows], "clip")
-    return npz_arrays(kind, file.listed, graph, values, *coded["measured"].T.astype(np.int64, "C"))
+    runtimes, divisors, _ = coded["measured"].T.astype(np.int64, "C")
+    return npz_arrays(kind, file.listed, graph, values, runtimes, divisors)
 
 
 def npz_arrays(

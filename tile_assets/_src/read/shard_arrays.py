@@ -35,7 +35,7 @@ from tile_assets._src.utils.arguments import check_int
 from tile_assets._src.utils.hashing import digest
 from tile_assets._src.utils.numbers import Arrays, Ints
 
-_VERSION = 1
+_VERSION = 2
 """Raise it when the same tables would give other records."""
 
 
@@ -71,7 +71,7 @@ class ShardArrays:
 
     @cached_property
     def configs(self) -> CachedArrays:
-        """`values`, `choices`, and each config's `codes` and `measured` runtime and divisor."""
+        """`values`, `choices`, and each config's `codes` and `measured`: runtime, divisor, rank."""
         return self.cached(_configs, ("node", "config"), per_config=("codes", "measured"))
 
     @cached_property
@@ -172,8 +172,7 @@ def _configs(shard: ShardArrays) -> Records:
     rows = read_arrow(path, ["file_id", *kind.measurements])
     measurements = {name: vector(rows[name], np.int64) for name in kind.measurements}
     measured = np.column_stack([measurements["config_runtime"], kind.divisors(measurements)])
-    if not measured.size or 0 <= measured.min() <= measured.max() < 2**32:
-        measured = measured.astype(np.uint32)
+    fits_32_bits = not measured.size or 0 <= measured.min() <= measured.max() < 2**32
     own = [column.name for column in kind.config_columns if not column.measured]
     held = None if kind.streams else kind.config_matrix(read_arrow(path, own))
     places = file_rows(rows)
@@ -181,7 +180,10 @@ def _configs(shard: ShardArrays) -> Records:
         place = places.get(file_id, slice(0, 0))
         chunks = map(kind.config_matrix, row_groups(path, own)) if held is None else [held[place]]
         shape = place.stop - place.start, kind.choices_per_config(nodes[at])
-        yield file_id, {**_coded(chunks, shape, kind), "measured": measured[place]}
+        ranks = np.unique(ratios(*measured[place].T), return_inverse=True)[1]
+        ranked = np.column_stack([measured[place], ranks])
+        ranked = ranked.astype(np.uint32) if fits_32_bits else ranked
+        yield file_id, {**_coded(chunks, shape, kind), "measured": ranked}
 
 
 def _coded(chunks: Iterable[NDArray[Any]], shape: tuple[int, int], kind: Kind) -> Arrays:
@@ -202,7 +204,7 @@ def _coded(chunks: Iterable[NDArray[Any]], shape: tuple[int, int], kind: Kind) -
 def _candidates(shard: ShardArrays) -> Records:
     for file_id in shard.file_ids():
         record = shard.configs.read(file_id)
-        labels = ratios(*record["measured"].T)
+        labels = ratios(*record["measured"].T[:2])
         ids = np.arange(len(labels))
         if shard.dedupe and len(labels):
             ids = fastest_of_each(_duplicate_groups(record), labels)

@@ -1,9 +1,12 @@
 """The functions of `tile_assets.tfrecord`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, Literal
 
 from tile_assets._src.errors import TileAssetsError
+from tile_assets._src.loaders.callers import dataloader_worker
+from tile_assets._src.loaders.ranks import Ranks
 from tile_assets._src.storage.uri import Location, is_location, resolve_uri
 from tile_assets._src.tfrecord import folders, mixing, reader, staging, writer
 from tile_assets._src.tfrecord.defaults import EXAMPLES_PER_FILE
@@ -64,18 +67,31 @@ def read(
         chain: Join the collections' records one to one, in place of mixing them. Features with
             the same name must agree. Given a list, only those must, and the others are kept
             apart as `<collection>_<name>`.
-        rank, world_size: Read only this worker's share.
+        rank, world_size: Read only this rank's share. By default they are those of the process
+            group or the launcher, as for `Batches`.
     """
+    ranks = Ranks(rank, world_size)
     if is_location(source) and (files := reader.files_matching(resolve_uri(source))):
-        if chain or any(o is not None for o in (split, collection, weights, rank, world_size)):
+        if chain or any(option is not None for option in (split, collection, weights)):
             raise TileAssetsError(
-                f"{source} names files, which are read whole and as they are stored. "
-                "To choose, mix or share records, give the folder that holds their description."
+                f"{source} names files, which are read as they are stored. To choose or mix "
+                "records, give the folder that holds their description."
             )
-        return reader.read_as_stored(files)
-    return reader.read_plan(
-        mixing.plan_mix(source, collection, split, chain, weights, seed, rank, world_size)
-    )
+        stored = reader.read_as_stored(files)
+        return _own_share(ranks, lambda part, parts: islice(stored, part, None, parts))
+    plan = mixing.open_mix(source, collection, split, chain, weights, seed)
+    plan(*ranks.current())  # Raises now if the arguments are wrong.
+    return _own_share(ranks, lambda part, parts: reader.read_plan(plan(part, parts)))
+
+
+def _own_share(
+    ranks: Ranks, read_part: Callable[[int, int], Iterator[dict[str, Any]]]
+) -> Iterator[dict[str, Any]]:
+    """Yield this process's records. Who it is becomes known only when it starts to read."""
+    ranks.refuse_second_sharding()
+    rank, world_size = ranks.current()
+    worker_id, workers = worker.share if (worker := dataloader_worker()) else (0, 1)
+    yield from read_part(rank * workers + worker_id, world_size * workers)
 
 
 def dataset(
@@ -102,11 +118,17 @@ def dataset(
     """
     from tile_assets._src.tfrecord.datasets import build_dataset, without_auto_sharding
 
-    plan = mixing.plan_mix(source, collection, split, chain, weights, seed, rank, world_size)
+    own_rank, size = Ranks(rank, world_size).current()
+    plan = mixing.open_mix(source, collection, split, chain, weights, seed)
     records = build_dataset(
-        plan, batch_size=batch_size, drop_remainder=drop_remainder, shuffle=shuffle, seed=seed
+        plan(own_rank, size),
+        counts=[plan(each, size).records for each in range(size)],
+        batch_size=batch_size,
+        drop_remainder=drop_remainder,
+        shuffle=shuffle,
+        seed=seed,
     )
-    return records if world_size is None else without_auto_sharding(records)
+    return records if world_size is None and size == 1 else without_auto_sharding(records)
 
 
 def describe(
@@ -117,4 +139,4 @@ def describe(
     chain: bool | Sequence[str] = False,
 ) -> dict[str, Feature]:
     """Return the features of the records that `read` and `dataset` give for these arguments."""
-    return mixing.plan_mix(source, collection, split, chain).features
+    return mixing.open_mix(source, collection, split, chain)(0, 1).features

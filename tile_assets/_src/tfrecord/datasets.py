@@ -1,6 +1,7 @@
 """Follow a plan with tf.data. No step calls back into Python, so it runs on remote workers too."""
 
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,15 @@ _OPEN_SHARDS = 16
 
 
 def build_dataset(
-    plan: Mix, *, batch_size: int | None, drop_remainder: bool, shuffle: int, seed: int
+    plan: Mix,
+    *,
+    counts: Sequence[int],
+    batch_size: int | None,
+    drop_remainder: bool,
+    shuffle: int,
+    seed: int,
 ) -> Any:
+    """`counts` has the number of records of every rank."""
     if shuffle is True:
         raise TileAssetsError("shuffle is the size of a buffer. Give a number, such as 10_000.")
     check_int("shuffle", shuffle or 0, 0)
@@ -41,20 +49,38 @@ def build_dataset(
             i for i in taken if plan.schedule.quotas[i] or plan.sources[i].description.features
         ] or taken
     parts = [_records(plan, plan.sources[i], plan.shares[i], shard_seed) for i in taken]
-    count = len(plan.shares[0])
     if plan.schedule is not None:
-        records, count = _mixed(plan.schedule, taken, parts), int(plan.schedule.quotas.sum())
+        records = _mixed(plan.schedule, taken, parts)
     elif plan.renames is not None:
         records = tf.data.Dataset.zip(*parts).map(_as_is(partial(_chained, plan, plan.renames)))
     else:
         (records,) = parts
     # Gives the dataset a length, and notices a shard that has lost records.
-    records = records.apply(tf.data.experimental.assert_cardinality(count))
+    records = records.apply(tf.data.experimental.assert_cardinality(plan.records))
     if shuffle:
         records = records.shuffle(shuffle, seed=seed)
     if batch_size:
         records = _batched(records, plan.features, batch_size, drop_remainder)
+        records = _with_equal_steps(records, plan.records, counts, batch_size, drop_remainder)
     return records.prefetch(2)
+
+
+def _with_equal_steps(
+    batches: Any, count: int, counts: Sequence[int], size: int, drop_remainder: bool
+) -> Any:
+    """Give this rank as many batches as every other, although it may have fewer records."""
+    if drop_remainder:
+        return batches.take(min(counts) // size)
+    steps = -(-max(counts) // size)
+    if -(-count // size) == steps or count < steps:
+        return batches
+
+    # Each missing batch is one record, which is split off a batch that has several.
+    sizes = [size] * (count // size) + [count % size] * bool(count % size)
+    for _ in range(steps - len(sizes)):
+        last = max(place for place, each in enumerate(sizes) if each > 1)
+        sizes[last : last + 1] = sizes[last] - 1, 1
+    return batches.rebatch(sizes).apply(tf.data.experimental.assert_cardinality(steps))
 
 
 def without_auto_sharding(records: Any) -> Any:

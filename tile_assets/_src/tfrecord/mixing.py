@@ -1,10 +1,11 @@
 """Which records one rank reads, and in what order: a value that both readers follow."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from numbers import Integral, Real
+from functools import partial
+from numbers import Real
 from typing import Literal
 
 import numpy as np
@@ -55,24 +56,39 @@ class Mix:
     renames: list[dict[str, str]] | None = None
     """Set for a chain."""
 
+    @property
+    def records(self) -> int:
+        """How many records a pass yields."""
+        return len(self.shares[0]) if self.schedule is None else int(self.schedule.quotas.sum())
 
-def plan_mix(
+
+def open_mix(
     folders: Folders,
     collection: str | Sequence[str] | None,
     split: str | None,
     chain: bool | Sequence[str],
     weights: Weights | None = None,
     seed: int = 0,
-    rank: int | None = None,
-    world_size: int | None = None,
-) -> Mix:
-    rank, world_size = _ranks(rank, world_size)
+) -> Callable[[int, int], Mix]:
+    """Open the records. The result plans the pass of one rank, given the world size."""
     check_int("seed", seed, 0)
     sources = open_sources(folders, collection, split)
+    return partial(_plan, sources, is_several(folders, collection), chain, weights, seed)
+
+
+def _plan(
+    sources: list[RecordSource],
+    is_list: bool,
+    chain: bool | Sequence[str],
+    weights: Weights | None,
+    seed: int,
+    rank: int,
+    world_size: int,
+) -> Mix:
     sizes = [source.description.records for source in sources]
     shares = [_share(size, rank, world_size) for size in sizes]
 
-    if not is_several(folders, collection):
+    if not is_list:
         if chain or weights is not None:
             raise TileAssetsError("`weights` and `chain` need a list of collections or folders.")
         return Mix(sources, sources[0].description.features, shares)
@@ -93,17 +109,6 @@ def plan_mix(
     order = np.random.PCG64([seed, rank]).random_raw(_KEYS) >> np.uint64(34)
     schedule = Schedule(np.array(quotas), -(-sum(quotas) // _BLOCK), order.astype(np.int64))
     return Mix(sources, union.mixed_features(sources), shares, schedule)
-
-
-def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if rank is None and world_size is None:
-        return 0, 1
-    if isinstance(rank, Integral) and isinstance(world_size, Integral) and 0 <= rank < world_size:
-        return int(rank), int(world_size)
-    raise TileAssetsError(
-        f"rank is {rank!r} and world_size is {world_size!r}. "
-        "Give both, with rank from 0 to world_size - 1."
-    )
 
 
 def _share(size: int, rank: int, world_size: int) -> range:

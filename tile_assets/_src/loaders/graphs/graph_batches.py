@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.kinds import kind_of
+from tile_assets._src.loaders.agreement import Proposal
 from tile_assets._src.loaders.cursor import Cursor
 from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog
 from tile_assets._src.loaders.graphs.graph_scaling import fit_scaling
@@ -42,16 +43,20 @@ class GraphBatches(Loader):
             generator, which returns positions in the labels.
         dedupe: Of identical configs, keep only the fastest.
         every_config: Give every config once. A graph then comes once for each `configs` of them.
-        hops: Keep only the configurable nodes, and those within this many edges of one.
-        max_nodes: Pack graphs into batches of at most this many nodes. A larger one goes alone.
+        hops: Keep only the configurable nodes, those within this many edges of one in either
+            direction, and all edges between the nodes that are kept.
+        max_nodes: Pack graphs into batches of at most this many nodes, counted after `hops` and
+            before padding. A larger graph goes alone.
         pad: Give every batch the same shapes, with masks.
         scale: "standard" or "minmax", after a signed log. Or another loader's `scaling`.
         drop_constant: Leave out the features that never vary.
         fit_on: The ids of the files that those two are fitted on. By default they are fitted on
             train, or on a fold's `train` if `files` is a side of a fold. Other `files` need it.
+        drop_last: If the ranks cannot take equal steps otherwise, leave out a few graphs. With
+            `shuffle`, they are different ones in each epoch.
         shuffle: Whether to shuffle the graphs, by `seed` and the epoch.
         seed: Must be the same on every rank.
-        rank: This process's number. By default PyTorch's, or the launcher's.
+        rank: This process's number. By default the process group's, or the launcher's.
         world_size: How many processes share the data. The same default.
         memory: The budget, in bytes or as in "500MB".
         snapshot: A number or a tag. By default the batches open the latest, and stay on it.
@@ -75,6 +80,7 @@ class GraphBatches(Loader):
         scale: Literal["standard", "minmax"] | Mapping[str, Any] | None = None,
         drop_constant: bool = False,
         fit_on: FileIds | None = None,
+        drop_last: bool = False,
         shuffle: bool = True,
         seed: int = 0,
         rank: int | None = None,
@@ -104,7 +110,9 @@ class GraphBatches(Loader):
         budget, opened = parse_size(memory), open_snapshot(out, snapshot)
         shards = select(opened, collections, split, files)
         catalog = GraphCatalog(shards, batching.hops, batching.dedupe)
-        source = GraphSource(opened, catalog, batching, pad=bool(pad), memory=budget)
+        source = GraphSource(
+            opened, catalog, batching, pad=bool(pad), drop_last=bool(drop_last), memory=budget
+        )
         self._cursor = Cursor(source, ranks)
 
         # Last, since fitting may take long, and all that can be refused has been checked.
@@ -117,14 +125,17 @@ class GraphBatches(Loader):
         elif scaling and (lineage := lineage_of(scaling)):
             lineage.require_same_versions(opened, catalog.places, catalog.tables, "scaling")
         source.scaling = scaling
-        if snapshot is None:
+        if snapshot in (None, "latest"):
             given["out"] = opened.root
-            self._cursor.reopen = partial(open_source, partial(type(self), **given))
+            reopen = partial(open_source, partial(type(self), **given))
+            arguments = str(split), files, graphs, batching.configs
+            propose = partial(Proposal.of, opened, collections, arguments)
+            self._cursor.allow_other_snapshots(reopen, propose)
 
     @property
     def columns(self) -> dict[str, list[str]]:
         """The names along the last axis of each array of features."""
-        source = cast(GraphSource, self._cursor.source)
+        source = cast(GraphSource, self._cursor.current_source)
         kept = source.scaling["columns"] if source.scaling else source.data.columns
         return {array: list(names) for array, names in kept.items()}
 

@@ -32,7 +32,7 @@ _AXIS_OF = {name: axis for axis, names in AXES.items() for name in names}
 COUNTS = {"nodes": "n_node", "edges": "n_edge", "config_nodes": "n_config_node"}
 ROWS_OF_NODES = ("senders", "receivers", "node_config_ids")
 _FILLS = {"file_id": "", "collection": "", "label": np.nan}
-_FILLS |= dict.fromkeys(("config_id", "node_id", "node_config_feat"), -1)
+_FILLS |= dict.fromkeys(("config_id", "label_rank", "node_id", "node_config_feat"), -1)
 
 
 def collate(
@@ -46,7 +46,7 @@ def collate(
     nodes, edges = catalog.nodes[graphs], catalog.edges[graphs]
     config_nodes, first_rows = catalog.config_nodes[graphs], np.cumsum(nodes) - nodes
     scale = scalers.get(kind.config_array)
-    measured = np.zeros((*mask.shape, 2), np.int64)
+    measured = np.zeros((*mask.shape, 3), np.int64)
     # One at a time, since a record is as large as all of its graph's choices.
     coded = map(records.read, graphs.tolist(), taken, measured)
     configs = kind.batch_configs(coded, config_nodes, mask, scale)
@@ -67,6 +67,7 @@ def collate(
         "config_mask": mask,
         "config_runtime": measured[..., 0].copy(),
         "label": ratios(measured[..., 0], measured[..., 1]),
+        "label_rank": np.where(measured[..., 0] > 0, measured[..., 2], -1).astype(np.int32),
     }
     if kind.has_config_nodes:
         batch["n_config_node"] = config_nodes

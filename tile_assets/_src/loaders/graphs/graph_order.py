@@ -1,6 +1,7 @@
 """The entries that make up a step. Each is a graph, or one chunk of its configs."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -28,21 +29,24 @@ class Entries:
         if not len(self.graphs):
             raise TileAssetsError("None of these graphs has a config. Turn every_config off.")
 
-    def order(self, world_size: int, seed: int | None) -> Order:
+    def order(self, world_size: int, seed: int | None, drop_last: bool) -> Order:
+        """Return an order with equal steps. It drops entries only if there is no other way."""
         count = len(self.graphs)
-        try:
-            if self._max_nodes:
-                packs = Packs(None, self._max_nodes, world_size, offsets(self._weights))
-                return Order(packs, world_size, int(self._weights.sum()), seed)
-            rows = Rows(np.arange(count + 1), self._most or 1, world_size, False)
-            return Order(rows, world_size, count, seed)
-        except TileAssetsError:
-            larger = f", or a larger {'max_nodes' if self._max_nodes else 'number of graphs'}"
-            raise TileAssetsError(
-                f"Equal steps are impossible: {plural(count, 'graph')} cannot give "
-                f"{plural(world_size, 'rank')} the same number of batches. Use fewer ranks"
-                f"{larger if count >= world_size else ', or world_size=1 to read all on each'}."
-            ) from None
+        for drops in (False, True) if drop_last else (False,):
+            with suppress(TileAssetsError):
+                if self._max_nodes:
+                    packs = Packs(None, self._max_nodes, world_size, offsets(self._weights), drops)
+                    return Order(packs, world_size, int(self._weights.sum()), seed)
+                rows = Rows(np.arange(count + 1), self._most or 1, world_size, drops)
+                return Order(rows, world_size, count, seed)
+        way_out = "Use fewer ranks, or world_size=1 to read all on each"
+        if count >= world_size:
+            larger = "max_nodes" if self._max_nodes else "number of graphs"
+            way_out = f"Use drop_last=True, fewer ranks, or a larger {larger}"
+        raise TileAssetsError(
+            f"Equal steps are impossible: {plural(count, 'graph')} cannot give "
+            f"{plural(world_size, 'rank')} the same number of batches. {way_out}."
+        )
 
     def steps(self, order: Order, epoch: int, rank: int, steps: range) -> Iterator[Ints]:
         for pool in order.pools(epoch, rank, steps):

@@ -53,9 +53,10 @@ class GraphSource(BatchSource):
         batching: GraphBatching,
         *,
         pad: bool,
+        drop_last: bool,
         memory: int,
     ) -> None:
-        self.data, self._batching, self._pad = catalog, batching, pad
+        self.data, self._batching, self._pad, self._drop_last = catalog, batching, pad, drop_last
         self.snapshot = SnapshotId(snapshot.number, snapshot.id)
         self.is_remote = snapshot.root.is_remote
         self._require_labels()
@@ -68,9 +69,8 @@ class GraphSource(BatchSource):
         self._records = ConfigRecords(catalog, self._room_left(memory))
 
     def order(self, world_size: int, window_rows: int | None = None) -> Order:
-        return self._entries.order(
-            world_size, self._batching.seed if self._batching.shuffle else None
-        )
+        seed = self._batching.seed if self._batching.shuffle else None
+        return self._entries.order(world_size, seed, self._drop_last)
 
     def settings(self, order: Order) -> dict[str, Any]:
         sampler = self._batching.sampler
@@ -149,7 +149,7 @@ class GraphSource(BatchSource):
     def _room_left(self, budget: int) -> int:
         sizes = self._sizes
         width = {array: 4 * len(names) for array, names in self.data.columns.items()}
-        per_config = 48 + width.get("config_feat", 0) + width.get("config_extra", 0)
+        per_config = 60 + width.get("config_feat", 0) + width.get("config_extra", 0)
         size = sizes.nodes * (width["node_feat"] + 16) + sizes.edges * 17
         size += self._batching.configs * sizes.graphs * per_config
         size += self._batching.configs * sizes.config_nodes * width.get("node_config_feat", 0)

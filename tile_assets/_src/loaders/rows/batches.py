@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, cast
 
 from numpy.typing import DTypeLike
 
+from tile_assets._src.loaders.agreement import Proposal
 from tile_assets._src.loaders.cursor import Cursor
 from tile_assets._src.loaders.loader import Loader, open_source
 from tile_assets._src.loaders.ranks import Ranks
@@ -31,7 +32,7 @@ class Batches(Loader):
             names the outputs, and a list of names in it becomes one 2-D array.
         shuffle: Whether to shuffle, by `seed` and the epoch.
         seed: Must be the same on every rank.
-        rank: This process's number. By default PyTorch's, or the launcher's.
+        rank: This process's number. By default the process group's, or the launcher's.
         world_size: How many processes share the data. The same default.
         group_by: Rows with the same value in this column stay in one batch, which then carries
             `group_sizes`. They must be next to each other in the files.
@@ -121,17 +122,20 @@ class Batches(Loader):
             opened, table, split, collection, ids, scale, drop_constant, fit_on, options
         )
         batches = cls(cast(Any, stored), **filled)
-        if snapshot is None:
+        if snapshot in (None, "latest"):
             options |= {"out": opened.root, "files": ids, "fit_on": fit_on}
             options |= {"collection": collection, "scale": scale, "drop_constant": drop_constant}
             make = partial(cls.from_table, table, split, **options)
-            batches._cursor.reopen = partial(open_source, make)
+            arguments = table, str(split), ids, str(options.get("batch_size"))
+            batches._cursor.allow_other_snapshots(
+                partial(open_source, make), partial(Proposal.of, opened, [collection], arguments)
+            )
         return batches
 
     @property
     def columns(self) -> dict[str, str | list[str]]:
         """The column of each output, or its columns in order."""
-        return name_outputs(cast(RowSource, self._cursor.source).columns)
+        return name_outputs(cast(RowSource, self._cursor.current_source).columns)
 
     def __repr__(self) -> str:
         rows = cast(RowSource, self._cursor.source).data.rows
