@@ -48,7 +48,7 @@ if __name__ == "__main__":
     first = next(iter(loader))
     assert isinstance(first["node_feat"], torch.Tensor)
     loader.load_state_dict(loader.state_dict())
-    assert seen([first, *loader]) == seen(batches)
+    assert seen([first, *loader]) == seen(alone)
 """
 
 PYG = """
