@@ -18,7 +18,7 @@ from tile_assets._src.build.status import split_statuses
 from tile_assets._src.build.task import ShardResult
 from tile_assets._src.options import Options
 from tile_assets._src.schema.graph import FileMetadata
-from tile_assets._src.snapshots.manifest import Part, to_json_bytes
+from tile_assets._src.snapshots.manifest import Part, identities, to_json_bytes
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import files_identity
 from tile_assets._src.utils.hashing import digest
@@ -50,7 +50,7 @@ class InstantExecutors:
         facts = writer.add(lambda path: path.write_bytes(to_json_bytes(files)), ".json")
         parts, tables = dict(task.parts), tables_of(task.kind)
         for table in map(tables.get, task.make):
-            inputs = [part.identity for name in table.inputs for part in parts[name]]
+            inputs = identities(part for name in table.inputs for part in parts[name])
             key = table.key_for(task.settings, inputs or files_identity(files))
             parts[table.name] = [Part(key, 0, data, facts if table.name == "file" else None)]
         return ShardResult({name: parts[name][0] for name in task.make}, files)

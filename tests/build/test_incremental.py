@@ -25,7 +25,7 @@ from tile_assets._src.tables import registry
 from tile_assets._src.tables.registry import BUILT_IN, _built_in
 
 pytestmark = pytest.mark.usefixtures("small_shards")
-EVERY_TABLE = sorted(BUILT_IN)
+EVERY_TABLE = sorted(set(BUILT_IN) - {"choice"})
 
 
 @pytest.fixture
@@ -169,7 +169,7 @@ def test_a_layout_file_is_a_shard_of_its_own(source, out):
     save(layout_path(source, "c"), layout_arrays())
     layout_path(source, "a").unlink()
     build(source, out)
-    assert rewritten(out, before) == EVERY_TABLE
+    assert rewritten(out, before) == sorted(BUILT_IN)
     assert set(scan("training", None, "layout_xla_random", out).collect()["file_id"]) == {"b", "c"}
 
 
@@ -242,7 +242,7 @@ def test_files_put_into_a_sample_are_named_and_a_sample_with_none_of_its_own_is_
 
 def test_a_newer_format_is_refused(out, before):
     path = out / "_state" / "output.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3, "new": 1}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99, "new": 1}))
     for use in (lambda: build(None, out), lambda: scan("file", out=out)):
-        with pytest.raises(TileAssetsError, match=r"format version 3.*Upgrade"):
+        with pytest.raises(TileAssetsError, match=r"format version 99.*Upgrade"):
             use()

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.slow
 
 SPARK_TYPES = {
     "String": "string",
+    "Int8": "tinyint",
     "Int32": "int",
     "Int64": "bigint",
     "Float32": "float",
@@ -112,7 +113,7 @@ def test_what_executors_lack_is_named_before_any_work(source, out, tmp_path):
 
 def test_spark_reads_every_table_with_its_types_and_split_as_a_partition_column(spark, sample_out):
     folders = [*sample_out.glob("tile_xla/*"), *sample_out.glob("layout_xla_random/*")]
-    assert len(folders) == 20
+    assert len(folders) == 21
     for folder in folders:
         frame, expected = spark.read.parquet(str(folder)), pl.read_parquet(folder)
         assert frame.dtypes == [(name, SPARK_TYPES[str(t)]) for name, t in expected.schema.items()]

@@ -76,7 +76,7 @@ def test_a_state_from_after_the_loop_resumes_with_the_next_epoch(rows):
     assert ids(resumed) == epoch(rows, 1)
     resumed.load_state_dict(saver.state_dict())
     resumed.set_epoch(0)
-    assert ids(resumed) == []
+    assert ids(resumed) == epoch(rows, 1)
 
 
 @pytest.mark.parametrize(

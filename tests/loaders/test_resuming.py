@@ -8,6 +8,7 @@ import pytest
 
 from tests import needs
 from tests.loaders.rows.writing import flat, write_ids
+from tile_assets import tfrecord
 
 pytestmark = pytest.mark.slow
 
@@ -15,8 +16,9 @@ JOBS = """
 import json, sys, lightning, torch, tile_assets as ta
 from accelerate import Accelerator
 from accelerate.utils import DataLoaderConfiguration
-from itertools import islice
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from itertools import chain, islice
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
+from pathlib import Path
 from torchdata.stateful_dataloader import StatefulDataLoader
 from tile_assets.torch import BatchDataset, BatchLoader
 
@@ -88,12 +90,27 @@ class Wrapper(IterableDataset):
 class Striding(Wrapper):
     def __iter__(self):
         worker = get_worker_info()
-        return islice(self.batches, worker.id, None, worker.num_workers)
+        return islice(chain(self.batches), worker.id, None, worker.num_workers)
+
+def own_share():
+    return {"rank": get_worker_info().id, "world_size": get_worker_info().num_workers}
 
 class Ranking(Wrapper):
     def __iter__(self):
-        worker = get_worker_info()
-        yield from rows(rank=worker.id, world_size=worker.num_workers)
+        yield from rows(**own_share())
+
+class Records(Wrapper):
+    def __iter__(self):
+        return ta.tfrecord.read(f"{sys.argv[2]}/records", **own_share())
+
+class OwnFile(Wrapper):
+    def __iter__(self):
+        return iter(ta.Batches(sorted(Path(sys.argv[1]).iterdir())[get_worker_info().id], 10))
+
+class Seeding(Wrapper):
+    def __iter__(self):
+        torch.manual_seed(get_worker_info().num_workers)
+        yield from BatchDataset(self.batches)
 
 class Making(Wrapper):
     def __iter__(self):
@@ -112,7 +129,17 @@ if __name__ == "__main__":
                 found[f"{make.__name__} {name}"] = loop(make, options)
             except ta.TileAssetsError as error:
                 found[f"{make.__name__} {name}"] = str(error)
-    datasets = {kind.__name__: kind(rows()) for kind in (Wrapper, Striding, Ranking, Making)}
+    chained = ChainDataset([BatchDataset(rows()), Wrapper(rows())])
+    loader = DataLoader(chained, batch_size=None, num_workers=2, persistent_workers=True)
+    found["after breaks"] = []
+    for steps in range(5, 12):
+        list(islice(loader, steps))
+        found["after breaks"].append([batch["id"].tolist() for batch in loader])
+    graphs = BatchLoader(ta.GraphBatches(out=sys.argv[3], configs=4, shuffle=False))
+    loader = lightning.Fabric(accelerator="cpu").setup_dataloaders(graphs)
+    found["unshuffled"] = [[batch["config_id"].tolist() for batch in loader] for _ in range(2)]
+    kinds = Wrapper, Striding, Ranking, Making, Records, OwnFile, Seeding
+    datasets = {kind.__name__: kind(rows()) for kind in kinds}
     for name, dataset in (datasets | {"twice": Wrapper(BatchDataset(rows()))}).items():
         loader = DataLoader(dataset, batch_size=None, num_workers=3)
         found[name] = []
@@ -124,13 +151,16 @@ if __name__ == "__main__":
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
+def found(tmp_path_factory, sample_out):
     for module in ("lightning", "accelerate", "torchdata"):
         needs.extra(module)
     folder = tmp_path_factory.mktemp("jobs")
     (folder / "jobs.py").write_text(JOBS)
     data = write_ids(folder / "data", [[50, 3], [1], [49]])
-    subprocess.run([sys.executable, folder / "jobs.py", data, folder], check=True, timeout=300)
+    tfrecord.write(({"id": [number]} for number in range(103)), folder / "records")
+    subprocess.run(
+        [sys.executable, folder / "jobs.py", data, folder, sample_out], check=True, timeout=300
+    )
     return json.loads((folder / "found.json").read_text())
 
 
@@ -152,11 +182,21 @@ def test_a_job_resumes_at_its_step_and_goes_on_to_the_next_epoch(found, job, wor
     assert resumed == whole[15:]
 
 
-@pytest.mark.parametrize("dataset", ["Wrapper", "Striding", "twice"])
+@pytest.mark.parametrize("dataset", ["Wrapper", "Striding", "Seeding", "twice"])
 def test_a_users_dataset_has_each_row_once_and_a_new_epoch_in_each_pass(found, dataset):
     assert_three_different_epochs(found[dataset])
 
 
-@pytest.mark.parametrize("dataset", ["Ranking", "Making"])
+@pytest.mark.parametrize("dataset", ["Ranking", "Making", "Records", "OwnFile"])
 def test_a_loader_that_is_made_in_a_worker_is_divided_once(found, dataset):
     assert [sorted(flat(each)) for each in found[dataset]] == [list(range(103))] * 3
+
+
+def test_persistent_workers_stay_in_one_epoch_after_an_early_break(found):
+    for batches in found["after breaks"]:
+        assert sorted(flat(batches)) == sorted([*range(103)] * 2)
+
+
+def test_a_frameworks_count_does_not_change_an_unshuffled_loader(found):
+    first, second = found["unshuffled"]
+    assert first == second != []

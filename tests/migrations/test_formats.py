@@ -15,7 +15,20 @@ from tests.building import assert_same_tables, build, flip_a_bit, run, status, t
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tests.snapshots.crashing import at_every_step, seen
-from tile_assets import Batches, Project, TileAssetsError, baseline, load_arrays, load_graph, scan
+from tile_assets import (
+    Batches,
+    GraphBatches,
+    Project,
+    TileAssetsError,
+    baseline,
+    load_arrays,
+    load_graph,
+    scan,
+)
+from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.build.run import convert_old_layouts
+from tile_assets._src.read.output import open_snapshot
+from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.store import FORMAT_VERSION
 
 HERE = Path(__file__).parent
@@ -80,9 +93,10 @@ def test_the_first_build_migrates_format_1_and_makes_nothing_again(tmp_path, sou
     held = scan("training", out=out).filter(pl.col("config_id") > 0).select("label")
     labels = held.collect()
     result = build(source, out)
-    assert (result.snapshot, result.rebuilt) == (1, {})
-    assert all(rows.equals(before[name]) for name, rows in tables(out).items())
-    assert (status(out)["format_version"], status(out)["settings"]["max_configs"]) == (2, 5)
+    assert (result.snapshot, result.rebuilt) == (2, {})
+    after = tables(out)
+    assert all(after[n].equals(rows) for n, rows in before.items() if "layouts" not in rows.columns)
+    assert (status(out)["format_version"], status(out)["settings"]["max_configs"]) == (3, 5)
     assert "Nothing is stale" in repr(status(out))
     assert not (out / "_state/manifest").exists()
     assert_resumes(1, out)
@@ -98,17 +112,31 @@ def test_the_first_build_migrates_format_1_and_makes_nothing_again(tmp_path, sou
 
 
 @pytest.mark.slow
-def test_dying_at_every_step_of_a_migration(tmp_path, source, out):
-    unpack(1, tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_dying_at_every_step_of_a_migration(tmp_path, source, out, version):
+    unpack(version, tmp_path)
+
+    def migrate(folder):
+        if version == 1:
+            assert build(source, folder).rebuilt == {}
+        else:  # Its feature is not at hand, so only the conversion runs.
+            convert_old_layouts(Pipeline.open(Project(out=folder)), ["layout_xla_random"])
+
     expected = [seen(out), seen(out, collection="layout_xla_random")]
     with at_every_step(out, tmp_path) as steps:
-        build(source, out)
-    assert len(steps) > 30
+        migrate(out)
+    assert len(steps) > 30 // version**2
     for left in steps:
         assert [seen(left), seen(left, collection="layout_xla_random")] == expected
     for left in steps[::4]:
-        assert build(source, left).rebuilt == {}
-        assert_same_tables(left, out)
+        migrate(left)
+        assert [seen(left), seen(left, collection="layout_xla_random")] == expected
+        assert (
+            "choice"
+            in Snapshot.manifest(open_snapshot(left, None), "layout_xla_random", "train").tables
+        )
+        if version == 1:
+            assert_same_tables(left, out)
 
 
 @pytest.mark.parametrize("harm", ["flipped", "cut", "no records"])
@@ -133,8 +161,11 @@ def test_a_harmed_output_of_format_1_is_never_misread_and_is_mended(tmp_path, so
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     """Runs the command of the release that wrote format 1."""
-    folder = tmp_path_factory.mktemp("released")
-    git = [needs.program("git"), "-C", needs.ROOT, "archive", "-o", folder / "code.tar", "00fd46b"]
+    return command_of("00fd46b", tmp_path_factory.mktemp("released"))
+
+
+def command_of(commit, folder):
+    git = [needs.program("git"), "-C", needs.ROOT, "archive", "-o", folder / "code.tar", commit]
     if subprocess.run(git, capture_output=True).returncode:
         pytest.skip("this copy of the project lacks its git history")
     with tarfile.open(folder / "code.tar") as archive:
@@ -167,7 +198,7 @@ def test_the_old_program_hands_over_a_partial_output_and_then_refuses_it(
     assert_same_tables(out, tmp_path / "clean")
     before = everything(out)
     for arguments in (("build", "--force"), ("build", "--prune"), ("peek", "node")):
-        assert "format version 2" in released(*arguments, "--out", out, code=1)
+        assert "format version 3" in released(*arguments, "--out", out, code=1)
     assert everything(out) == before
 
 
@@ -202,3 +233,58 @@ def test_a_model_of_format_1_opens_with_todays_sign_and_is_fitted_again_once(rel
     assert "Making tile_xla/ranker.txt" in invoke("train", "--out", out)
     assert "Making" not in invoke("train", "--out", out)
     assert status(out)["format_version"] == 1
+
+
+@pytest.mark.slow
+def test_format_2_layouts_are_converted_from_the_tables_and_nothing_becomes_stale(
+    source, out, tmp_path
+):
+    needs.extra("lightgbm")
+    (tmp_path / "code").mkdir()
+    released, layout = command_of("d63c20b", tmp_path / "code"), "layout_xla_random"
+    files = {"a": layout_arrays(1, 300), "b": layout_arrays(2), "empty": layout_arrays(configs=0)}
+    for name, arrays in files.items():
+        save(layout_path(source, name), arrays)
+    save(layout_path(source, "c", "valid"), layout_arrays(3))
+    layout_path(source, "bad").touch()
+    export = ("export", "--out", out, "--to", tmp_path / "records", "--records", "graphs")
+    released("build", "--source", source, "--out", out, "--on-bad-file", "skip")
+    released("train", "--out", out, "--rounds", 2)
+    released(*export)
+    batches = GraphBatches("train", layout, out, graphs=1, configs=4)
+    next(steps := iter(batches))
+    state, rest = batches.state_dict(), [batch["node_config_feat"] for batch in steps]
+    old = seen(out, collection=layout)
+
+    build(source, tmp_path / "clean", on_bad_file="skip")
+    moved = source.rename(tmp_path / "moved")
+    save(tile_path(source, "other"), tile_arrays())
+    assert build(source, out, collections="tile_xla").snapshot == 3
+    assert seen(out, collection=layout) == seen(out, 1, layout) == old
+    assert old == seen(tmp_path / "clean", collection=layout)
+    plain = tables(out)
+    assert all(plain[name].equals(rows) for name, rows in tables(tmp_path / "clean").items())
+    assert "format version 3" in released("status", "--out", out, code=1)
+
+    Project(out=out).gc("0s")
+    resumed = GraphBatches("train", layout, out, graphs=1, configs=4)
+    resumed.load_state_dict(state)
+    assert all(map(np.array_equal, (batch["node_config_feat"] for batch in resumed), rest))
+    assert "Making" not in invoke("train", "--out", out, "--collection", layout, "--rounds", 2)
+    assert invoke(*export, "--collection", layout).count("already current") == 2
+    assert build(moved, out, collections=layout).rebuilt == {}
+    assert Project(out=out).status(verify=True)["damaged"] == []
+
+
+@pytest.mark.slow
+def test_a_damaged_layout_file_of_format_2_is_never_misread_and_is_built_again(
+    tmp_path, source, out
+):
+    unpack(2, tmp_path)
+    expected = scan("config", None, "layout_xla_random", out).collect()
+    flip_a_bit(next(out.glob("layout_xla_random/config/*/*")))
+    convert_old_layouts(Pipeline.open(Project(out=out)), ["layout_xla_random"])
+    with pytest.raises(TileAssetsError, match="is damaged"):
+        scan("config", None, "layout_xla_random", out).collect()
+    build(source, out, prune=True)
+    assert scan("config", None, "layout_xla_random", out).collect().equals(expected)

@@ -44,7 +44,7 @@ def test_a_preview_and_a_lookup_read_one_shard(source, out, small_shards):
 
 @pytest.mark.slow
 def test_chosen_configs_come_in_the_order_given(source, out, monkeypatch):
-    monkeypatch.setattr("tile_assets._src.sources.layout_stream.BATCH_BYTES", 54 * 4)
+    monkeypatch.setattr("tile_assets._src.sources.layout_encoder._BATCH_CODES", 3 * 4)
     layouts, tiles = layout_arrays(configs=12), tile_arrays(5)
     save(layout_path(source, "x"), layouts)
     save(tile_path(tile_source(source), "x"), tiles)

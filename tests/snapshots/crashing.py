@@ -11,9 +11,10 @@ import pytest
 
 from tests.building import copy_output
 from tile_assets import TileAssetsError, scan
+from tile_assets._src.kinds import kind_of
 from tile_assets._src.storage import local_files
 from tile_assets._src.storage.bucket_path import BucketPath
-from tile_assets._src.tables.registry import BUILT_IN
+from tile_assets._src.tables.registry import tables_of
 
 
 @contextmanager
@@ -80,7 +81,7 @@ def at_every_step(out, folder, thinned=False):
 def seen(out, snapshot=None, collection="tile_xla"):
     """Every table that `scan` gives, in a form that can be compared."""
     found = {}
-    for table in (*BUILT_IN, "examples"):
+    for table in (*tables_of(kind_of(collection)), "examples"):
         try:
             rows = scan(table, None, collection, out, snapshot=snapshot).collect()
         except TileAssetsError as error:

@@ -97,7 +97,8 @@ RESAVED = {
 
 @pytest.mark.parametrize("form", RESAVED)
 def test_storage_does_not_change_the_tables(tmp_path, form, monkeypatch):
-    monkeypatch.setattr("tile_assets._src.sources.layout_stream.BATCH_BYTES", 200)
+    monkeypatch.setattr("tile_assets._src.sources.layout_encoder._BATCH_CODES", 10)
+    monkeypatch.setattr("tile_assets._src.sources.layout_stream._TRANSPOSED_BYTES", 200)
     monkeypatch.setattr("tile_assets._src.sources.npz._BLOCK", 101)
     for path_of, arrays in ((tile_path, tile_arrays()), (layout_path, layout_arrays(configs=90))):
         save(path_of(tmp_path / "a", "x"), arrays)

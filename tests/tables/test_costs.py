@@ -160,9 +160,9 @@ def test_nonsense_gives_numbers_and_the_reference_explains_every_column(costs, n
 
 
 def test_layouts_cost_the_same_in_batches_of_any_size_and_beside_other_files(costs, monkeypatch):
-    monkeypatch.setattr("tile_assets._src.tables.layout_costs._BYTES_AT_ONCE", 0)
+    monkeypatch.setattr("tile_assets._src.tables.layout_costs._CODES_AT_ONCE", 0)
     names = ["garbage", "program"]
-    frames = (costs(names, LAYOUT, table) for table in ("node", "edge", "config"))
+    frames = (costs(names, LAYOUT, table) for table in layout_costs.inputs)
     assert layout_costs(*frames).equals(costs(names, LAYOUT))
 
 

@@ -1,6 +1,5 @@
 import numpy as np
 import polars as pl
-import pytest
 from scipy import stats
 
 from tests.building import build
@@ -104,10 +103,8 @@ def test_layout_features_on_a_worked_example(source, out):
     ]
 
 
-@pytest.mark.parametrize("room", [300, 10**6], ids=["read back", "kept"])
-def test_a_streamed_files_draw_is_the_same_kept_or_read_back(source, out, monkeypatch, room):
-    monkeypatch.setattr("tile_assets._src.sources.layout_stream.BATCH_BYTES", 54 * 7)
-    monkeypatch.setattr("tile_assets._src.tables.inputs._MOST_KEPT", room)
+def test_a_layout_files_draw_spans_its_row_groups(source, out, monkeypatch):
+    monkeypatch.setattr("tile_assets._src.sources.layout_encoder._BATCH_CODES", 3 * 7)
     arrays = layout_arrays(configs=100)
     arrays["node_config_feat"][arrays["node_config_feat"][:, :, 0] < 3] = -1
     save(layout_path(source, "a"), arrays)

@@ -27,6 +27,7 @@ GOLDEN = {
     "layout_xla_random/node 1": "42285206d4b5",
     "layout_xla_random/edge 1": "7e63d2bb1cf7",
     "layout_xla_random/config 1": "21a36f44d0db",
+    "layout_xla_random/choice 1": "32645477c280",
     "layout_xla_random/computation 1": "d758e8fb20e9",
     "layout_xla_random/opcode_counts 1.1": "48e94d1acfbd",
     "layout_xla_random/node_sums 1.1": "2f7fc99348b3",
@@ -61,8 +62,10 @@ def test_each_version_of_a_table_has_its_recorded_values(sample_out, collection)
         return {name}.union(*map(lineage, tables[name].inputs))
 
     for name in tables:
-        versions = ".".join(tables[each].version for each in tables if each in lineage(name))
-        found = fingerprint(rows(name))
+        # `choice` and `choices` are another form of `layouts`, and change only with `config`.
+        made_from = [each for each in tables if each in lineage(name) - {"choice"} or each == name]
+        versions = ".".join(tables[each].version for each in made_from)
+        found = fingerprint(rows(name).drop("choices", strict=False))
         assert found == GOLDEN.get(f"{collection}/{name} {versions}"), (
             f"If {name} has other values on purpose, raise its version. "
             f'Then record "{collection}/{name} {versions}": "{found}".'

@@ -11,11 +11,12 @@ from tile_assets._src.build.commit import prune
 from tile_assets._src.build.outcome import Outcome
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.progress import TerminalReporter
-from tile_assets._src.build.run import build_collection
+from tile_assets._src.build.run import build_collection, convert_old_layouts
 from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.status import split_statuses
 from tile_assets._src.engines.factory import open_engine
 from tile_assets._src.errors import TileAssetsError, is_transient, printable
+from tile_assets._src.migrations.stores import migrate, needs_migration
 from tile_assets._src.read.output import open_store
 
 RETRY_DELAYS = (1, 3, 7)
@@ -46,6 +47,9 @@ def build(pipeline: Pipeline, *, force: bool, dry_run: bool, verbose: bool) -> B
             reporter.note(note)
         if dry_run:
             return _dry_run(pipeline, force)
+        if needs_migration(pipeline.store):
+            pipeline = replace(pipeline, store=migrate(pipeline.store))
+        convert_old_layouts(pipeline, pipeline.store.latest().collections)
         if pipeline.prunes:
             prune(pipeline, collections, pipeline.splits)
         outcomes, errors = _build_each(pipeline, collections, Scope(force=force))

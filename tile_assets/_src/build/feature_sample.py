@@ -75,6 +75,8 @@ def sample_frames(shard: Shard, feature: Table) -> dict[str, str]:
     for name, table in inputs_of(shard, feature, file_ids).items():
         if shard.tables[name].per == "config":
             table = table.filter(pl.col("config_id") < MOST_CONFIGS)
+        elif shard.tables[name].per == "choice":  # The first configs have no others.
+            table = table.filter(pl.col("choice_id") < MOST_CONFIGS)
         frames[name] = table.collect()
     rows = _try(feature, frames) if file_ids else None
     if rows is None:  # It may need all of a file's configs.
@@ -82,7 +84,9 @@ def sample_frames(shard: Shard, feature: Table) -> dict[str, str]:
     _require_repeatable(feature, frames, rows)
     if len(file_ids) > 1:
         _require_independent(feature, frames, rows, file_ids)
-    takes_configs = any(shard.tables[name].per == "config" for name in (feature.name, *frames))
+    takes_configs = any(
+        shard.tables[n].per in ("config", "choice") for n in (feature.name, *frames)
+    )
     whole = [n for n in file_ids if not takes_configs or shard.files[n].configs <= MOST_CONFIGS]
     built = _of_files(shard.scan(feature.name), whole)
     if columns := differing_columns(feature, built, _of_files(rows, whole)):

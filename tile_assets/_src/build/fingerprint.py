@@ -38,6 +38,8 @@ Fingerprint = Mapping[str, str | None]
 """A digest for each thing, by the name that the user knows. None stands for any value."""
 
 OWN_CODE, FILE = "its code", "the file "
+USES_LAYOUTS = "its use of layouts"
+"""A fingerprint has this entry if the feature's code or values name that column."""
 
 _PLAIN = (Number, type(None), type(...), np.generic, np.dtype, range, pl.DataType)
 _CONTAINERS = (list, tuple, dict, set, frozenset, str, Number, Enum)
@@ -76,6 +78,8 @@ class _Walk:
         own = self._found.pop(inspect.unwrap(self._function).__qualname__, [])
         found = {OWN_CODE: digest(feature.per, feature.inputs, feature.version, own)}
         found |= {name: digest(digests) for name, digests in self._found.items()}
+        if any("layouts" in text for text in self._texts):
+            found[USES_LAYOUTS] = "yes"
         return found | dict(sorted(self._data_files()))
 
     def _add(self, name: str, value: Any) -> None:

@@ -37,7 +37,9 @@ class SourceTracker:
         self._pipeline, self._collection, self._split = pipeline, collection, split
         self._scope, self._cache, self._kind = scope, cache, kind_of(collection)
         # A file that was bad for one version of the base tables may be good for the next.
-        self._version = [each.version for each in tables_of(self._kind).values() if each.is_base]
+        # `config` stands for `choice`, which is read with it.
+        base = [each for each in tables_of(self._kind).values() if each.is_base]
+        self._version = [each.version for each in base if each.name != "choice"]
         self.files: dict[str, SourceFile] = {}
         self.known: dict[str, FileMetadata] = {}
         self.known_bad: set[str] = set()

@@ -14,7 +14,7 @@ from tile_assets._src.errors import format_list
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.schema.settings import Settings
-from tile_assets._src.snapshots.manifest import Manifest, Part, StoredTable
+from tile_assets._src.snapshots.manifest import Manifest, Part, StoredTable, identities
 from tile_assets._src.snapshots.sharding import Sharding, redraw
 from tile_assets._src.tables.table import Table, Tables, files_identity, with_inputs
 
@@ -126,7 +126,7 @@ def _is_reusable(stored: StoredSplit, target: Target, shard: str) -> bool:
 
 def _identities(parts: Sequence[Part | None]) -> Sequence[object] | None:
     """Return what a key takes from these inputs, or None while one of them is yet to be made."""
-    return [part.identity for part in parts if part] if all(parts) else None
+    return identities(filter(None, parts)) if all(parts) else None
 
 
 class _Planner:

@@ -12,9 +12,11 @@ from tile_assets._src.build.outcome import Outcome
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.planner import SplitPlan
 from tile_assets._src.build.scope import Scope
+from tile_assets._src.build.source_reader import STREAMING_MEMORY
 from tile_assets._src.build.split_state import SplitState
 from tile_assets._src.build.task import ShardResult, ShardTask, finished_shard, make_shard
 from tile_assets._src.errors import DamagedError, Option, TileAssetsError, format_list
+from tile_assets._src.migrations.layout_conversion import convert_layouts, splits_to_convert
 from tile_assets._src.migrations.stores import migrate, separate_plain_files
 from tile_assets._src.parquet.polars_io import read_parquet
 from tile_assets._src.snapshots.garbage import collect_if_due
@@ -25,6 +27,9 @@ from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.tables.costs import BY_NAME
 from tile_assets._src.tables.table import Table, with_inputs
 from tile_assets._src.utils.machine import this_process
+
+_MUCH_TO_STREAM = 20 * 10**6
+"""So many bytes of layout files inflate to gigabytes."""
 
 
 def build_collection(
@@ -41,6 +46,7 @@ def build_collection(
     pipeline = replace(pipeline, store=migrate(pipeline.store))
     if pipeline.plain_folders:
         separate_plain_files(pipeline.store, collection)
+    convert_old_layouts(pipeline, [collection])
     with leased(pipeline.store, collection) as lease:
         outcome = _CollectionBuild(pipeline, collection, splits, scope, lease).run()
     try:
@@ -48,6 +54,18 @@ def build_collection(
     except (TileAssetsError, OSError) as error:
         pipeline.reporter.note(f"Old snapshots were not collected. {error}")
     return outcome
+
+
+def convert_old_layouts(pipeline: Pipeline, collections: Sequence[str]) -> None:
+    """Convert the collections whose latest tables have an older format."""
+    latest = pipeline.store.latest()
+    for collection in (name for name in collections if splits_to_convert(latest, name)):
+        store = migrate(pipeline.store)
+        pipeline.reporter.note(f"Converting the layouts of {collection} to format 3.")
+        pipeline.engine.prepare([], [store.storage.root])
+        convert_layouts(
+            store, collection, partial(pipeline.engine.map, memory=lambda _: STREAMING_MEMORY)
+        )
 
 
 class _CollectionBuild:
@@ -194,6 +212,12 @@ class _CollectionBuild:
     def _run_tasks(self, tasks: Sequence[ShardTask]) -> None:
         engine, reporter = self.pipeline.engine, self.pipeline.reporter
         reporter.progress(self.collection, 0, len(tasks))
+        if (
+            len(tasks) > 1
+            and tasks[0].kind.streams
+            and sum(t.size for t in tasks) > _MUCH_TO_STREAM
+        ):
+            engine.start_processes()
         work = partial(make_shard, self.lease.writer, this_process())
         results, finished = engine.map(work, tasks, lambda task: task.memory), []
         for done, (task, result) in enumerate(results, 1):

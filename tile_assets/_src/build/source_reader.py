@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from tile_assets._src.kinds import read_graph
@@ -16,8 +16,8 @@ STREAMING_MEMORY = 250 * 10**6
 """The memory that a file with streamed configs needs, however many it has."""
 
 
-def _discard(batches: Iterable[object], _: int) -> None:
-    deque(batches, maxlen=0)
+def _discard(tables: Mapping[str, Iterable[object]], _: object) -> None:
+    deque(tables["config"], maxlen=0)  # Its batches count the distinct configs.
 
 
 def read_file(

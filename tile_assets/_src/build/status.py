@@ -180,7 +180,11 @@ def damaged_files(store: Store) -> list[str]:
                             plain = snapshot.plain_folder(
                                 collection, table, split
                             ) / stored.plain_name(shard)
-                            if is_latest and has_plain:
+                            if (
+                                is_latest
+                                and has_plain
+                                and f"{collection}/{table}" in snapshot.folders
+                            ):
                                 expected[plain] = file.hash, label
                 except TileAssetsError:
                     damaged.append(f"the records of {collection} {split} in snapshot {number}")

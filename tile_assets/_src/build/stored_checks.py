@@ -76,9 +76,7 @@ def _check_shard(task: _ShardCheck) -> dict[str, Findings]:
     shard, found = Shard(task.kind, task.tables, task.settings, task.split, dict(stored), files), {}
     for table in (task.tables[name] for name in task.stored if name in task.wanted):
         try:
-            is_large = task.kind.streams and table.name == "config"
-            rows = shard.read(table.name, table.key if is_large else None)
-            failed, detail = run_checks(shard, table, rows), ""
+            failed, detail = run_checks(shard, table, shard.rows_to_check(table)), ""
         except TileAssetsError as error:
             failed = {f"{table.name}/{check.__name__}": list(files) for check in checks_of(table)}
             detail = str(error)

@@ -58,6 +58,8 @@ def inspect_split(
     }
     damaged_plain = {}
     for name, table in stored.items() if plain_folders else ():
+        if f"{collection}/{name}" not in snapshot.folders:
+            continue
         folder = snapshot.plain_folder(collection, name, split)
         present = set(plain_files(snapshot.storage.listed(folder)))
         hashes = {table.plain_name(shard): part.data.hash for shard, part in table.parts.items()}

@@ -1,28 +1,27 @@
 """The work on one shard: its tables are made one after another, while its arrays are in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
 import polars as pl
 
 from tile_assets._src.build.feature_versions import require_same_code
 from tile_assets._src.build.source_reader import STREAMING_MEMORY, read_file
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.parquet.polars_io import scan_parquet, stream_parquet, write_parquet
+from tile_assets._src.schema.choices import Choices
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.schema.settings import Settings
 from tile_assets._src.snapshots.lease import Writer
-from tile_assets._src.snapshots.manifest import Blob, Part, to_json_bytes
+from tile_assets._src.snapshots.manifest import Blob, Part, identities, to_json_bytes
 from tile_assets._src.snapshots.stored_file import StoredFile, fetch_all
 from tile_assets._src.sources.discovery import SourceFile, prefetch_files
 from tile_assets._src.tables.checks import run_checks
 from tile_assets._src.tables.feature_calls import call_feature
 from tile_assets._src.tables.inputs import Graphs, Shard
 from tile_assets._src.tables.registry import tables_of
-from tile_assets._src.tables.sampling import draw
 from tile_assets._src.tables.table import Table, files_identity
 from tile_assets._src.tables.user_features import with_columns
 from tile_assets._src.utils.machine import this_process
@@ -69,18 +68,18 @@ def make_shard(writer: Writer, builder: str, task: ShardTask) -> ShardResult:
         for feature in task.features:
             if feature.name in task.make:
                 require_same_code(writer, feature, task.kind.name)
-    return _Worker(writer, task).run()
+    return _ShardMaker(writer, task).run()
 
 
 def finished_shard(writer: Writer, task: ShardTask, result: ShardResult) -> Shard:
     """Open the tables that a task has made, together with their inputs."""
     parts = task.parts | {name: [part] for name, part in result.parts.items()}
-    worker = _Worker(writer, replace(task, parts=parts))
-    worker.read_file_records()
-    return worker.shard
+    maker = _ShardMaker(writer, replace(task, parts=parts))
+    maker.read_file_records()
+    return maker.shard
 
 
-class _Worker:
+class _ShardMaker:
     def __init__(self, writer: Writer, task: ShardTask) -> None:
         self.writer, self.task, self.result = writer, task, ShardResult()
         self.tables, self.parts = tables_of(task.kind, task.features), dict(task.parts)
@@ -126,14 +125,11 @@ class _Worker:
         """
         task, graphs, read = self.task, {}, self.result.read
 
-        def sink(batches: Iterator["pa.Table"], count: int) -> None:
-            if "training" in task.make and not task.settings.dedupe:
-                ids = draw(
-                    np.arange(count), task.settings.max_configs, task.settings.seed, file.file_id
-                )
-                batches = self.shard.keeping(ids, batches)
-            write = partial(stream_parquet, schema=self.tables["config"].schema, batches=batches)
-            self.streamed["config"] = self.writer.add(write, ".parquet")
+        def sink(tables: Mapping[str, Iterator["pa.Table"]], choices: Choices) -> None:
+            self.shard.known_choices = choices
+            for name, batches in tables.items():
+                write = partial(stream_parquet, schema=self.tables[name].schema, batches=batches)
+                self.streamed[name] = self.writer.add(write, ".parquet")
 
         for file in prefetch_files(task.read):
             read[file.file_id], graph = read_file(file, task.kind, task.split, sink)
@@ -153,7 +149,7 @@ class _Worker:
         shard, name = self.shard, table.name
         if data := self.streamed.get(name):
             shard.stored[name] = self._file(data).verified
-            rows = shard.read(name, table.key)
+            rows = shard.rows_to_check(table)
         else:
             rows = shard.frames[name] = self._rows(table)
         if table.is_feature and rows.schema != table.schema:
@@ -169,7 +165,7 @@ class _Worker:
         if table.summary:
             content = to_json_bytes(table.summary(shard, rows))
             summary = self.writer.add(lambda path: path.write_bytes(content), ".json")
-        inputs = [part.identity for each in table.inputs for part in self.parts[each]]
+        inputs = identities(part for each in table.inputs for part in self.parts[each])
         key = table.key_for(self.task.settings, inputs or files_identity(shard.files))
         self.result.parts[name] = Part(key, len(rows), data, summary)
         self.parts[name] = [self.result.parts[name]]

@@ -161,7 +161,7 @@ def idle_upstreams(
     for name in collections:
         notes[names.key(name, "converted_npz")] = "No file yet. A split converts its own files."
         for table in () if name in present else pipeline.tables(latest, name).values():
-            if table.joined or table.has_labels or table.name == "config":
+            if table.joined or table.has_labels or table.name in ("config", "choice"):
                 notes[names.key(name, table.name)] = f"The source has no files for {name}."
     for record in instance.get_asset_records(list(notes)):
         if record.asset_entry.last_materialization:

@@ -60,6 +60,9 @@ class Engine(Protocol):
         `code` has the users' functions that tasks will carry.
         """
 
+    def start_processes(self) -> None:
+        """Use worker processes from now on, since there is enough work to pay for their start."""
+
     def map(
         self,
         function: Callable[[Task], Result],

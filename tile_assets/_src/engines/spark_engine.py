@@ -100,6 +100,9 @@ class SparkEngine:
             raise TileAssetsError("\n".join(problems))
         _VERIFIED.setdefault(self._context, set()).update(wanted)
 
+    def start_processes(self) -> None:
+        """Do nothing, since executors are always processes."""
+
     def map(
         self,
         function: Callable[[Task], Result],

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tile_assets._src.schema.choices import Choices
 from tile_assets._src.schema.columns import Column
 from tile_assets._src.schema.graph import Graph
 from tile_assets._src.schema.names import NODE_FEATURES
@@ -18,8 +19,8 @@ from tile_assets._src.utils.numbers import Arrays, Ints
 if TYPE_CHECKING:
     import pyarrow as pa
 
-Sink = Callable[[Iterator["pa.Table"], int], None]
-"""Takes a file's `config` rows in batches, and how many there will be."""
+Sink = Callable[[Mapping[str, Iterator["pa.Table"]], Choices], None]
+"""Takes the batches of each table that a file streams, and the file's choices."""
 Scale = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 
 
@@ -40,6 +41,8 @@ class Kind(ABC):
     """The array that has the configs, by which a file of this kind is known."""
     config_names: ClassVar[Sequence[str]]
     """The names along that array's last axis."""
+    config_tables: ClassVar[tuple[str, ...]] = ("config",)
+    """The tables that the configs are stored in."""
     choice_width: ClassVar[int]
     """A config is a few choices of this many values each, out of few distinct ones."""
     config_padding: ClassVar[int | None] = None
@@ -104,17 +107,13 @@ class Kind(ABC):
 
     @abstractmethod
     def features(
-        self, node: Callable[[Sequence[str]], pl.DataFrame]
+        self, node: Callable[[Sequence[str]], pl.DataFrame], choices: Callable[[], Choices]
     ) -> Callable[[pl.DataFrame], pl.DataFrame]:
         """Return a function from a shard's `config` rows to their `feature_columns`."""
 
     @abstractmethod
-    def config_matrix(self, config: "pa.Table") -> NDArray[Any]:
-        """Return one flat row for each of these `config` rows."""
-
-    @abstractmethod
-    def choices_per_config(self, node: "pa.Table") -> int:
-        """Return how many choices a config has, in the file with these `node` rows."""
+    def config_matrix(self, config: "pa.Table", choices: Callable[[], Choices]) -> NDArray[Any]:
+        """Return the values of these `config` rows. Only a layout file has `choices`."""
 
     @abstractmethod
     def arrays_of(

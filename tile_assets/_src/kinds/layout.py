@@ -1,7 +1,8 @@
 """Layout collections: whole programs, whose configs choose layouts for some of their nodes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +10,15 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tile_assets._src.kinds.duplicates import count_distinct, digest_rows, group_duplicates
+from tile_assets._src.kinds.duplicates import digest_rows, group_duplicates
 from tile_assets._src.kinds.kind import SHARED_ARRAYS, Kind, NpzArray, Scale, Sink, choices_of
-from tile_assets._src.kinds.layout_summary import SUMMARY, summarise_layouts
-from tile_assets._src.kinds.shapes import TENSOR_COLUMNS
+from tile_assets._src.kinds.layout_rows import write_layouts
+from tile_assets._src.kinds.layout_summary import SUMMARY, LayoutSummary
+from tile_assets._src.kinds.shapes import TENSOR_COLUMNS, Tensors
+from tile_assets._src.schema.choices import Choices
 from tile_assets._src.schema.columns import BOOLEAN, INT32, RUNTIME, Column, from_npz
 from tile_assets._src.schema.graph import Graph
 from tile_assets._src.schema.names import LAYOUT_SLOTS
-from tile_assets._src.schema.runs import positions, repeated
 from tile_assets._src.sources.layout_stream import stream_layouts
 from tile_assets._src.sources.npz import ARRAY_LIMIT, BadFileError, NpzFile
 from tile_assets._src.sources.validation import (
@@ -45,6 +47,7 @@ class Layout(Kind):
     }
     config_array = "node_config_feat"
     config_names = LAYOUT_SLOTS
+    config_tables = ("config", "choice")
     choice_width = len(LAYOUT_SLOTS)
     config_padding = -1
     has_config_nodes = True
@@ -53,15 +56,16 @@ class Layout(Kind):
     file_columns = (Column("node_splits", pl.List(INT32), _BOUNDARIES, from_npz("node_splits")),)
     node_columns = (
         Column("is_configurable", BOOLEAN, "True for the nodes in `node_config_ids`.", _IDS),
-        Column("layout_index", INT32, "The node's row in a config's `layouts`, else null.", _IDS),
+        Column("layout_index", INT32, "The node's place in a config's `choices`, else null.", _IDS),
     )
     config_columns = (
         RUNTIME,
         Column(
-            "layouts",
+            "choices",
             pl.Binary(),
-            "The config's slice of `node_config_feat`: 18 int8 values for each configurable "
-            "node, in `layout_index` order.",
+            "Each configurable node's `choice_id`, in `layout_index` order. An id takes one "
+            "byte. If a node of the file has over 256 choices, all take two, or four, lowest "
+            "byte first.",
             from_npz("node_config_feat"),
         ),
     )
@@ -90,29 +94,8 @@ class Layout(Kind):
         )
 
     def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> int:
-        import pyarrow as pa
-
-        digests, counts = [digest_rows([])], [len(graph.config_runtime)]
-        rows = pl.DataFrame(
-            {
-                "file_id": repeated([file_id], counts),
-                "config_id": positions(counts),
-                "config_runtime": graph.config_runtime,
-            }
-        )
-
-        def batches() -> Iterator[pa.Table]:
-            end, keys = 0, rows.to_arrow()
-            for batch in stream_layouts(archive, graph):
-                first, end = end, end + len(batch)
-                digests.append(digest_rows(batch))
-                edges = np.arange(len(batch) + 1, dtype=np.int64) * batch.shape[1]
-                buffers = [None, pa.py_buffer(edges), pa.py_buffer(batch.reshape(-1))]
-                layouts = pa.Array.from_buffers(pa.large_binary(), len(batch), buffers)
-                yield keys[first:end].append_column("layouts", layouts)
-
-        sink(batches(), len(rows))
-        return count_distinct(np.concatenate(digests))
+        blocks = stream_layouts(archive, graph)
+        return write_layouts(file_id, graph.config_runtime, graph.node_config_ids, blocks, sink)
 
     def file_values(self, graph: Graph) -> dict[str, Any]:
         return {"node_splits": graph.node_splits.tolist()}
@@ -125,24 +108,27 @@ class Layout(Kind):
         return {"is_configurable": column >= 0, "layout_index": column.replace(-1, None)}
 
     def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
-        return group_duplicates(digest_rows(each for rows in batches for each in rows["layouts"]))
+        return group_duplicates(digest_rows(each for rows in batches for each in rows["choices"]))
 
     def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
         runtimes = measurements["config_runtime"]
         return np.full_like(runtimes, runtimes.min() if len(runtimes) else 0)
 
     def features(
-        self, node: Callable[[Sequence[str]], pl.DataFrame]
+        self, node: Callable[[Sequence[str]], pl.DataFrame], choices: Callable[[], Choices]
     ) -> Callable[[pl.DataFrame], pl.DataFrame]:
-        nodes = _configurable(node((*TENSOR_COLUMNS, "is_configurable", "layout_index")))
-        return lambda config: summarise_layouts(nodes, _layout_array(config, len(nodes)))
+        nodes = node((*TENSOR_COLUMNS, "is_configurable", "layout_index"))
+        tensors = Tensors.of(nodes.filter("is_configurable").sort("layout_index"))
+        summary_of = lru_cache(1)(partial(LayoutSummary, tensors))
 
-    def config_matrix(self, config: "pa.Table") -> NDArray[Any]:
-        flat = np.frombuffer(b"".join(config["layouts"].to_pylist()), np.int8)
-        return flat.reshape(len(config), len(flat) // max(len(config), 1))
+        def summarize(config: pl.DataFrame) -> pl.DataFrame:
+            used, codes = choices().used_by(choices().codes_of(config["choices"].to_arrow()))
+            return summary_of(used).of_configs(codes)
 
-    def choices_per_config(self, node: "pa.Table") -> int:
-        return int(len(node) - node["layout_index"].null_count)
+        return summarize
+
+    def config_matrix(self, config: "pa.Table", choices: Callable[[], Choices]) -> NDArray[Any]:
+        return choices().layouts(choices().codes_of(config["choices"]))
 
     def arrays_of(
         self, file: Mapping[str, Any], graph: Arrays, values: NDArray[Any], divisors: Ints
@@ -197,13 +183,3 @@ def _splits(archive: NpzFile, nodes: int) -> Ints:
     splits = as_integers("node_splits", member.read().reshape(-1))
     require_nodes("node_splits", splits, nodes, ends=True)
     return splits
-
-
-def _configurable(node: pl.DataFrame) -> pl.DataFrame:
-    """Return one file's configurable nodes, in the order that its layouts list them."""
-    return node.filter("is_configurable").sort("layout_index")
-
-
-def _layout_array(config: pl.DataFrame, nodes: int) -> NDArray[np.int8]:
-    flat = np.frombuffer(b"".join(config["layouts"].to_list()), np.int8)
-    return flat.reshape(len(config), nodes, len(LAYOUT_SLOTS))

@@ -1,15 +1,19 @@
 """What a layout config does to its graph, in a few numbers."""
 
+from typing import Any
+
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from tile_assets._src.kinds.shapes import Tensors
+from tile_assets._src.schema.choices import Choices, Codes
 from tile_assets._src.schema.columns import FLOAT64, INT64, Column
-from tile_assets._src.schema.names import MAX_RANK
+from tile_assets._src.schema.names import LAYOUT_SLOTS, MAX_RANK
 
 SUMMARY = tuple(
-    Column(name, dtype, description, ("config.layouts",))
+    Column(
+        name, dtype, description, ("config.choices", *(f"choice.{slot}" for slot in LAYOUT_SLOTS))
+    )
     for name, dtype, description in (
         ("auto_share", FLOAT64, "Share of configurable nodes left wholly to the compiler."),
         ("output_set_share", FLOAT64, "Share of them whose output layout is set."),
@@ -22,24 +26,24 @@ SUMMARY = tuple(
 )
 
 
-def summarise_layouts(nodes: pl.DataFrame, layouts: NDArray[np.int8]) -> pl.DataFrame:
-    """Summarize each config in a row. `nodes` are the configurable nodes, in layout order."""
-    tensors = Tensors.of(nodes)
-    sizes, own = tensors.bytes, tensors.layout
-    is_set = layouts != -1
-    output, operand, kernel = (part.any(axis=2) for part in np.split(is_set, 3, axis=2))
-    # A config may give only the most minor dimensions, and leave the rest to the compiler.
-    changed = (is_set[..., :MAX_RANK] & (layouts[..., :MAX_RANK] != own)).any(axis=2)
-    changed_bytes = np.where(changed, sizes, 0).sum(axis=1)
-    count = max(len(nodes), 1)
-    return pl.DataFrame(
-        {
-            "auto_share": (~(output | operand | kernel)).sum(axis=1) / count,
-            "output_set_share": output.sum(axis=1) / count,
-            "input_set_share": operand.sum(axis=1) / count,
-            "kernel_set_share": kernel.sum(axis=1) / count,
-            "changed_share": changed.sum(axis=1) / count,
-            "changed_bytes": changed_bytes.clip(0, 2.0**62).astype(np.int64),
-            "changed_bytes_share": changed_bytes / max(sizes.sum(), 1),
-        }
-    )
+class LayoutSummary:
+    """It looks at each choice once. A config's numbers are then sums over its nodes."""
+
+    def __init__(self, tensors: Tensors, choices: Choices) -> None:
+        """`tensors` are those of the configurable nodes, in `layout_index` order."""
+        is_set = choices.values != -1
+        output, operand, kernel = (part.any(axis=1) for part in np.split(is_set, 3, axis=1))
+        # A config may give only the most minor dimensions, and leave the rest to the compiler.
+        differs = choices.values[:, :MAX_RANK] != choices.for_each_choice(tensors.layout)
+        changed = (is_set[:, :MAX_RANK] & differs).any(axis=1)
+        changed_bytes = np.where(changed, choices.for_each_choice(tensors.bytes), 0)
+        is_auto = ~(output | operand | kernel)
+        self._columns: tuple[Any, ...] = is_auto, output, operand, kernel, changed, changed_bytes
+        self._choices, self._bytes = choices, tensors.bytes.sum()
+
+    def of_configs(self, codes: Codes) -> pl.DataFrame:
+        *counts, changed_bytes = self._choices.sums(codes, self._columns)
+        shares = [count / max(codes.shape[1], 1) for count in counts]
+        whole_bytes = changed_bytes.clip(0, 2.0**62).astype(np.int64)
+        values = [*shares, whole_bytes, changed_bytes / max(self._bytes, 1)]
+        return pl.DataFrame({c.name: each for c, each in zip(SUMMARY, values, strict=True)})

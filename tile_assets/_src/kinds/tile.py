@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tile_assets._src.kinds.duplicates import count_distinct, group_duplicates
 from tile_assets._src.kinds.kind import SHARED_ARRAYS, Kind, NpzArray, Scale, Sink
+from tile_assets._src.schema.choices import Choices
 from tile_assets._src.schema.columns import (
     INT64,
     RUNTIME,
@@ -115,17 +116,14 @@ class Tile(Kind):
         return measurements[_NORMALIZERS]
 
     def features(
-        self, node: Callable[[Sequence[str]], pl.DataFrame]
+        self, node: Callable[[Sequence[str]], pl.DataFrame], choices: Callable[[], Choices]
     ) -> Callable[[pl.DataFrame], pl.DataFrame]:
         return lambda config: config[list(CONFIG_FEATURES)]
 
-    def config_matrix(self, config: "pa.Table") -> NDArray[Any]:
+    def config_matrix(self, config: "pa.Table", choices: Callable[[], Choices]) -> NDArray[Any]:
         from tile_assets._src.parquet.arrow_io import matrix_of  # A build never needs PyArrow.
 
         return matrix_of(config, CONFIG_FEATURES)
-
-    def choices_per_config(self, node: "pa.Table") -> int:
-        return len(CONFIG_FEATURES) // self.choice_width
 
     def arrays_of(
         self, file: Mapping[str, Any], graph: Arrays, values: NDArray[Any], divisors: Ints

@@ -10,7 +10,13 @@ from weakref import WeakSet
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.loaders.agreement import Proposal
-from tile_assets._src.loaders.callers import Worker, dataloader_worker, is_called_from, is_in_worker
+from tile_assets._src.loaders.callers import (
+    Worker,
+    dataloader_worker,
+    is_called_from,
+    is_in_worker,
+    splits_new_loader,
+)
 from tile_assets._src.loaders.epochs import Epochs
 from tile_assets._src.loaders.order import Order
 from tile_assets._src.loaders.position import (
@@ -46,6 +52,7 @@ class Cursor:
         self._saved_window: int | None = None
         self._pass, self._pass_moves = _Pass(Position()), 0
         self._worker_pass: _Pass | None = None
+        self._splits = splits_new_loader()
         _CURSORS.add(self)
 
     # The shard and the order
@@ -126,13 +133,22 @@ class Cursor:
         if self._worker_pass and self._worker_pass.start.epoch != epoch:
             self._worker_pass = None
 
-    def iterate(self, *, is_counted: bool = False) -> Iterator[Batch]:
+    def follow_count(self, count: int) -> None:
+        """Take a framework's count of passes. An unshuffled loader keeps its epoch."""
+        start = self.epochs.start
+        if self._order.seed is not None:
+            self.epochs.follow_count(count)
+        elif count and start.step + start.taken >= self._order.steps:
+            self.epochs.load(Position(start.epoch), None)
+
+    def iterate(self, *, is_counted: bool = False, must_split: bool = False) -> Iterator[Batch]:
         """Return one pass, or in a worker its part of one.
 
-        `is_counted` tells a worker that the main process counts the batches.
+        `is_counted` tells a worker that the main process counts the batches. `must_split` divides
+        them among workers whatever the user's dataset does.
         """
         self.ranks.refuse_second_sharding()
-        if worker := dataloader_worker():
+        if worker := dataloader_worker(must_split or self._splits):
             return self._iterate_in_worker(worker, is_counted)
         order, start = self.order, self.epochs.begin_pass()
         steps = start.remaining(order.steps)

@@ -58,7 +58,7 @@ class Epochs:
     def choose(self, epoch: int) -> None:
         """Pin the next pass. A loop that counts from 0 continues a state that was just loaded."""
         has_state = self._is_waiting and self._is_loaded
-        is_restart = has_state and epoch == 0 < self.pinned.epoch
+        is_restart = has_state and epoch == 0 < self.start.epoch
         goes_on = self._user_is_counting and epoch - 1 == self._last_count
         self._user_is_counting = is_restart or goes_on
         if self._user_is_counting:

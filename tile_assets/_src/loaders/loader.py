@@ -59,7 +59,10 @@ class Loader:
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. A state that was just loaded survives its own, and 0."""
+        """Choose the next pass's epoch.
+
+        A state that was just loaded stays in force if `epoch` is that state's epoch, or 0.
+        """
         self._cursor.set_epoch(check_int("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:

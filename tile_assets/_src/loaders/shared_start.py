@@ -6,15 +6,16 @@ each pass, so that later workers and the main process go on to the next epoch.
 
 import ctypes
 import os
+import weakref
 from dataclasses import astuple
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.sharedctypes import RawValue
 from typing import Any
 
-from tile_assets._src.loaders.callers import Worker
+from tile_assets._src.loaders.callers import Worker, pass_in_worker
 from tile_assets._src.loaders.position import Position
 
-_NONE = -1
+_NONE, _SLOTS = -1, 256
 
 
 class _Memory(ctypes.Structure):
@@ -28,6 +29,8 @@ class _Memory(ctypes.Structure):
         ("first_launch", ctypes.c_int64),
         ("workers", ctypes.c_int64),
         ("first_epoch", ctypes.c_int64),
+        # For each persistent worker, the next epoch at the end of its last pass of the DataLoader.
+        ("reached", ctypes.c_int64 * _SLOTS),
     )
 
 
@@ -50,6 +53,7 @@ class SharedStart:
     def publish(self, position: Position, next_epoch: int | None) -> None:
         memory = self._memory
         memory.position[:] = astuple(position)
+        memory.reached[:] = [_NONE] * _SLOTS
         memory.workers, memory.serial = 0, memory.serial + 1
         self.next_epoch = next_epoch
 
@@ -81,6 +85,11 @@ class SharedStart:
 
     def claim(self, worker: Worker) -> Position:
         """Return the start of a worker's next pass. All workers of one pass get the same."""
+        # After an early break, prefetching may have taken only some workers into a further epoch.
+        own, reached = self._own_start(worker), max(self._memory.reached)
+        return Position(reached) if reached > own.epoch else own
+
+    def _own_start(self, worker: Worker) -> Position:
         memory = self._memory
         if self._following and self._following[0] == memory.serial:
             return Position(self._following[1])
@@ -98,3 +107,11 @@ class SharedStart:
         self._following = self._memory.serial, epoch
         if worker.id == 0:
             self.next_epoch = epoch
+        if (current_pass := pass_in_worker()) is not None:
+            at_end = weakref.finalize(current_pass, self._record_reached, worker, *self._following)
+            at_end.atexit = False
+
+    def _record_reached(self, worker: Worker, serial: int, epoch: int) -> None:
+        memory, slot = self._memory, worker.id % _SLOTS
+        if serial == memory.serial:
+            memory.reached[slot] = max(memory.reached[slot], epoch)

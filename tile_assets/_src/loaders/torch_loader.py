@@ -37,7 +37,7 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return len(self.batches)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(_tensors, self._cursor.iterate(is_counted=self._is_counted))
+        return map(_tensors, self._cursor.iterate(is_counted=self._is_counted, must_split=True))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, for persistent workers too."""
@@ -48,7 +48,7 @@ class BatchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         is_divided = self.batches.world_size > 1 or not isinstance(self.batches, Batches)
         if is_divided and (group := process_group()) and group.size > 1:
             raise accelerate_error()
-        self._cursor.epochs.follow_count(epoch)
+        self._cursor.follow_count(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return this process's position. `StatefulDataLoader` calls it, in each worker."""
@@ -78,7 +78,7 @@ class BatchLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         super().__init__(dataset, batch_size=None, **options)
         self.batches = batches
         # Lightning and Fabric call no other set_epoch.
-        self.sampler.set_epoch = cursor_of(batches).epochs.follow_count
+        self.sampler.set_epoch = cursor_of(batches).follow_count
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         started = self._start()

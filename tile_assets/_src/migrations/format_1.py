@@ -17,6 +17,7 @@ import polars as pl
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import kind_of
+from tile_assets._src.migrations.format_2 import tables_of_format_2
 from tile_assets._src.parquet.polars_io import scan_parquet
 from tile_assets._src.schema.collections import OFFICIAL, SPLITS
 from tile_assets._src.schema.graph import FileMetadata
@@ -35,7 +36,6 @@ from tile_assets._src.storage.backend import FileStatus
 from tile_assets._src.storage.keyed import Storage
 from tile_assets._src.storage.local_path import LocalPath
 from tile_assets._src.storage.uri import StoragePath, resolve_local
-from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Table, files_identity
 from tile_assets._src.utils.hashing import bytes_hash, digest
 
@@ -157,7 +157,7 @@ class _Split:
     def __init__(self, converter: _Converter, collection: str, split: str) -> None:
         self.converter, self.storage = converter, converter.storage
         self.collection, self.split = collection, split
-        self.declared = tables_of(kind_of(collection))
+        self.declared = tables_of_format_2(kind_of(collection))
         self.tables: dict[str, StoredTable] = {}
         self.old_keys: dict[str, dict[str, str]] = {}
         self.records: dict[str, dict[str, Any]] = {}

@@ -1,9 +1,11 @@
 """Opening an output of any format, and bringing it up to date before a write."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.migrations import format_1
+from tile_assets._src.migrations.format_2 import AnyFormatSnapshot
 from tile_assets._src.schema.collections import SPLITS
 from tile_assets._src.snapshots.plain_folders import PLAIN_FOLDERS_LOCK, plain_files
 from tile_assets._src.snapshots.store import Store
@@ -13,6 +15,7 @@ from tile_assets._src.storage.uri import resolve_local
 
 def open_any_format(store: Store) -> Store:
     """Return a store that shows the output in today's format. Nothing in the output is written."""
+    store = replace(store, snapshot_type=AnyFormatSnapshot)
     version = store.defaults().format_version  # Refuses a newer format.
     if store.root.is_remote:
         if version == 1:
@@ -24,7 +27,7 @@ def open_any_format(store: Store) -> Store:
     is_half_migrated = store.storage.path("manifest").exists()
     has_no_records = not store.storage.path("output.json").exists()
     if (version == 1 or is_half_migrated or has_no_records) and not store.numbers():
-        return Store(format_1.convert(store) or store.storage)
+        return replace(store, storage=format_1.convert(store) or store.storage)
     return store
 
 
@@ -33,9 +36,9 @@ def needs_migration(store: Store) -> bool:
 
 
 def migrate(store: Store) -> Store:
-    """Write the output in today's format. It reads the same at every step."""
+    """Give an output of format 1 its first snapshot. It reads the same at every step."""
     if needs_migration(store) or store.defaults().format_version == 1:
-        store = _write_format_2(Store(Storage(store.storage.root)))
+        store = _write_snapshot(replace(store, storage=Storage(store.storage.root)))
     if not store.root.is_remote:
         for leftover in ("manifest", "scratch", "staged"):
             store.storage.path(leftover).remove_tree()
@@ -44,7 +47,7 @@ def migrate(store: Store) -> Store:
     return store
 
 
-def _write_format_2(store: Store) -> Store:
+def _write_snapshot(store: Store) -> Store:
     with store.storage.path("locks/migration").lock():
         old = None if store.numbers() else format_1.convert(store)
         if old:

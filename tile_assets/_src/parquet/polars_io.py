@@ -42,9 +42,10 @@ def stream_parquet(path: Path, schema: pl.Schema, batches: Iterable["pa.Table"])
             schema.to_frame().to_arrow().schema,
             compression="zstd",
             compression_level=3,
-            use_dictionary=[name for name, dtype in schema.items() if dtype == pl.String],
+            use_dictionary=[n for n, dtype in schema.items() if dtype in (pl.String, pl.Int8)],
             write_statistics=[name for name, dtype in schema.items() if dtype != pl.Binary],
-            write_batch_size=64,  # A page can end only after so many rows, which may be long.
+            # A page can end only after so many rows, which may be long.
+            write_batch_size=64 if pl.Binary in schema.values() else 8192,
         ) as writer,
     ):
         for batch in batches:
@@ -76,10 +77,10 @@ def read_rows(path: Path, positions: NDArray[np.int64]) -> Iterator[pl.DataFrame
             start = end - sizes[group]
             if np.diff(np.searchsorted(positions, (start, end))):
                 rows = file.read_row_group(group, use_threads=False)
-                yield pl.DataFrame(rows_among(rows, start, positions))
+                yield pl.DataFrame(_rows_among(rows, start, positions))
 
 
-def rows_among(rows: "pa.Table", start: int, positions: NDArray[np.int64]) -> "pa.Table":
+def _rows_among(rows: "pa.Table", start: int, positions: NDArray[np.int64]) -> "pa.Table":
     """Return the rows at these ascending positions, where the first of `rows` is number `start`."""
     wanted = positions[slice(*np.searchsorted(positions, (start, start + len(rows))))] - start
     return rows.take(pl.Series(wanted).to_arrow())  # To take NumPy's, it would import pandas.

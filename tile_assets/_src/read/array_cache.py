@@ -15,7 +15,7 @@ import resource
 import struct
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
@@ -31,12 +31,26 @@ from tile_assets._src.storage.local_path import LocalPath
 from tile_assets._src.storage.object_cache import cache_folder, use_cached, writing_cached
 from tile_assets._src.utils.numbers import Arrays, Ints
 
-Records = Iterable[tuple[str, Arrays]]
+
+class Streamed(NamedTuple):
+    """An array that is written in parts, since it may not fit in memory."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    parts: Iterable[NDArray[Any]]
+
+    def whole(self) -> NDArray[Any]:
+        flat = [np.zeros(0, self.dtype), *(part.reshape(-1) for part in self.parts)]
+        return np.concatenate(flat).reshape(self.shape)
+
+
+Records = Iterable[tuple[str, Mapping[str, NDArray[Any] | Streamed]]]
 """By file id. All have the same names."""
 
 _TRAILER = struct.Struct("<QI")  # The index's offset, and the checksum of all before the trailer.
 _BYTES_PER_READ = 8192
 """Copying this much costs about as much as a system call."""
+_PART_BYTES = 4 << 20
 _OPEN_FILES = min(abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 4, 1024) or 1024
 _Version = tuple[str, str]
 """A file's path and signature."""
@@ -104,6 +118,22 @@ class CachedArrays:
             record[name] = record[name].take(configs, 0)  # type: ignore[arg-type]
         return record
 
+    def read_in_parts(self, file_id: str) -> Iterator[Arrays]:
+        """Yield a record once for each run of its configs, and at least once."""
+        file, (first, size, places, _) = self._open(), self._record(file_id)
+        if size <= _PART_BYTES:
+            yield self.read(file_id)
+            return
+        own = [at for at in places if at.name in self._per_config]
+        shared = {at.name: _picked(file, first, at, None) for at in places if at not in own}
+        configs = own[0].shape[0]
+        step = max(1, configs * _PART_BYTES // size)
+        for start in range(0, configs, step):
+            count = min(step, configs - start)
+            yield shared | {
+                at.name: _picked(file, first, _run(at, start, count), None) for at in own
+            }
+
     def read_or_compute(self, file_id: str, choose: Callable[[int], Ints] | None = None) -> Arrays:
         """Like `read`, but it also works on a machine where the cache cannot be written.
 
@@ -112,7 +142,8 @@ class CachedArrays:
         try:
             self._open()
         except CacheError:
-            record = next(record for name, record in self._make() if name == file_id)
+            made = next(record for name, record in self._make() if name == file_id)
+            record = {n: a.whole() if isinstance(a, Streamed) else a for n, a in made.items()}
             if choose:
                 configs = choose(len(record[self._per_config[0]]))
                 record |= {name: record[name][configs] for name in self._per_config}
@@ -178,9 +209,11 @@ def _pieces(records: Records, file: BinaryIO) -> Iterator[Any]:
     index = {}
     for file_id, record in records:
         # The widest types first, so that each array is aligned.
-        arrays = sorted(record.items(), key=lambda item: -item[1].itemsize)
+        arrays = sorted(record.items(), key=lambda item: -item[1].dtype.itemsize)
         index[file_id] = file.tell(), [(name, a.dtype.str, a.shape) for name, a in arrays]
-        yield from (np.ascontiguousarray(a).reshape(-1).view(np.uint8) for _, a in arrays)
+        for _, array in arrays:
+            for part in array.parts if isinstance(array, Streamed) else [array]:
+                yield np.ascontiguousarray(part).reshape(-1).view(np.uint8)
     yield json.dumps(index).encode()
 
 
@@ -194,6 +227,13 @@ def _fill(file: _Descriptor, targets: Sequence[memoryview], start: int, size: in
                     f"A file in {cache_folder()} was cut short while in use. Run again."
                 )
             target, start = target[count:], start + count
+
+
+def _run(place: _Place, first: int, count: int) -> _Place:
+    """Return the place of some consecutive rows."""
+    size = place.size // place.shape[0]
+    start, shape = place.start + first * size, (count, *place.shape[1:])
+    return place._replace(start=start, size=count * size, shape=shape)
 
 
 def _picked(file: _Descriptor, first: int, place: _Place, configs: Ints | None) -> NDArray[Any]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.kinds.kind import Kind, choices_of
+from tile_assets._src.read.coded_configs import as_coded, is_plain
 from tile_assets._src.read.lookup import find_file
 from tile_assets._src.read.output import open_snapshot
 from tile_assets._src.storage.uri import Location
@@ -37,15 +38,16 @@ def load_arrays(
     """
     kind = kind_of(collection)
     file = find_file(open_snapshot(out, snapshot), [collection], split, file_id)
-    arrays = file.arrays("node", "edge", "config")
+    arrays = file.arrays("node", "edge", *kind.config_tables)
     choose = None if configs is None else partial(_chosen, file.file_id, configs)
     coded = arrays.configs.read_or_compute(file.file_id, choose)
     graph, codes = arrays.graphs.read_or_compute(file.file_id), coded["codes"]
-    choices = choices_of(coded)
-    values = np.empty((*codes.shape, kind.choice_width), np.float32)
+    width = codes.shape[1] // kind.choice_width if is_plain(coded) else codes.shape[1]
+    values = np.empty((len(codes), width, kind.choice_width), np.float32)
     for start in range(0, len(codes), _CONFIGS_AT_ONCE):  # `take` widens the codes to int64.
         rows = slice(start, start + _CONFIGS_AT_ONCE)
-        choices.take(codes[rows], 0, values[rows], "clip")
+        part = as_coded(coded | {"codes": codes[rows]})
+        choices_of(part).take(part["codes"], 0, values[rows], "clip")
     runtimes, divisors, _ = coded["measured"].T.astype(np.int64, "C")
     return npz_arrays(kind, file.listed, graph, values, runtimes, divisors)
 

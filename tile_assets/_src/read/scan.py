@@ -8,6 +8,8 @@ from functools import partial
 import polars as pl
 from polars.io.plugins import register_io_source
 
+from tile_assets._src.kinds import kind_of
+from tile_assets._src.kinds.layout_rows import read_choices, with_layouts
 from tile_assets._src.parquet.polars_io import scan_parquet
 from tile_assets._src.read.examples import example_inputs, scan_examples
 from tile_assets._src.read.output import open_snapshot, stored_tables
@@ -19,8 +21,10 @@ from tile_assets._src.read.selection import (
     require_ids,
     select,
 )
+from tile_assets._src.schema.choices import Choices
 from tile_assets._src.snapshots.cache import Cache
 from tile_assets._src.snapshots.lineage import require_one_version
+from tile_assets._src.snapshots.sharding import Sharding
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile
 from tile_assets._src.storage.uri import Location
@@ -92,11 +96,23 @@ def feature_names(
 def scan_table(snapshot: Snapshot, collection: str, table: str, split: str) -> pl.LazyFrame:
     if table == "examples":
         return scan_examples(snapshot, collection, split)
+    rows = _scan_stored(snapshot, collection, table, split)
+    if table != "config" or not kind_of(collection).has_config_nodes:
+        return rows
+
+    def choices_of(file_id: str) -> Choices:
+        shard = Sharding(None).shard_of(file_id)
+        return read_choices(snapshot.shard_file(collection, "choice", split, shard).verified())
+
+    return with_layouts(rows, choices_of)
+
+
+def _scan_stored(snapshot: Snapshot, collection: str, table: str, split: str) -> pl.LazyFrame:
     files = list(snapshot.files(collection, table, split).values())
     cache = Cache(snapshot.storage, collection, split)
     schema = scan_parquet(files[0].verified()).collect_schema()
-    if files[0].path.is_remote:
-        return register_io_source(partial(_read_remote, files), schema=schema)
+    if not files[0].is_read_in_place:
+        return register_io_source(partial(_read_copies, files), schema=schema)
 
     def guard(*_: object) -> Iterator[pl.DataFrame]:
         """Verify the files, and yield no rows. It runs first whenever the frame is collected."""
@@ -114,15 +130,16 @@ def _narrowed(
     return rows if columns is None else rows.select(columns)
 
 
-def _read_remote(
+def _read_copies(
     files: list[StoredFile],
     columns: list[str] | None,
     predicate: pl.Expr | None,
     limit: int | None,
     _: int | None,
 ) -> Iterator[pl.DataFrame]:
-    """Fetch files one at a time, so that a table's first rows cost only its first files."""
-    for path in prefetch(StoredFile.verified, files, AT_ONCE if limit is None else 1):
+    """Fetch or convert files in turn, so that a table's first rows cost only its first files."""
+    ahead = AT_ONCE if limit is None and not files[0].convert else 1
+    for path in prefetch(StoredFile.verified, files, ahead):
         rows = scan_parquet(path) if limit is None else scan_parquet(path).head(limit)
         limit = None if limit is None else limit - rows.select(pl.len()).collect().item()
         yield _narrowed(rows, columns, predicate).collect()

@@ -1,9 +1,4 @@
-"""A shard's tables as NumPy arrays, file by file. No Polars runs here, since this may be a fork.
-
-A config is stored as codes into its file's table of `choices`: one for each configurable node, or
-for each of a tile's three lists of bounds. A real layout file has under 256 choices, so its 72
-bytes a node become one. A choice is in turn codes into the file's distinct `values`.
-"""
+"""A shard's tables as NumPy arrays, file by file. No Polars runs here, since this may be a fork."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +13,7 @@ from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.kinds.duplicates import digest_rows, group_duplicates
 from tile_assets._src.kinds.kind import Kind, choices_of, ratios
+from tile_assets._src.kinds.layout_rows import read_choices
 from tile_assets._src.parquet.arrow_io import (
     factorize,
     file_rows,
@@ -27,15 +23,17 @@ from tile_assets._src.parquet.arrow_io import (
     vector,
 )
 from tile_assets._src.read.array_cache import CachedArrays, Records
+from tile_assets._src.read.coded_configs import coded_layouts, coded_rows
+from tile_assets._src.schema.choices import Choices
 from tile_assets._src.schema.names import NODE_FEATURES, OPCODE_IDS
 from tile_assets._src.snapshots.stored_file import StoredFile
 from tile_assets._src.tables.sampling import fastest_of_each
 from tile_assets._src.tables.table import KEYS
 from tile_assets._src.utils.arguments import check_int
 from tile_assets._src.utils.hashing import digest
-from tile_assets._src.utils.numbers import Arrays, Ints
+from tile_assets._src.utils.numbers import Arrays
 
-_VERSION = 2
+_VERSION = 3
 """Raise it when the same tables would give other records."""
 
 
@@ -72,13 +70,15 @@ class ShardArrays:
     @cached_property
     def configs(self) -> CachedArrays:
         """`values`, `choices`, and each config's `codes` and `measured`: runtime, divisor, rank."""
-        return self.cached(_configs, ("node", "config"), per_config=("codes", "measured"))
+        tables = ("node", *self.kind.config_tables)
+        return self.cached(_configs, tables, per_config=("codes", "measured"))
 
     @cached_property
     def candidates(self) -> CachedArrays:
         """The configs that can be drawn, in id order, and their ids from fastest to slowest."""
         names = ("config_id", "label", "by_label")
-        return self.cached(_candidates, ("node", "config"), self.dedupe, per_config=names)
+        tables = ("node", *self.kind.config_tables)
+        return self.cached(_candidates, tables, self.dedupe, per_config=names)
 
     @cached_property
     def extras(self) -> CachedArrays:
@@ -168,57 +168,53 @@ def _sizes(shard: ShardArrays) -> Records:
 
 def _configs(shard: ShardArrays) -> Records:
     kind, path = shard.kind, shard.files["config"].verified()
-    nodes = shard.read("node", ["file_id", *(column.name for column in kind.node_columns)])
     rows = read_arrow(path, ["file_id", *kind.measurements])
     measurements = {name: vector(rows[name], np.int64) for name in kind.measurements}
     measured = np.column_stack([measurements["config_runtime"], kind.divisors(measurements)])
     fits_32_bits = not measured.size or 0 <= measured.min() <= measured.max() < 2**32
-    own = [column.name for column in kind.config_columns if not column.measured]
-    held = None if kind.streams else kind.config_matrix(read_arrow(path, own))
-    places = file_rows(rows)
-    for file_id, at in file_rows(nodes).items():
+    places, sizes = file_rows(rows), None
+    if not kind.has_config_nodes:
+        sizes = matrix_of(read_arrow(path, kind.config_names), kind.config_names)
+    for file_id in shard.file_ids():
         place = places.get(file_id, slice(0, 0))
-        chunks = map(kind.config_matrix, row_groups(path, own)) if held is None else [held[place]]
-        shape = place.stop - place.start, kind.choices_per_config(nodes[at])
         ranks = np.unique(ratios(*measured[place].T), return_inverse=True)[1]
         ranked = np.column_stack([measured[place], ranks])
-        ranked = ranked.astype(np.uint32) if fits_32_bits else ranked
-        yield file_id, {**_coded(chunks, shape, kind), "measured": ranked}
+        coded = (
+            _layouts(shard, len(ranks))
+            if sizes is None
+            else coded_rows(sizes[place], kind.choice_width)
+        )
+        yield file_id, coded | {"measured": ranked.astype(np.uint32) if fits_32_bits else ranked}
 
 
-def _coded(chunks: Iterable[NDArray[Any]], shape: tuple[int, int], kind: Kind) -> Arrays:
-    codes, done = np.empty(shape, np.uint8), 0
-    choices: NDArray[Any] = np.zeros((0, kind.choice_width), np.float32)
-    for chunk in chunks:
-        known, rows = len(choices), chunk.reshape(-1, kind.choice_width)
-        # Choices are numbered by first appearance, so the known ones keep their numbers.
-        numbers, choices = factorize(np.concatenate([choices, rows]) if known else rows)
-        codes = codes.astype(np.min_scalar_type(max(len(choices) - 1, 0)), copy=False)
-        codes[done : done + len(chunk)] = numbers[known:].reshape(len(chunk), shape[1])
-        done += len(chunk)
-    numbers, values = factorize(choices.reshape(-1, 1))
-    numbers = numbers.astype(np.min_scalar_type(max(len(values) - 1, 0))).reshape(choices.shape)
-    return {"values": values.ravel().astype(np.float32), "choices": numbers, "codes": codes}
+def _layouts(shard: ShardArrays, configs: int) -> dict[str, Any]:
+    choices = read_choices(shard.files["choice"].verified())
+    if not configs:  # Then `choice` has no rows to tell the number of nodes by.
+        index = shard.read("node", ["layout_index"])["layout_index"]
+        choices = Choices(choices.values, np.zeros(len(index) - index.null_count, np.int64))
+    groups = row_groups(shard.files["config"].verified(), ["choices"])
+    return coded_layouts(choices, (choices.codes_of(rows["choices"]) for rows in groups), configs)
 
 
 def _candidates(shard: ShardArrays) -> Records:
     for file_id in shard.file_ids():
-        record = shard.configs.read(file_id)
-        labels = ratios(*record["measured"].T[:2])
+        measured, digests = [], []
+        for record in shard.configs.read_in_parts(file_id):
+            measured.append(record["measured"].copy())
+            digests += [_config_digests(record)] if shard.dedupe else []
+        labels = ratios(*np.concatenate(measured).T[:2])
         ids = np.arange(len(labels))
         if shard.dedupe and len(labels):
-            ids = fastest_of_each(_duplicate_groups(record), labels)
+            ids = fastest_of_each(group_duplicates(np.concatenate(digests)), labels)
         ids = ids.astype(np.int32)
         order = np.argsort(labels[ids], kind="stable")
         yield file_id, {"config_id": ids, "label": labels[ids], "by_label": ids[order]}
 
 
-def _duplicate_groups(record: Mapping[str, NDArray[Any]]) -> Ints:
+def _config_digests(record: Mapping[str, NDArray[Any]]) -> NDArray[np.uint64]:
     codes = record["codes"]
     same, distinct = factorize(choices_of(record) + np.float32(0))  # Now -0.0 equals 0.0.
-    if len(distinct) < len(same):
-        codes = same[codes]
-    return group_duplicates(digest_rows(codes))
+    return digest_rows(same[codes] if len(distinct) < len(same) else codes)
 
 
 def _extras(shard: ShardArrays) -> Records:

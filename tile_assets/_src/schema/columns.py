@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -68,11 +69,9 @@ def feature_matrix(rows: pl.DataFrame, names: Sequence[str]) -> NDArray[np.float
     return rows[list(names)].to_numpy(order="c", writable=True)
 
 
-def as_columns(
-    names: Sequence[str], matrices: Sequence[NDArray[np.float32]]
-) -> dict[str, NDArray[np.float32]]:
+def as_columns(names: Sequence[str], matrices: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
     """Turn stacked matrices into columns. It is the reverse of `feature_matrix`."""
     # Transposing file by file keeps each step within the cache.
-    columns = np.empty((len(names), sum(map(len, matrices))), np.float32)
+    columns = np.empty((len(names), sum(map(len, matrices))), matrices[0].dtype)
     np.concatenate([matrix.T for matrix in matrices], axis=1, out=columns)
     return dict(zip(names, columns, strict=True))

@@ -25,10 +25,12 @@ class Part(NamedTuple):
     rows: int
     data: Blob
     summary: Blob | None = None
+    origin: tuple[str, str] | None = None
+    """If it was converted from an older format, the identity that its rows had there."""
 
     @classmethod
-    def of(cls, key: str, rows: int, data: Any, summary: Any) -> Self:
-        return cls(key, rows, Blob(*data), summary and Blob(*summary))
+    def of(cls, key: str, rows: int, data: Any, summary: Any, origin: Any = None) -> Self:
+        return cls(key, rows, Blob(*data), summary and Blob(*summary), origin and tuple(origin))
 
     @property
     def blobs(self) -> list[Blob]:
@@ -37,7 +39,12 @@ class Part(NamedTuple):
     @property
     def identity(self) -> tuple[str, str]:
         """What goes into the key of a part that is made from this one."""
-        return self.key, self.data.hash
+        return self.origin or (self.key, self.data.hash)
+
+
+def identities(parts: Iterable[Part]) -> list[tuple[str, str]]:
+    """Return what a key takes from its inputs. Parts that were converted from one count once."""
+    return list(dict.fromkeys(part.identity for part in parts))
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class StoredTable:
 
     @cached_property
     def content(self) -> str:
-        return digest([part.data.hash for part in self.parts.values()])
+        return digest([part.identity[1] for part in self.parts.values()])
 
     @property
     def rows(self) -> int:

@@ -130,7 +130,8 @@ class Snapshot:
         label = f"{collection}/{table}/split={split}/{stored.plain_name(shard)}"
         if shard not in stored.parts:
             raise TileAssetsError(f"{self.root} has lost {label}. Run `tile-assets build`.")
-        return self.file(stored.parts[shard].data, label)
+        part = stored.parts[shard]
+        return replace(self.file(part.data, label), content_id=part.identity[1])
 
     def summary(self, blob: Blob) -> Any:
         return json.loads(self._read(blob, "A table's summary"))

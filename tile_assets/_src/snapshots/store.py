@@ -18,7 +18,7 @@ from tile_assets._src.snapshots.stored_file import collected_error
 from tile_assets._src.storage.keyed import Storage
 from tile_assets._src.storage.uri import StoragePath
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE = "_state"
 _DEFAULTS = "output.json"
 _TAG = re.compile(r"(?!latest$)[A-Za-z][\w.-]{0,99}", re.ASCII)
@@ -38,6 +38,7 @@ class Defaults:
 @dataclass(frozen=True)
 class Store:
     storage: Storage
+    snapshot_type: type[Snapshot] = Snapshot
 
     @property
     def root(self) -> StoragePath:
@@ -87,7 +88,7 @@ class Store:
         if (content := self.storage.get(snapshot_name(number))) is None:
             return None
         try:
-            return Snapshot.from_json(self.storage, content)
+            return self.snapshot_type.from_json(self.storage, content)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise TileAssetsError(
                 f"{self.storage.path(snapshot_name(number))} is damaged. Delete that file and any "
@@ -98,7 +99,7 @@ class Store:
         while numbers := self.numbers():
             if snapshot := self.get(numbers[-1]):
                 return snapshot
-        return Snapshot(self.storage)
+        return self.snapshot_type(self.storage)
 
     def snapshot(self, name: object = None) -> Snapshot:
         """Open a snapshot by number or by tag. None means the latest."""

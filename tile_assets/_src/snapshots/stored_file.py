@@ -1,9 +1,9 @@
 """A file of a snapshot, which is checked against its hash before anyone reads it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -41,6 +41,14 @@ class StoredFile:
     """What users know it as."""
     snapshot: StoragePath | None = None
     """The file of the snapshot that it was opened from."""
+    content_id: str = ""
+    """Stands for its rows. Unlike the hash, it stays the same when the format changes."""
+    convert: Callable[[LocalPath], LocalPath] | None = None
+    """For a file of an older format, returns a copy in today's."""
+
+    @property
+    def is_read_in_place(self) -> bool:
+        return not (self.path.is_remote or self.convert)
 
     @property
     def cache_name(self) -> str:
@@ -56,7 +64,7 @@ class StoredFile:
             with suppress(FileNotFoundError):
                 found = hash_of(path.fetch_as(self.cache_name))
         if found == self.hash:
-            return local
+            return self.convert(local) if self.convert else local
         if found is None and self.snapshot and not self.snapshot.exists():
             raise collected_error(int(self.snapshot.stem))
         raise DamagedError(
@@ -74,7 +82,7 @@ def fetch_all(files: Iterable[StoredFile]) -> None:
 
     def try_to_fetch(file: StoredFile) -> None:
         with suppress(TileAssetsError):
-            file.verified()
+            replace(file, convert=None).verified()
 
     remote = [file for file in files if file.path.is_remote]
     missing = [file for file in remote if not file.path.cached_as(file.cache_name).exists()]

@@ -4,6 +4,7 @@
 """
 
 import io
+import itertools
 import math
 import re
 import struct
@@ -17,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 from numpy.typing import NDArray
 
 from tile_assets._src.errors import TileAssetsError
@@ -29,8 +30,9 @@ ARRAY_LIMIT = 10**9
 STREAM_LIMIT = 100 * 10**9
 """Bytes in an array that is streamed. The largest in TpuGraphs has 2.6 billion."""
 
-_BLOCK = 1 << 18
+_BLOCK = 1 << 19
 """Inflated bytes at a time, which stay in the CPU's cache for the checksum and what follows."""
+_USUAL_HEADER_BYTES, _LAYOUT_BYTES = 128, 72
 _MAX_DEFLATE_RATIO = 1032
 _MAX_HEADER = 10_000
 _UNSUPPORTED_FLAGS = 0b0110_0001  # Encrypted or patched.
@@ -63,15 +65,15 @@ class Member:
         flat = np.frombuffer(b"".join((self._head, *self._blocks)), self.dtype)
         return flat.reshape(self.shape, order="F" if self.fortran_order else "C")
 
-    def stream(self) -> Iterator[NDArray[Any]]:
-        """Yield the values in stored order, a block at a time. The CRC is checked at the end."""
+    def stream(self, width: int) -> Iterator[NDArray[Any]]:
+        """Yield the values in stored order, as rows of `width`. The CRC is checked at the end."""
         self._require_within(STREAM_LIMIT)
-        pending = self._head
-        for block in self._blocks:
-            whole = len(pending) // self.dtype.itemsize
-            yield np.frombuffer(pending, self.dtype, whole)
-            pending = pending[whole * self.dtype.itemsize :] + block
-        yield np.frombuffer(pending, self.dtype)
+        pending, row_bytes = b"", width * self.dtype.itemsize
+        for block in itertools.chain([self._head], self._blocks):
+            pending = pending + block if pending else block
+            rows = len(pending) // row_bytes
+            yield np.frombuffer(pending, self.dtype, rows * width).reshape(rows, width)
+            pending = pending[rows * row_bytes :]
 
     def _require_within(self, limit: int) -> None:
         # An empty array can still declare an axis that nothing could iterate over.
@@ -147,11 +149,9 @@ class NpzFile:
         end = start + info.compress_size
         if end > self._size or info.file_size > info.compress_size * _MAX_DEFLATE_RATIO:
             raise BadFileError(f"{key} declares more data than the file holds")
-        # The inflater copies what it has yet to consume, each time that it fills a block.
-        step = _BLOCK // 4 if info.compress_type == zipfile.ZIP_DEFLATED else _BLOCK
-        for offset in range(start, end, step):
+        for offset in range(start, end, _BLOCK):
             self._file.seek(offset)
-            yield self._file.read(min(step, end - offset))
+            yield self._file.read(min(_BLOCK, end - offset))
 
 
 def npz_bytes(arrays: Mapping[str, NDArray[Any]]) -> bytes:
@@ -177,17 +177,23 @@ def holds(path: StoragePath, arrays: Mapping[str, NDArray[Any]]) -> bool:
 
 
 def _inflated(key: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
-    inflater, size = isal_zlib.decompressobj(-15), 0
+    inflater, size = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_DEFLATE), 0
     try:
-        for block in blocks:
-            # Ending a block between two values saves `stream` from copying the next block.
-            while not inflater.eof and (data := inflater.decompress(block, _BLOCK - size % 8)):
-                yield data
-                block, size = inflater.unconsumed_tail, size + len(data)
-    except isal_zlib.error as error:  # type: ignore[misc]
+        while not inflater.eof:
+            # The inflater may still hold output when it has no more input.
+            block = next(blocks, None) if inflater.needs_input else b""
+            data = inflater.decompress(block or b"", _block_size(size))
+            if block is None and not (data or inflater.eof):
+                raise BadFileError(f"{key} is damaged: its compressed data ends early")
+            size += len(data)
+            yield data
+    except igzip_lib.error as error:  # type: ignore[misc]
         raise BadFileError(f"{key} is damaged: it cannot be inflated") from error
-    if not inflater.eof:
-        raise BadFileError(f"{key} is damaged: its compressed data ends early")
+
+
+def _block_size(inflated: int) -> int:
+    """Return a size that ends the next block between two layouts, so that none is copied."""
+    return _BLOCK - (inflated + _BLOCK - _USUAL_HEADER_BYTES) % _LAYOUT_BYTES
 
 
 def _parse_header(key: str, head: bytes) -> tuple[int, tuple[int, ...], bool, np.dtype[Any]]:

@@ -93,7 +93,11 @@ def row_counts(shard: Shard, table: Table, rows: pl.DataFrame) -> list[str]:
 
 
 def checks_of(table: Table) -> list[Check]:
-    usual = [schema, *[unique_keys] * bool(table.key), *[row_counts] * (table.per in _ROWS)]
+    usual: list[Check] = [schema]
+    if table.key and table.name != "choice":  # It can be too long, and has a check of its own.
+        usual.append(unique_keys)
+    if table.per in _ROWS:
+        usual.append(row_counts)
     return [*usual, *table.checks]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import polars as pl
 
 from tile_assets._src.errors import TileAssetsError, format_list
+from tile_assets._src.kinds.layout_rows import with_layouts
 from tile_assets._src.tables.inputs import Shard
 from tile_assets._src.tables.table import Table
 from tile_assets._src.tables.user_features import DTYPES
@@ -46,20 +47,26 @@ def inputs_of(shard: Shard, feature: Table, files: list[str] | None) -> dict[str
     frames = {}
     for name in feature.inputs:
         rows = shard.scan(name).drop(c.name for c in shard.tables[name].columns if c.measured)
+        if name == "config" and "choice" in shard.tables and _may_use_layouts(feature):
+            rows = with_layouts(rows, lambda _: shard.choices())
         frames[name] = rows if files is None else rows.filter(pl.col("file_id").is_in(files))
     return frames
+
+
+def _may_use_layouts(feature: Table) -> bool:
+    return feature.reads_layouts or _is_lazy(feature, "config")
+
+
+def _is_lazy(feature: Table, name: str) -> bool:
+    assert feature.function
+    return "LazyFrame" in str(inspect.signature(feature.function).parameters[name].annotation)
 
 
 def run_feature(
     feature: Table, inputs: Mapping[str, pl.LazyFrame], files: list[str] | None = None
 ) -> pl.DataFrame:
     """Call a feature. A fault names `files`."""
-    assert feature.function
-    parameters = inspect.signature(feature.function).parameters
-    frames = {
-        name: rows if "LazyFrame" in str(parameters[name].annotation) else rows.collect()
-        for name, rows in inputs.items()
-    }
+    frames = {n: rows if _is_lazy(feature, n) else rows.collect() for n, rows in inputs.items()}
     try:
         result = feature(**frames)
         result = result.collect() if isinstance(result, pl.LazyFrame) else result

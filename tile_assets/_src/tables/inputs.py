@@ -1,28 +1,23 @@
 """What a table's function is given: one shard's other tables, or its npz files' arrays."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import polars as pl
 
 from tile_assets._src.kinds.kind import Kind
-from tile_assets._src.parquet.polars_io import read_parquet, read_rows, rows_among, scan_parquet
+from tile_assets._src.kinds.layout_rows import read_choices
+from tile_assets._src.parquet.polars_io import read_parquet, read_rows, scan_parquet
+from tile_assets._src.schema.choices import Choices
 from tile_assets._src.schema.graph import FileMetadata, Graph
 from tile_assets._src.schema.settings import Settings
-from tile_assets._src.sources.layout_stream import BATCH_BYTES
 from tile_assets._src.storage.local_path import LocalPath
 from tile_assets._src.tables.call_tree import Computations, find_computations
 from tile_assets._src.tables.table import Table, Tables
 from tile_assets._src.utils.numbers import Ints, offsets
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-_MOST_KEPT = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -59,21 +54,20 @@ class Shard:
     graphs: Graphs | None = None
     summaries: Sequence[Any] = ()
     """For a table of the whole split, the summary of each shard of its input."""
-    _drawn: tuple[Ints, list[pl.DataFrame]] | None = None
+    known_choices: Choices | None = None
 
-    def keeping(self, positions: Ints, batches: Iterable["pa.Table"]) -> Iterator["pa.Table"]:
-        """Pass `config`'s rows on, and keep those that `configs` will be asked for, if they fit."""
-        import pyarrow as pa
+    def choices(self) -> Choices:
+        """Return the choices of a layout shard's one file."""
+        self.known_choices = self.known_choices or read_choices(self.stored["choice"]())
+        return self.known_choices
 
-        kept, start, size = [], 0, 0
-        for batch in batches:
-            if size < _MOST_KEPT:
-                kept.append(rows_among(batch, start, positions))
-                start, size = start + len(batch), size + kept[-1].nbytes
-            yield batch
-        if 0 < size < _MOST_KEPT:
-            step = max(1, len(positions) * BATCH_BYTES // size)
-            self._drawn = positions, list(pl.DataFrame(pa.concat_tables(kept)).iter_slices(step))
+    def rows_to_check(self, table: Table) -> pl.DataFrame:
+        """Return a stored table's rows. Of one that may not fit memory, only what checks need."""
+        if not (self.kind.streams and table.name in self.kind.config_tables):
+            return self.read(table.name)
+        if table.name == "config":
+            return self.read(table.name, table.key)
+        return pl.select(pl.repeat(None, self.scan(table.name).select(pl.len()).collect().item()))
 
     def scan(self, table: str) -> pl.LazyFrame:
         if table in self.frames:
@@ -89,9 +83,7 @@ class Shard:
 
     def configs(self, positions: Ints) -> Iterator[pl.DataFrame]:
         """Yield `config`'s rows at these ascending positions, in batches that fit memory."""
-        if self._drawn and np.array_equal(self._drawn[0], positions):
-            yield from self._drawn[1]
-        elif self.kind.streams:
+        if self.kind.streams:
             yield from read_rows(self.stored["config"](), positions)
         elif len(positions):
             yield self.read("config")[positions]

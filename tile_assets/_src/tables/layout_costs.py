@@ -1,19 +1,22 @@
 """The built-in feature `layout_costs`.
 
-A config lays out up to three tensors of each configurable node. Each such use of a tensor has a
-small table of what its two most minor dimensions can cost, so a config is only looked up.
+A choice lays out up to three tensors of a configurable node. What that costs is computed once for
+each choice, so a config is only looked up.
 """
 
 from collections.abc import Iterator
-from itertools import pairwise, product
+from functools import lru_cache, partial
+from itertools import islice, pairwise, product
 from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tile_assets._src.kinds.layout_rows import choices_in
 from tile_assets._src.kinds.shapes import LANES, SUBLANES, TENSOR_COLUMNS, Tensors
-from tile_assets._src.schema.names import MAX_RANK
+from tile_assets._src.schema.choices import Choices, Codes
+from tile_assets._src.schema.names import LAYOUT_SLOTS, MAX_RANK
 from tile_assets._src.tables.user_features import feature
 from tile_assets._src.utils.numbers import Ints
 
@@ -27,13 +30,16 @@ COLUMNS = (
     *("_".join(("cost", *group, name)) for group, name in product([*_GROUPS, ()], _MEASURES)),
     *("cost_disagreeing", "cost_copied_bytes"),
 )
+_NO_COSTS = {name: np.zeros(0) for name in COLUMNS}
 _AXES = np.arange(-1, MAX_RANK)
-_BYTES_AT_ONCE = 8 << 20
+_CODES_AT_ONCE, _LAYOUTS_AT_ONCE = 8 << 20, 1 << 18
 _NUMBERS = "convolution_dim_numbers_"
 
 
 @feature(per="config", kinds=["layout"], version=1)
-def layout_costs(node: pl.DataFrame, edge: pl.DataFrame, config: pl.LazyFrame) -> pl.DataFrame:
+def layout_costs(
+    node: pl.DataFrame, edge: pl.DataFrame, config: pl.LazyFrame, choice: pl.LazyFrame
+) -> pl.DataFrame:
     """What a config's layouts cost in padding and in copies.
 
     OP is `convolution`, `dot` or `reshape`, and TENSOR is `output`, `input` or `kernel`. What a
@@ -57,59 +63,79 @@ def layout_costs(node: pl.DataFrame, edge: pl.DataFrame, config: pl.LazyFrame) -
     """
     frames, files = [], node.partition_by("file_id", as_dict=True)
     for (file_id,), nodes in files.items():
+        own = pl.col("file_id") == file_id if len(files) > 1 else pl.lit(True)
         uses = _Uses(nodes, edge.filter(file_id=file_id, is_call=False))
-        configs = config.lazy() if len(files) == 1 else config.lazy().filter(file_id=file_id)
-        for rows in _batches(configs, uses.width):
-            layouts = np.frombuffer(b"".join(rows["layouts"]), np.int8)
-            costs = uses.costs(layouts.reshape(len(rows), uses.width // MAX_RANK, MAX_RANK))
-            frames.append(rows["file_id", "config_id"].hstack(pl.DataFrame(costs)))
+        costs_of = lru_cache(1)(partial(_ChoiceCosts, uses))
+        rows = choice.lazy().filter(own).select("choice_id", *LAYOUT_SLOTS)
+        choices = choices_in(each.to_arrow() for each in _slices(rows, _LAYOUTS_AT_ONCE))
+        at_once = (_CODES_AT_ONCE if choices.is_held else _LAYOUTS_AT_ONCE) // max(uses.nodes, 64)
+        configs = config.lazy().filter(own).select("file_id", "config_id", "choices")
+        for batch in _slices(configs, at_once + 1):
+            used, codes = choices.used_by(choices.codes_of(batch["choices"].to_arrow()))
+            costs = costs_of(used).of_configs(codes) if len(batch) else _NO_COSTS
+            frames.append(batch["file_id", "config_id"].hstack(pl.DataFrame(costs)))
     return pl.concat(frames)
 
 
-def _batches(config: pl.LazyFrame, width: int) -> Iterator[pl.DataFrame]:
-    """By slices, so that memory does not grow with the number of configs."""
-    step = _BYTES_AT_ONCE // max(width, 1024) + 1
-    for start in range(0, config.select(pl.len()).collect().item() or 1, step):
-        yield config.select("file_id", "config_id", "layouts").slice(start, step).collect()
+def _slices(rows: pl.LazyFrame, size: int) -> Iterator[pl.DataFrame]:
+    """By slices, so that memory does not grow with the number of rows."""
+    for start in range(0, rows.select(pl.len()).collect().item() or 1, size):
+        yield rows.slice(start, size).collect()
 
 
 class _Uses:
-    """Three for each configurable node, in the order of a config's `layouts`."""
+    """The tensors that are laid out: three for each configurable node, in `layout_index` order."""
 
     def __init__(self, node: pl.DataFrame, edge: pl.DataFrame) -> None:
         tensors = Tensors.of(node[list(TENSOR_COLUMNS)])
         own = node.filter("is_configurable").sort("layout_index")
         makers = np.column_stack([own["node_id"], *_operands(own, edge, tensors)]).ravel()
-        self.width = len(makers) * MAX_RANK
-        opcodes, roles = np.repeat(own["node_opcode"], 3), np.tile(_ROLES, len(own))
-        self._groups = {
-            f"cost_{opcode}_{role}": np.flatnonzero((opcodes == opcode) & (roles == role))
-            for opcode, role in _GROUPS
-        }
-        self._own = tensors.layout[makers, :2].clip(-1, MAX_RANK - 1).astype(np.int8)
-        self._bytes, self._last = tensors.bytes[makers], tensors.rank[makers].astype(np.int8) - 1
+        self.nodes = len(own)
+        self.nodes_of = {op: np.flatnonzero(own["node_opcode"] == op) for op, _ in _GROUPS}
+        self.own = tensors.layout[makers, :2].clip(-1, MAX_RANK - 1).astype(np.int8)
+        self.bytes, self.last = tensors.bytes[makers], tensors.rank[makers].astype(np.int8) - 1
         sizes = tensors.size(makers[:, None], _AXES)
-        self._lane_padding = np.ceil(sizes / LANES) * LANES / sizes
-        self._padded = _padded_bytes(tensors, makers, sizes)
-        used = np.sort(np.concatenate(list(self._groups.values())))
-        self._neighbours = _neighbours(node, edge, tensors, makers, used)
+        self.lane_padding = np.ceil(sizes / LANES) * LANES / sizes
+        self.padded = _padded_bytes(tensors, makers, sizes)
+        used = np.sort(np.concatenate([self.of_group(*group) for group in _GROUPS]))
+        self.neighbours = _neighbours(node, edge, tensors, makers, used)
 
-    def costs(self, layouts: NDArray[np.int8]) -> dict[str, NDArray[Any]]:
+    def of_group(self, opcode: str, role: str) -> Ints:
+        return self.nodes_of[opcode] * len(_ROLES) + _ROLES.index(role)
+
+
+class _ChoiceCosts:
+    """What each choice costs. Each array has a row for each role, and a column for each choice."""
+
+    def __init__(self, uses: _Uses, choices: Choices) -> None:
+        self._uses, self._choices = uses, choices
+        layouts = choices.values.reshape(-1, len(_ROLES), MAX_RANK).transpose(1, 0, 2)
+        use = choices.for_each_choice(
+            np.arange(uses.nodes * len(_ROLES)).reshape(-1, len(_ROLES))
+        ).T
         minor, second = (layouts[..., at].clip(-1, MAX_RANK - 1) for at in (0, 1))
         is_open = minor < 0
-        minor = np.where(is_open, self._own[:, 0], minor)
-        second = np.where(is_open, self._own[:, 1], second)
-        sums: dict[str, tuple[Any, ...]] = {}
-        for name, uses in self._groups.items():
-            own = minor.take(uses, 1)
-            places = uses * len(_AXES) + (own + 1)
-            sums[name] = (
-                self._padded.take(places * len(_AXES) + (second.take(uses, 1) + 1)).sum(axis=1),
-                self._bytes[uses].sum(),
-                self._lane_padding.take(places).sum(axis=1),
-                (own != self._last[uses]).sum(axis=1),
-                len(uses),
+        self._minor = minor = np.where(is_open, uses.own[use, 0], minor).copy()
+        second = np.where(is_open, uses.own[use, 1], second)
+        self._measures = [
+            np.ascontiguousarray(each)
+            for each in (
+                uses.padded[use, minor + 1, second + 1],
+                uses.lane_padding[use, minor + 1],
+                minor != uses.last[use],
             )
+        ]
+
+    def of_configs(self, codes: Codes) -> dict[str, NDArray[Any]]:
+        uses, sums = self._uses, dict[str, tuple[Any, ...]]()
+        for opcode, nodes in uses.nodes_of.items():
+            roles = [role for op, role in _GROUPS if op == opcode]
+            columns = [each[_ROLES.index(role)] for role in roles for each in self._measures]
+            totals = iter(self._choices.sums(codes, columns, nodes))
+            for role in roles:
+                padded, lane_padding, changed = islice(totals, len(self._measures))
+                plain = uses.bytes[uses.of_group(opcode, role)].sum()
+                sums[f"cost_{opcode}_{role}"] = padded, plain, lane_padding, changed, len(nodes)
         sums["cost"] = tuple(map(sum, zip(*sums.values(), strict=True)))
         costs = {}
         for name, (padded, plain, lane_padding, changed, count) in sums.items():
@@ -117,11 +143,23 @@ class _Uses:
             costs[f"{name}_waste"] = (padded - plain) / np.maximum(padded, 1)
             costs[f"{name}_lane_padding"] = lane_padding / max(count, 1)
             costs[f"{name}_changed"] = changed / max(count, 1)
-        first, then = self._neighbours
-        differs = minor.take(first, 1) != minor.take(then, 1)
-        costs["cost_disagreeing"] = differs.sum(axis=1) / max(len(first), 1)
-        costs["cost_copied_bytes"] = (differs * self._bytes[then]).sum(axis=1)
-        return costs
+        return costs | self._disagreements(codes)
+
+    def _disagreements(self, codes: Codes) -> dict[str, NDArray[Any]]:
+        by_node, starts = np.ascontiguousarray(codes.T), self._choices.starts
+        count, copied = np.zeros(len(codes), np.int32), np.zeros(len(codes))
+
+        @lru_cache(2)  # A use is the second of one pair, and then the first of the next.
+        def minor_of(use: int) -> Any:
+            node, role = divmod(use, len(_ROLES))
+            return np.take(self._minor[role, starts[node] :], by_node[node], mode="clip")
+
+        for first, then in self._uses.neighbours.T.tolist():
+            differs = minor_of(first) != minor_of(then)
+            count += differs
+            copied += differs * self._uses.bytes[then]
+        pairs = max(self._uses.neighbours.shape[1], 1)
+        return {"cost_disagreeing": count / pairs, "cost_copied_bytes": copied}
 
 
 def _operands(own: pl.DataFrame, edge: pl.DataFrame, tensors: Tensors) -> tuple[Ints, Ints]:

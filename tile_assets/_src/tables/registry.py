@@ -7,6 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from tile_assets._src.errors import TileAssetsError, suggest
 from tile_assets._src.kinds import KINDS
 from tile_assets._src.kinds.kind import Kind
+from tile_assets._src.tables.choice import choice
 from tile_assets._src.tables.column_stats import column_stats
 from tile_assets._src.tables.computation import computation
 from tile_assets._src.tables.config import config
@@ -25,6 +26,7 @@ _DECLARED = (
     node,
     edge,
     config,
+    choice,
     computation,
     opcode_counts,
     node_sums,

@@ -25,6 +25,7 @@ KEYS = {
     "node": ("file_id", "node_id"),
     "edge": (),
     "config": ("file_id", "config_id"),
+    "choice": ("file_id", "node_id", "choice_id"),
     "computation": ("file_id", "computation_id"),
     "sampled config": ("file_id", "config_id"),
     "column": ("column",),
@@ -60,6 +61,8 @@ class Table:
     """JSON to keep beside each shard's rows, for those who need no more than that."""
     origin: str = field(default="", compare=False)
     """For a feature, where its function is."""
+    reads_layouts: bool = field(default=True, compare=False)
+    """For a feature, whether it may use the column `layouts`, which is large."""
     changes: Mapping[str, str] = field(default_factory=dict, compare=False)
     """For a feature, how it differs from each version that the output has."""
 
@@ -106,7 +109,8 @@ class Table:
     def resolved(self, kind: Kind, earlier: Tables) -> "Table":
         columns = self.declared(kind, earlier) if callable(self.declared) else self.declared
         joined = [name for name, table in earlier.items() if table.joined and self.joins]
-        return replace(self, columns=tuple(columns), inputs=(*self.inputs, *joined))
+        own = [name for name in self.inputs if name in earlier]  # Tile has no `choice`.
+        return replace(self, columns=tuple(columns), inputs=(*own, *joined))
 
     def chosen(self, settings: Settings) -> dict[str, Any]:
         return {name: getattr(settings, name) for name in self.settings}

@@ -62,7 +62,7 @@ def _summary(shard: Shard, rows: pl.DataFrame) -> dict[str, Any]:
     per="sampled config",
     columns=_columns,
     version=1,
-    reads=["config", "node"],
+    reads=["config", "node", "choice"],
     joins=True,
     settings=("seed", "max_configs", "dedupe"),
     checks=[every_file_present, labels_valid],
@@ -97,7 +97,10 @@ def config_rows(shard: Shard) -> Iterator[pl.DataFrame]:
     own = config["file_id", "config_id"].hstack([kind.labels(config)])
     for each in _joined(shard, "config"):
         own = own.hstack(_values(shard.read(each.name), own, 2))
-    chosen, features = _chosen(shard, own), kind.features(partial(shard.read, "node"))
+    chosen, features = (
+        _chosen(shard, own),
+        kind.features(partial(shard.read, "node"), shard.choices),
+    )
     for rows in shard.configs(chosen):
         places, chosen = chosen[: len(rows)], chosen[len(rows) :]
         yield own[places].hstack(features(rows))

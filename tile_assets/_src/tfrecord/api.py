@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.loaders.callers import dataloader_worker
+from tile_assets._src.loaders.callers import Worker, dataloader_worker, splits_new_loader
 from tile_assets._src.loaders.ranks import Ranks
 from tile_assets._src.storage.uri import Location, is_location, resolve_uri
 from tile_assets._src.tfrecord import folders, mixing, reader, staging, writer
@@ -70,7 +70,7 @@ def read(
         rank, world_size: Read only this rank's share. By default they are those of the process
             group or the launcher, as for `Batches`.
     """
-    ranks = Ranks(rank, world_size)
+    ranks, worker = Ranks(rank, world_size), dataloader_worker(splits_new_loader())
     if is_location(source) and (files := reader.files_matching(resolve_uri(source))):
         if chain or any(option is not None for option in (split, collection, weights)):
             raise TileAssetsError(
@@ -78,19 +78,20 @@ def read(
                 "records, give the folder that holds their description."
             )
         stored = reader.read_as_stored(files)
-        return _own_share(ranks, lambda part, parts: islice(stored, part, None, parts))
+        return _own_share(ranks, worker, lambda part, parts: islice(stored, part, None, parts))
     plan = mixing.open_mix(source, collection, split, chain, weights, seed)
     plan(*ranks.current())  # Raises now if the arguments are wrong.
-    return _own_share(ranks, lambda part, parts: reader.read_plan(plan(part, parts)))
+    return _own_share(ranks, worker, lambda part, parts: reader.read_plan(plan(part, parts)))
 
 
 def _own_share(
-    ranks: Ranks, read_part: Callable[[int, int], Iterator[dict[str, Any]]]
+    ranks: Ranks, worker: Worker | None, read_part: Callable[[int, int], Iterator[dict[str, Any]]]
 ) -> Iterator[dict[str, Any]]:
-    """Yield this process's records. Who it is becomes known only when it starts to read."""
+    """Yield this process's records. A process group or a worker may start after `read` returns."""
     ranks.refuse_second_sharding()
     rank, world_size = ranks.current()
-    worker_id, workers = worker.share if (worker := dataloader_worker()) else (0, 1)
+    worker = worker or dataloader_worker(None)
+    worker_id, workers = worker.share if worker else (0, 1)
     yield from read_part(rank * workers + worker_id, world_size * workers)
 
 

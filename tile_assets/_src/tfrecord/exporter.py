@@ -63,9 +63,10 @@ class _Exporter:
         return _Input(files, *_RECORDS[self.records].measure(self.kind, _verified(files)))
 
     def digest(self, slices: Sequence[_Slice]) -> str:
+        tables = _RECORDS[self.records].TABLES
         inputs = [
-            ([f.hash.partition(":")[2] for f in part.input.files.values()], part.start, part.stop)
-            for part in slices
+            ([files[name].content_id.partition(":")[2] for name in tables], start, stop)
+            for (files, _, _), start, stop in slices
         ]
         contents = (ENCODING_VERSION, self.records, self.compression, inputs)
         return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
@@ -104,14 +105,15 @@ def export_split(
     options, kind = ShardOptions(examples_per_file, compression), kind_of(collection)
     destination = Destination(_folder(snapshot, to, collection), split)
     exporter = _Exporter(kind, records, compression, destination.staging)
-    listings = [snapshot.files(collection, table, split).values() for table in encoding.TABLES]
-    if len(listings) > 1:
+    for table in encoding.TABLES:
+        snapshot.table(collection, table, split)  # Raises if it is not built.
+    if len(encoding.TABLES) > 1:
         snapshot.require_joinable(collection, encoding.TABLES, split)
     require_one_version(snapshot, [(collection, split)], encoding.TABLES)
     lineage = Lineage.of(snapshot, collection, {split: encoding.TABLES})
-    groups = [
-        dict(zip(encoding.TABLES, files, strict=True)) for files in zip(*listings, strict=True)
-    ]
+    read = dict.fromkeys((*encoding.TABLES, *(kind.config_tables if records == "graphs" else ())))
+    listings = [snapshot.files(collection, table, split).values() for table in read]
+    groups = [dict(zip(read, files, strict=True)) for files in zip(*listings, strict=True)]
     source = {
         "collection": collection,
         "synthetic": snapshot.is_synthetic,
@@ -134,6 +136,7 @@ def export_split(
         shards: Sequence[RecordFile | Staged]
         if (
             previous
+            and was
             and (source | was | origin, previous.compression) == (source, compression)
             and len(intact) == len(previous.shards)
         ):

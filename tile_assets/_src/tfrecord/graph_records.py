@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import polars as pl
 
 from tile_assets._src.errors import Option, TileAssetsError
 from tile_assets._src.kinds.kind import Kind
+from tile_assets._src.kinds.layout_rows import read_choices
 from tile_assets._src.parquet.polars_io import read_parquet, read_rows, scan_parquet
 from tile_assets._src.read.arrays import npz_arrays
 from tile_assets._src.read.shard_arrays import graph_records
@@ -23,6 +25,7 @@ from tile_assets._src.tfrecord.row_records import as_float32
 from tile_assets._src.utils.numbers import offsets
 
 TABLES = ("file", "node", "edge", "config", "training")
+"""The tables that decide the records. `choice` is read too, and changes only with `file`."""
 
 _BASE_MEMORY = 200 * 10**6
 _COPIES = 3
@@ -55,9 +58,8 @@ def measure(kind: Kind, files: dict[str, Path]) -> tuple[int, int]:
     """Return the number of records in these files, and the memory needed to encode them."""
     graphs, size = _good_files(files), 0
     if kind.streams and (configs := len(read_parquet(files["training"], ["config_id"]))):
-        # Each stored byte becomes a float of four bytes in an Example.
-        row = scan_parquet(files["config"]).head(1).select(pl.col(pl.Binary).bin.size())
-        per_config = sum(row.collect().row(0)) * np.float32().itemsize
+        nodes = read_parquet(files["node"], ["is_configurable"])["is_configurable"].sum()
+        per_config = int(nodes) * len(kind.config_names) * np.float32().itemsize
         if (size := per_config * configs) > MAX_BYTES:
             raise TileAssetsError(
                 f"The {configs:,} sampled configs of {graphs['file_id'][0]} take "
@@ -84,7 +86,8 @@ def frames(kind: Kind, files: dict[str, Path], start: int, stop: int) -> Iterato
         file_id = file["file_id"]
         config, sampled = configs[file_id], samples[file_id]
         measured = {name: config[name].to_numpy() for name in kind.measurements}
-        values, runtimes = kind.config_matrix(config.to_arrow()), measured["config_runtime"]
+        values = kind.config_matrix(config.to_arrow(), cache(lambda: read_choices(files["choice"])))
+        runtimes = measured["config_runtime"]
         arrays = npz_arrays(kind, file, graphs[file_id], values, runtimes, kind.divisors(measured))
         record = arrays | {
             "file_id": file_id,

@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.kinds import kind_of
-from tile_assets._src.parquet.polars_io import read_parquet, read_rows, scan_parquet
+from tile_assets._src.parquet.polars_io import read_parquet, scan_parquet
 from tile_assets._src.read.examples import example_batches, example_tables
 from tile_assets._src.read.selection import StoredShard
 from tile_assets._src.tables.costs import COSTS
 
 _KEYS = ["file_id", "config_id"]
-_LAYOUTS_AT_ONCE = 1024
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -73,12 +72,12 @@ def _costs(shard: StoredShard, config_ids: NDArray[np.int64] | None) -> pl.DataF
     """Compute the costs of at least these configs, for an output that was built without them."""
     kind, path = kind_of(shard.collection), shard.file("config").verified()
     node, edge = (read_parquet(shard.file(table).verified()) for table in ("node", "edge"))
-    parts: Iterable[pl.LazyFrame] = [scan_parquet(path)]
+    configs = scan_parquet(path)
     if kind.streams and config_ids is not None:
-        chunks = np.split(config_ids, range(_LAYOUTS_AT_ONCE, len(config_ids), _LAYOUTS_AT_ONCE))
-        parts = (pl.concat(read_rows(path, ids)).lazy() for ids in chunks)
-    costs: list[pl.DataFrame] = [COSTS[kind.name].feature(node, edge, each) for each in parts]
-    return pl.concat(costs)
+        configs = configs.filter(pl.col("config_id").is_in(config_ids.tolist()))
+    others = [scan_parquet(shard.file(name).verified()) for name in kind.config_tables[1:]]
+    costs: pl.DataFrame = COSTS[kind.name].feature(node, edge, configs, *others)
+    return costs
 
 
 def _joined(rows: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:

@@ -18,6 +18,7 @@ from tile_assets._src.evaluation.baseline.train_config import TrainConfig
 from tile_assets._src.evaluation.matching import measured_files
 from tile_assets._src.evaluation.predictions import PREDICTIONS
 from tile_assets._src.evaluation.scores import Scores, score, scores_of
+from tile_assets._src.kinds import kind_of
 from tile_assets._src.parquet.polars_io import stream_parquet
 from tile_assets._src.read.examples import example_inputs
 from tile_assets._src.read.scan import scan_table
@@ -35,7 +36,7 @@ from tile_assets._src.utils.numbers import Floats
 _VERSION = 2
 """Raise it when the same tables would give another ranker, or other predictions."""
 _RANKER = "ranker.txt"
-_TRAINED_ON = {"train": ("training", "column_stats", "node", "edge", "config")}
+_TRAINED_ON = ("training", "column_stats", "node", "edge")
 _WITHOUT_A_MODEL: dict[str, Callable[[int], Floats]] = {
     # Ties are scored by their exact average, so this is the mean of all random rankings.
     "random": np.zeros,
@@ -148,7 +149,8 @@ class ModelStore:
 
     def _wanted(self, split: str | None) -> Provenance:
         """Describe the current predictions of a split, or for None the current ranker."""
-        snapshot, name, tables = self.snapshot, _RANKER, dict[str, Sequence[str]](_TRAINED_ON)
+        snapshot, name, tables = self.snapshot, _RANKER, dict[str, Sequence[str]]()
+        tables["train"] = (*_TRAINED_ON, *kind_of(self.collection).config_tables)
         if split:
             name = f"predictions_{split}.parquet"
             tables[split] = (*example_inputs(snapshot, self.collection, split), "edge")
@@ -162,8 +164,7 @@ class ModelStore:
 
     def _find(self, storage: Storage, wanted: Provenance) -> Provenance | None:
         for _, record in self._versions(storage, wanted.name):
-            is_same = (record.tables, record.recipe) == (wanted.tables, wanted.recipe)
-            if is_same and not record.behind(self.snapshot):
+            if record.recipe == wanted.recipe and not record.behind(self.snapshot):
                 path = storage.path(record.path)
                 if path.exists() and path.status().size == record.size:
                     return record

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog
+from tile_assets._src.read.coded_configs import as_coded
 from tile_assets._src.utils.numbers import Arrays, Ints
 
 _LARGEST_HELD = 1 << 20
@@ -32,8 +33,8 @@ class ConfigRecords:
             if size > min(self._room, _LARGEST_HELD) or os.getpid() != self._holder:
                 record = cached.read(file_id, configs)
                 measured[: len(configs)] = record["measured"]
-                return record
+                return as_coded(record)
             whole = self._held[graph] = cached.read(file_id)
             self._room -= size
         measured[: len(configs)] = whole["measured"].take(configs, 0)
-        return whole | {"codes": whole["codes"].take(configs, 0)}
+        return as_coded(whole | {"codes": whole["codes"].take(configs, 0)})

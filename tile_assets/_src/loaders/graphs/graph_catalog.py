@@ -24,7 +24,7 @@ class GraphCatalog:
         self.kind = kind = kind_of(shards[0].collection)
         self.columns = {"node_feat": [*NODE_FEATURES], kind.config_array: [*kind.config_names]}
         """The names along the last axis of each array of features."""
-        tables, features = ["node", "edge", "config"], dict[str, list[str]]()
+        tables, features = ["node", "edge", *kind.config_tables], dict[str, list[str]]()
         for each in _features(shards):
             tables.append(each.name)
             features.setdefault(each.per, []).append(each.name)
@@ -43,7 +43,8 @@ class GraphCatalog:
             if (place := (shard.collection, shard.split)) not in caches:
                 caches[place] = Cache(shard.snapshot.storage, *place)
             caches[place].require_intact(files.values())
-            contents.append([*place, list(metadata), [file.hash for file in files.values()]])
+            content_ids = dict.fromkeys(file.content_id for file in files.values())
+            contents.append([*place, list(metadata), list(content_ids)])
             for file_id, its in metadata.items():
                 self.shards.append(arrays)
                 names.append((file_id, *place))

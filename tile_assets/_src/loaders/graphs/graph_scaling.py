@@ -1,6 +1,6 @@
 """The signed log and scaling of graph batches, fitted from moments that are cached by file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +13,7 @@ from tile_assets._src.loaders.batch_transforms import SignedLog, Standardize
 from tile_assets._src.loaders.graphs.graph_catalog import EXTRAS, GraphCatalog
 from tile_assets._src.loaders.scaling import Scaling, fit_columns, new_scaling
 from tile_assets._src.read.array_cache import Records
+from tile_assets._src.read.coded_configs import is_plain
 from tile_assets._src.read.shard_arrays import ShardArrays
 from tile_assets._src.snapshots.lineage import Lineage
 from tile_assets._src.tables.statistics import (
@@ -23,7 +24,6 @@ from tile_assets._src.tables.statistics import (
 )
 from tile_assets._src.utils.numbers import Array, Arrays, Floats
 
-_CODES_AT_ONCE = 1 << 20
 _NEARLY = 1 - 2**-20
 
 
@@ -99,16 +99,20 @@ def _file_moments(shard: ShardArrays) -> Records:
         if shard.features:
             plain |= {EXTRAS[per]: rows for per, rows in shard.extras.read(file_id).items()}
         found = {name: _with_row_count(SignedLog()(rows)) for name, rows in plain.items()}
-        configs = np.vstack(list(_config_moments(shard.configs.read(file_id), shard.kind)))
+        configs = np.vstack(list(_config_moments(shard.configs.read_in_parts(file_id), shard.kind)))
         yield file_id, found | {shard.kind.config_array: configs}
 
 
-def _config_moments(coded: Arrays, kind: Kind) -> Iterator[NDArray[np.float64]]:
+def _config_moments(parts: Iterable[Arrays], kind: Kind) -> Iterator[NDArray[np.float64]]:
     """Return the configs' moments. Each choice is weighted by its use, so no config is decoded."""
-    choices = choices_of(coded)
+    weights: Any = 0
+    for record in parts:
+        # In a plain record, each value is a choice for its own column.
+        choices = record["values"][:, None] if is_plain(record) else choices_of(record)
+        columns = record["codes"].reshape(-1, len(kind.config_names) // choices.shape[1]).T
+        weights += np.array(
+            [np.bincount(codes, minlength=len(choices)) for codes in columns], float
+        )
     values = np.where(choices == kind.config_padding, np.nan, SignedLog()(choices))
-    for codes in coded["codes"].reshape(-1, len(kind.config_names) // kind.choice_width).T:
-        weights = np.zeros(len(choices))
-        for start in range(0, len(codes), _CODES_AT_ONCE):
-            weights += np.bincount(codes[start : start + _CODES_AT_ONCE], minlength=len(choices))
-        yield _with_row_count(values[weights > 0], weights[weights > 0])
+    for own in weights:
+        yield _with_row_count(values[own > 0], own[own > 0])
