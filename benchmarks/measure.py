@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 from tabulate import tabulate
@@ -21,9 +22,11 @@ class Cost:
     seconds: float
     peak: float
     """The most that the process and all its descendants had resident at once, in MB."""
+    shared_peak: float = 0
+    """The same, with each shared page counted once (PSS)."""
 
 
-def measure(*arguments: object, **environment: object) -> Cost:
+def measure(*arguments: object, is_pss_wanted: bool = False, **environment: object) -> Cost:
     """Run Python with these arguments."""
     inherited = {
         k: v for k, v in os.environ.items() if not k.startswith(("TILE_ASSETS", "DAGSTER"))
@@ -33,6 +36,7 @@ def measure(*arguments: object, **environment: object) -> Cost:
     )
     with tempfile.TemporaryFile("w+") as log:
         start, peak, family, ticks = time.perf_counter(), 0, [], 0
+        shared_peak = 0
         process = psutil.Popen(
             [sys.executable, *map(str, arguments)],
             env=settings,
@@ -43,6 +47,10 @@ def measure(*arguments: object, **environment: object) -> Cost:
             with suppress(psutil.Error):
                 if ticks % 10 == 0:  # Finding descendants costs far more than sizing them.
                     family = [process, *process.children(recursive=True)]
+                    if is_pss_wanted:
+                        shared_peak = max(
+                            shared_peak, sum(p.memory_full_info().pss for p in family)
+                        )
                 peak = max(peak, sum(map(_resident, family)))
             ticks += 1
             time.sleep(0.02)
@@ -53,7 +61,7 @@ def measure(*arguments: object, **environment: object) -> Cost:
     print(
         f"{seconds:7.1f} s {peak / 1e6:6.0f} MB  {' '.join(map(str, arguments))}", file=sys.stderr
     )
-    return Cost(seconds, peak / 1e6)
+    return Cost(seconds, peak / 1e6, shared_peak / 1e6)
 
 
 def _resident(process: psutil.Process) -> int:
@@ -63,13 +71,14 @@ def _resident(process: psutil.Process) -> int:
         return 0
 
 
-def cli(*arguments: object) -> Cost:
-    return measure("-m", "tile_assets", *arguments)
+def cli(*arguments: object, **options: Any) -> Cost:
+    return measure("-m", "tile_assets", *arguments, **options)
 
 
 def typical(costs: Sequence[Cost]) -> Cost:
     """The median time and the highest peak."""
-    return Cost(statistics.median(cost.seconds for cost in costs), max(cost.peak for cost in costs))
+    seconds = statistics.median(cost.seconds for cost in costs)
+    return Cost(seconds, max(c.peak for c in costs), max(c.shared_peak for c in costs))
 
 
 def peak_bytes() -> int:

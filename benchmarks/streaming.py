@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks.building import RELEASED, fresh, released_cli
 from benchmarks.corpus import write_layout
 from benchmarks.measure import Cost, cli, markdown, measure, megabytes, typical
 
+_HAS_PSS = sys.platform == "linux"
 _LOAD = """
 import pathlib, sys, numpy
 for path in pathlib.Path(sys.argv[1]).rglob("*.npz"):
@@ -21,34 +25,34 @@ def compare(big: Path | None, labelled: Path | None, work: Path, repeats: int) -
         for copy in range(copies):
             os.link(original, folder / f"copy{copy}.npz")
 
-    def build(name: str, *flags: str) -> Cost:
-        return cli("build", "--source", work / name, "--out", fresh(work / "layouts"), *flags)
+    def build(name: str, *flags: str, command: Callable[..., Cost] = cli) -> Cost:
+        out = fresh(work / "layouts")
+        cost = command(
+            "build", "--source", work / name, "--out", out, *flags, is_pss_wanted=_HAS_PSS
+        )
+        sizes[name, command is cli, flags] = megabytes(out.glob("layout*/*/*/*.parquet"))
+        return cost
 
-    large, small = work / "large.npz", work / "small.npz"
+    large, small, sizes = work / "large.npz", work / "small.npz", {}
     shutil.copy(big, large) if big else write_layout(large, 42_500)
     shutil.copy(labelled, small) if labelled else write_layout(small, 47_700, 372, 26)
-    link(large, "one", "nlp/default", 1)
-    link(large, "whole", "nlp/default", 4)
-    link(small, "whole", "xla/default", 60)
-    turns = [(measure("-c", _LOAD, work / "whole"), build("whole")) for _ in range(repeats)]
-    tables = megabytes((work / "layouts").glob("layout*/*/*/*.parquet"))
-    load, whole = (typical(costs) for costs in zip(*turns, strict=True))
-    costs = {
-        "`np.load` of every array": load,
-        f"`build`, on {RELEASED}": released_cli(work)(
-            "build", "--source", work / "whole", "--out", fresh(work / "layouts")
-        ),
-        "`build`": whole,
-        "`build --memory 600MB`": build("whole", "--memory", "600MB"),
-        "`build --feature layout_costs`": build("whole", "--feature", "layout_costs"),
-    }
-    rows = [
-        (name, f"{cost.seconds:.1f}", f"{cost.peak:,.0f} MB", f"{load.seconds / cost.seconds:.2f}")
-        for name, cost in costs.items()
-    ]
-    one = build("one")
-    rows.append(("`build` of one large file", f"{one.seconds:.1f}", f"{one.peak:,.0f} MB", ""))
-    return (
-        f"{megabytes((work / 'whole').rglob('*.npz')):.0f} MB of npz files gave {tables:.0f} MB of "
-        "tables.\n\n" + markdown(("Case", "Seconds", "Peak memory", "Times as fast"), rows)
-    )
+    link(large, "large", "nlp/default", 8)
+    link(large, "mixed", "nlp/default", 4)
+    link(small, "mixed", "xla/default", 60)
+    released, rows = released_cli(work), []
+    for name, extra in (("large", ("--feature", "layout_costs")), ("mixed", ("--memory", "600MB"))):
+        cases = {
+            "`np.load` of every array": (partial(measure, "-c", _LOAD, work / name), None),
+            f"`build`, on {RELEASED}": (partial(build, name, command=released), (name, False, ())),
+            "`build`": (partial(build, name), (name, True, ())),
+            f"`build {' '.join(extra)}`": (partial(build, name, *extra), (name, True, extra)),
+        }
+        turns = [[run() for run, _ in cases.values()] for _ in range(repeats)]
+        costs = [typical(each) for each in zip(*turns, strict=True)]
+        for (case, (_, key)), cost in zip(cases.items(), costs, strict=True):
+            memory, speed = cost.shared_peak or cost.peak, costs[0].seconds / cost.seconds
+            size = f"{sizes[key]:,.0f} MB" if key else ""
+            rows.append(
+                (name, case, f"{cost.seconds:.1f}", f"{speed:.2f}", f"{memory:,.0f} MB", size)
+            )
+    return markdown(("Source", "Case", "Seconds", "Times as fast", "Peak memory", "Tables"), rows)

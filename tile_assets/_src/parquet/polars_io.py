@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from polars.io.plugins import register_io_source
 
 from tile_assets._src.storage.uri import StoragePath, resolve_uri
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 # Small enough that one file's rows bring few others along, and large enough to compress well.
 _NARROW_ROW_GROUP, _WIDE_ROW_GROUP = 65_000, 20_000
 _WIDE = 100
+_STREAMED_ROW_GROUP = 200_000
 
 
 def write_parquet(path: Path, rows: pl.DataFrame) -> None:
@@ -33,6 +35,12 @@ def write_parquet(path: Path, rows: pl.DataFrame) -> None:
 
 def stream_parquet(path: Path, schema: pl.Schema, batches: Iterable["pa.Table"]) -> None:
     """Write a row group for each batch, holding one at a time."""
+    if pl.Int8 in schema.values():  # Polars encodes these in half of PyArrow's time.
+        frames = (pl.DataFrame(batch) for batch in batches)
+        rows = register_io_source(lambda *_: frames, schema=schema)
+        rows.sink_parquet(path, compression_level=1, row_group_size=_STREAMED_ROW_GROUP)
+        return
+
     import pyarrow.parquet as pq  # Tile builds never need it, and it is slow to import.
 
     with (
@@ -42,10 +50,9 @@ def stream_parquet(path: Path, schema: pl.Schema, batches: Iterable["pa.Table"])
             schema.to_frame().to_arrow().schema,
             compression="zstd",
             compression_level=3,
-            use_dictionary=[n for n, dtype in schema.items() if dtype in (pl.String, pl.Int8)],
+            use_dictionary=[name for name, dtype in schema.items() if dtype == pl.String],
             write_statistics=[name for name, dtype in schema.items() if dtype != pl.Binary],
-            # A page can end only after so many rows, which may be long.
-            write_batch_size=64 if pl.Binary in schema.values() else 8192,
+            write_batch_size=64,  # A page can end only after so many rows, which may be long.
         ) as writer,
     ):
         for batch in batches:
