@@ -25,11 +25,9 @@ def compare(big: Path | None, labelled: Path | None, work: Path, repeats: int) -
         for copy in range(copies):
             os.link(original, folder / f"copy{copy}.npz")
 
-    def build(name: str, *flags: str, command: Callable[..., Cost] = cli) -> Cost:
+    def build(name: str, *flags: str, command: Callable[..., Cost] = cli, **options: bool) -> Cost:
         out = fresh(work / "layouts")
-        cost = command(
-            "build", "--source", work / name, "--out", out, *flags, is_pss_wanted=_HAS_PSS
-        )
+        cost = command("build", "--source", work / name, "--out", out, *flags, **options)
         sizes[name, command is cli, flags] = megabytes(out.glob("layout*/*/*/*.parquet"))
         return cost
 
@@ -49,8 +47,10 @@ def compare(big: Path | None, labelled: Path | None, work: Path, repeats: int) -
         }
         turns = [[run() for run, _ in cases.values()] for _ in range(repeats)]
         costs = [typical(each) for each in zip(*turns, strict=True)]
-        for (case, (_, key)), cost in zip(cases.items(), costs, strict=True):
-            memory, speed = cost.shared_peak or cost.peak, costs[0].seconds / cost.seconds
+        for (case, (run, key)), cost in zip(cases.items(), costs, strict=True):
+            # In a run of its own, since asking for PSS slows a process down.
+            memory = run(is_pss_wanted=True).shared_peak if key and _HAS_PSS else cost.peak
+            speed = costs[0].seconds / cost.seconds
             size = f"{sizes[key]:,.0f} MB" if key else ""
             rows.append(
                 (name, case, f"{cost.seconds:.1f}", f"{speed:.2f}", f"{memory:,.0f} MB", size)

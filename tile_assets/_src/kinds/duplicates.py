@@ -18,6 +18,16 @@ def digest_rows(rows: Iterable[Any]) -> NDArray[np.uint64]:
     return np.frombuffer(b"".join(map(xxh3_128_digest, rows)), np.uint64).reshape(-1, 2)
 
 
+def short_rows(rows: Array) -> NDArray[np.uint64]:
+    """Return short rows that are equal only where these are: padded copies, or else digests."""
+    content = rows.view(np.uint8)
+    if content.shape[1] >= _MULTIPLIERS.nbytes:
+        return digest_rows(rows)
+    padded = np.zeros((len(rows), content.shape[1] // 8 * 8 + 8), np.uint8)
+    padded[:, : content.shape[1]] = content
+    return padded.view(np.uint64)
+
+
 def count_distinct(rows: Array) -> int:
     return len(rows) - len(_sort_duplicates(rows)[1])
 

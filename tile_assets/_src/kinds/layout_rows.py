@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tile_assets._src.kinds.duplicates import count_distinct, digest_rows
+from tile_assets._src.kinds.duplicates import count_distinct, short_rows
 from tile_assets._src.kinds.kind import Sink
 from tile_assets._src.schema.choices import Choices, as_binary
 from tile_assets._src.schema.columns import as_columns
@@ -26,7 +26,8 @@ def write_layouts(
     file_id: str, runtimes: Ints, node_ids: Ints, blocks: Iterable[NDArray[Any]], sink: Sink
 ) -> int:
     """Pass a file's rows to `sink`, and return how many of its configs are distinct."""
-    digests, counts = [digest_rows([])], [len(runtimes)]
+    identities: list[NDArray[Any]] = []
+    counts = [len(runtimes)]
     columns = {"file_id": repeated([file_id], counts), "config_id": positions(counts)}
     keys = pl.DataFrame(columns | {"config_runtime": runtimes})
 
@@ -34,13 +35,13 @@ def write_layouts(
         end, table = 0, keys.to_arrow()
         for codes in batches:
             first, end = end, end + len(codes)
-            digests.append(digest_rows(codes))
+            identities.append(short_rows(codes))
             yield table[first:end].append_column("choices", as_binary(codes))
 
     with encode_layouts(blocks, len(runtimes), len(node_ids)) as (choices, codes):
         tables = {"config": config_rows(codes), "choice": _choice_rows(file_id, node_ids, choices)}
         sink(tables, choices)
-    return count_distinct(np.concatenate(digests))
+    return count_distinct(np.concatenate(identities)) if identities else 0
 
 
 def _choice_rows(file_id: str, node_ids: Ints, choices: Choices) -> Iterator["pa.Table"]:

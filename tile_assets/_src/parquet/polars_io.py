@@ -1,8 +1,10 @@
 """How a table's rows are laid out in a Parquet file, and read back."""
 
 import io
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 # Small enough that one file's rows bring few others along, and large enough to compress well.
 _NARROW_ROW_GROUP, _WIDE_ROW_GROUP = 65_000, 20_000
 _WIDE = 100
-_STREAMED_ROW_GROUP = 200_000
+_STREAMED_ROW_GROUP, _PAGE_BYTES = 200_000, 1 << 20
 
 
 def write_parquet(path: Path, rows: pl.DataFrame) -> None:
@@ -35,14 +37,17 @@ def write_parquet(path: Path, rows: pl.DataFrame) -> None:
 
 def stream_parquet(path: Path, schema: pl.Schema, batches: Iterable["pa.Table"]) -> None:
     """Write a row group for each batch, holding one at a time."""
+    remaining = iter(batches)
+    first = list(islice(remaining, 2))
     if pl.Int8 in schema.values():  # Polars encodes these in half of PyArrow's time.
-        frames = (pl.DataFrame(batch) for batch in batches)
-        rows = register_io_source(lambda *_: frames, schema=schema)
-        rows.sink_parquet(path, compression_level=1, row_group_size=_STREAMED_ROW_GROUP)
+        _write_with_polars(path, schema, map(pl.DataFrame, chain(first, remaining)), len(first) > 1)
         return
 
     import pyarrow.parquet as pq  # Tile builds never need it, and it is slow to import.
 
+    # A page can end only after so many rows, which may be long.
+    row_bytes = first[0].nbytes // max(len(first[0]), 1) if first else 0
+    rows_a_page = max(1, min(8192, _PAGE_BYTES // (row_bytes + 1)))
     with (
         path.open("wb") as file,
         pq.ParquetWriter(
@@ -52,11 +57,27 @@ def stream_parquet(path: Path, schema: pl.Schema, batches: Iterable["pa.Table"])
             compression_level=3,
             use_dictionary=[name for name, dtype in schema.items() if dtype == pl.String],
             write_statistics=[name for name, dtype in schema.items() if dtype != pl.Binary],
-            write_batch_size=64,  # A page can end only after so many rows, which may be long.
+            write_batch_size=rows_a_page,
         ) as writer,
     ):
-        for batch in batches:
+        for batch in chain(first, remaining):
             writer.write_table(batch)
+
+
+def _write_with_polars(
+    path: Path, schema: pl.Schema, frames: Iterator[pl.DataFrame], is_long: bool
+) -> None:
+    if not is_long:
+        write_parquet(path, pl.concat([schema.to_frame(), *frames], rechunk=True))
+        return
+    rows = register_io_source(lambda *_: frames, schema=schema)
+    try:
+        rows.sink_parquet(path, compression_level=1, row_group_size=_STREAMED_ROW_GROUP)
+    except pl.exceptions.ComputeError as error:
+        # Polars reports a full disk in this way, and the build knows what to do with an OSError.
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error
+        raise
 
 
 def scan_parquet(*paths: Path | StoragePath, schema: pl.Schema | None = None) -> pl.LazyFrame:

@@ -26,7 +26,7 @@ _MOST_PAIRS = 1 << 25
 _HASH_SIZE = 1 << 20
 _WEIGHTS = (np.random.PCG64(0).random_raw(SLOTS) >> np.uint64(47)).astype(np.float32)
 """Whole numbers that are small enough for a usual layout's weighted sum to be exact in float32."""
-_BATCH_CODES = 500_000
+_BATCH_CODES, _BATCH_CONFIGS = 500_000, 32_768
 _SPILL_BYTES = 8 << 20
 _ROW = np.dtype((np.void, SLOTS))
 
@@ -47,7 +47,7 @@ def encode_layouts(blocks: Iterable[NDArray[Any]], configs: int, nodes: int) -> 
 
         spool = stack.enter_context(tempfile.SpooledTemporaryFile(_SPILL_BYTES, dir=spill_folder()))
         few, remaining = _FewLayouts(nodes, spool), iter(blocks)
-        step = max(1, min(8192, _BATCH_CODES // max(nodes, 1)))
+        step = max(1, min(_BATCH_CONFIGS, _BATCH_CODES // max(nodes, 1)))
         sizes = [min(step, configs - first) for first in range(0, configs, step)]
         for block in remaining:
             if len(block) and not few.add(block):
