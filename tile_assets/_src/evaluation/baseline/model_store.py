@@ -90,6 +90,8 @@ class ModelStore:
 
     def ranker(self) -> StoragePath:
         def write(path: Path) -> None:
+            built = self.snapshot.splits(self.collection, "training")
+            require_one_version(self.snapshot, [(self.collection, s) for s in built], ["training"])
             booster, lineage = fit(self.snapshot, self.collection, self.config)
             if self.note and not booster.feature_importance("gain").any():
                 self.note(

@@ -11,7 +11,6 @@ from tile_assets._src.loaders.graphs.config_records import ConfigRecords
 from tile_assets._src.loaders.graphs.graph_catalog import EXTRAS
 from tile_assets._src.loaders.graphs.graph_scaling import Scaler
 from tile_assets._src.loaders.source import Batch
-from tile_assets._src.read.array_cache import concatenated
 from tile_assets._src.utils.numbers import Ints
 
 
@@ -50,7 +49,7 @@ def collate(
     # One at a time, since a record is as large as all of its graph's choices.
     coded = map(records.read, graphs.tolist(), taken, measured)
     configs = kind.batch_configs(coded, config_nodes, mask, scale)
-    joined = concatenated([shard.graphs for shard in shards], file_ids)
+    joined = records.joined_graphs(graphs.tolist())
     shifts = np.repeat(first_rows, edges)
     batch = {
         "file_id": file_ids,
