@@ -70,7 +70,7 @@ class _FewLayouts:
         self._room = max(2, min(_MOST_LAYOUTS, _MOST_PAIRS // max(nodes, 1)))
         self._layouts = np.full((self._room, SLOTS), -1, np.float32)
         self._numbers = {self._layouts[0].astype(np.int8).tobytes(): 0}
-        self._by_hash = np.zeros(_HASH_SIZE, np.uint16)
+        self._by_hash = np.zeros(_HASH_SIZE, np.intp)
         self._ids = np.zeros(self._room * nodes, np.uint16)
         """By layout and node, 1 more than the choice's id, or 0 if the node has not had it."""
         self._counts = np.zeros(nodes, np.int64)
@@ -87,10 +87,10 @@ class _FewLayouts:
         first = self._rows % self._nodes
         if len(self._node_of_row) < first + len(block):
             self._node_of_row = np.arange(self._nodes + 2 * len(block)) % self._nodes
-        pairs = numbers * self._nodes
+        pairs = np.multiply(numbers, self._nodes, out=numbers)
         pairs += self._node_of_row[first : first + len(block)]
         ids = self._ids.take(pairs, mode="clip")
-        if not ids.all():
+        if not ids.min():
             self._number_new_choices(pairs[ids == 0])
             ids = self._ids.take(pairs)
         self._spool.write(ids.data)
@@ -99,7 +99,7 @@ class _FewLayouts:
 
     def _numbers_of(self, block: NDArray[np.float32]) -> NDArray[np.intp] | None:
         """Return the number of each row's layout in the file."""
-        numbers = self._by_hash.take(_hashes(block), mode="clip").astype(np.intp)
+        numbers = self._by_hash.take(_hashes(block), mode="clip")
         if len(self._guess) < block.nbytes:
             self._guess = bytearray(2 * block.nbytes)
         guess = np.frombuffer(self._guess, np.float32, block.size).reshape(block.shape)

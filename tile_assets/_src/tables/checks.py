@@ -70,8 +70,10 @@ def miscounted(
 
 def schema(shard: Shard, table: Table, rows: pl.DataFrame) -> list[str]:
     """The file has exactly the declared columns and types."""
-    is_whole = shard.frames.get(table.name) is rows
-    same = (rows.schema if is_whole else shard.scan(table.name).collect_schema()) == table.schema
+    if shard.frames.get(table.name) is rows:  # Making a wide frame's schema takes far longer.
+        same = (rows.columns, rows.dtypes) == (table.schema.names(), table.schema.dtypes())
+    else:
+        same = shard.scan(table.name).collect_schema() == table.schema
     return [] if same else list(shard.files) or [table.name]
 
 

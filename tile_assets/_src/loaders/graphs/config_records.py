@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog
+from tile_assets._src.read.array_cache import concatenated
 from tile_assets._src.read.coded_configs import as_coded
 from tile_assets._src.utils.numbers import Arrays, Ints
 
