@@ -15,7 +15,13 @@ from tile_assets._src.storage.uri import resolve_uri
 
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "HOROVOD_", "OMPI_", "PMI_", "MV2_", "SLURM_", "TF_CONFIG")
 _NOT_INHERITED = ("TILE_ASSETS_", "DAGSTER_HOME", "AWS_", "GOOGLE_", "AZURE_", *_LAUNCHERS)
-_LONGEST = ("dagster/test_ui.py", "spark", "snapshots/test_crashes.py", "test_docs.py")
+_LONGEST = (
+    "dagster/test_ui.py",
+    "spark",
+    "snapshots/test_crashes.py",
+    "test_docs.py",
+    "loaders/test_launchers.py",
+)
 
 # The frameworks make millions of objects, which the collector would scan again and again.
 gc.set_threshold(200_000)
