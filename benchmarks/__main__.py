@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import building, corpus, ranking, safety, streaming
 from benchmarks.measure import cli
 
-USUAL = ("build", "layout", "loading", "graphs", "export")
+USUAL = ("build", "layout", "loading", "graphs", "features", "export")
 ON_REQUEST = ("safety", "growth", "spark", "planning", "ranking", "buckets")
 
 
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace, work: Path) -> None:
         options.tenfold = options.tenfold or corpus.write_tile(work / "tenfold", 10 * options.scale)
     if set(parts) - {"layout", "planning", "ranking"}:
         tile()
-    from benchmarks import buckets, export, graphs, loading, planning
+    from benchmarks import buckets, export, features, graphs, loading, planning
 
     def tables() -> Path:
         if not (work / "tables").exists():
@@ -65,6 +65,7 @@ def run(options: argparse.Namespace, work: Path) -> None:
         "graphs": lambda: graphs.compare(
             tile(), tables(), options.big_layout, work, options.repeats
         ),
+        "features": lambda: features.compare(tile(), tables(), options.big_layout, work),
         "export": lambda: export.compare(tables(), options.repeats),
         "safety": lambda: safety.compare(tile(), work, options.repeats),
         "growth": lambda: building.growth(tile(), options.tenfold, work),

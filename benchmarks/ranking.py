@@ -63,6 +63,7 @@ def example_tau(out: Path) -> float:
 
 def compare(files: Sequence[Path], work: Path) -> str:
     from tile_assets import Project
+    from tile_assets.features import choice_costs, node_costs
 
     rows = []
     for path in files:
@@ -70,8 +71,17 @@ def compare(files: Sequence[Path], work: Path) -> str:
         for seed in range(_DEALS):
             distinct = split_configs(path, source := fresh(work / "split"), seed)
             Project(source, out := fresh(work / "ranked")).build()
-            found.append((*taus(out), example_tau(out)))
+            found.append([*taus(out), example_tau(out)])
+            for features in ([node_costs], [node_costs, choice_costs]):
+                Project(source, out, features=features).build()
+                found[-1].append(example_tau(out))
         cells = (f"{np.mean(t):.2f} ({min(t):.2f} to {max(t):.2f})" for t in np.transpose(found))
         rows.append((path.stem, f"{distinct:,}", *cells))
-    rankers = ("The baseline", "Without the costs", "`examples/gnn.py`")
+    rankers = (
+        "The baseline",
+        "Without the costs",
+        "`examples/gnn.py`",
+        "With `node_costs`",
+        "With both",
+    )
     return markdown(("File", "Distinct configs", *rankers), rows)

@@ -1,11 +1,12 @@
 """TpuGraphs as Parquet tables, ready for training.
 
     Project           builds the tables from npz files, and has their status and snapshots
-    feature           makes a function of yours a table, whose columns reach `training`
+    feature           makes a function of yours a table, whose columns reach batches
     scan              a table as a lazy Polars frame
     feature_names     the columns of a table that a model may take
     Batches           NumPy batches of a table, or of any Parquet data, in bounded memory
     GraphBatches      NumPy batches of whole graphs and their configs, for a graph neural network
+    to_batch          the same arrays for programs in memory, without a build
     to_predictions    a model's outputs on those, as a frame of predictions
     load_arrays       one file's npz arrays
     load_graph        one file's NetworkX graph
@@ -29,6 +30,7 @@ if _TYPE_CHECKING:
     from tile_assets._src.evaluation.scores import score
     from tile_assets._src.evaluation.submission import write_submission
     from tile_assets._src.loaders.graphs.graph_batches import GraphBatches
+    from tile_assets._src.loaders.graphs.module_batch import to_batch
     from tile_assets._src.loaders.graphs.outputs_frame import to_predictions
     from tile_assets._src.loaders.rows.batches import Batches
     from tile_assets._src.project import Project
@@ -50,6 +52,7 @@ __all__ = [
     "load_graph",
     "scan",
     "score",
+    "to_batch",
     "to_predictions",
     "write_submission",
 ]
@@ -66,6 +69,7 @@ _HOMES = {
     "load_graph": "read.graphs",
     "scan": "read.scan",
     "score": "evaluation.scores",
+    "to_batch": "loaders.graphs.module_batch",
     "to_predictions": "loaders.graphs.outputs_frame",
     "write_submission": "evaluation.submission",
 }

@@ -14,7 +14,7 @@ from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_
 from tile_assets._src.schema.names import NODE_FEATURES
 from tile_assets._src.sources.synthetic_graphs import GraphBuilder
 from tile_assets._src.tables.costs import COSTS
-from tile_assets.features import layout_costs, tile_costs
+from tile_assets.features import choice_costs, layout_costs, node_costs, tile_costs
 
 LAYOUT = "layout_xla_random"
 
@@ -82,7 +82,11 @@ def costs(tmp_path_factory):
     save(tile_path(source, "plain"), kernel([(4, 2, 2), (0, 0, 0)]))
     save(tile_path(source, "tuple"), kernel([(4, 2, 2)], tuple_of_two=True))
     save(tile_path(source, "argmax"), argmax())
-    build(tile_source(source), source / "out", features=[layout_costs, tile_costs])
+    build(
+        tile_source(source),
+        source / "out",
+        features=[layout_costs, tile_costs, node_costs, choice_costs],
+    )
 
     def rows(name, collection="tile_xla", table=None):
         table = table or f"{collection.partition('_')[0]}_costs"
@@ -124,6 +128,25 @@ def test_layouts_by_hand(costs):
         "cost_copied_bytes": 4 * 16 * 5 * 5 * 256,
     }
     assert {name: chosen[name] for name in expected} == pytest.approx(expected)
+
+
+def test_nodes_and_choices_by_hand(costs):
+    image = costs("program", LAYOUT, "node_costs").row(2, named=True)  # It is (16, 5, 5, 64).
+    assert (image["node_bytes"], image["node_padded_bytes"]) == (4 * 25600, 4 * 16 * 5 * 8 * 128)
+    assert (image["node_waste"], image["node_lane_padding"]) == (1 - 5 / 8 / 2, 2)
+    assert not image["node_changed"]
+
+    choices = costs("program", LAYOUT, "choice_costs")
+    convolution = choices.row(by_predicate=pl.col("choice_output_bytes") > 3e6, named=True)
+    assert (convolution["node_id"], convolution["choice_id"]) == (3, 1)
+    assert convolution["choice_output_bytes"] == 4 * 5 * 5 * 256 * 128
+    assert convolution["choice_output_waste"] == 1 - 16 / 128
+    assert (convolution["choice_output_changed"], convolution["choice_input_changed"]) == (1, 0)
+    assert choices.filter(node_id=5)["choice_kernel_bytes"].to_list() == [0]  # The reshape.
+    rows = costs("program", LAYOUT, "examples")
+    assert (
+        rows.select(pl.sum_horizontal("^choice_.*_bytes$")).to_series().equals(rows["cost_bytes"])
+    )
 
 
 def test_tiles_by_hand(costs):

@@ -302,7 +302,8 @@ def test_a_wrong_declaration_is_refused_at_once(headers, message):
 def test_a_wrong_use_of_the_decorator_is_explained():
     for mistake, message in [
         (lambda: ta.feature(len), "Write @feature"),
-        (lambda: ta.feature(per="node"), "per is 'node'"),
+        (lambda: ta.feature(per="nodes"), "per is 'nodes'"),
+        (lambda: ta.feature(per="choice", kinds="tile")(widest.function), "widest .* only layout"),
         (lambda: ta.feature(per="graph", kinds=["tiles"]), "Did you mean tile"),
         (lambda: ta.feature(per="graph")(lambda node: node), "cannot be a feature"),
         (lambda: ta.Project(features=[len]), "is not a feature"),
@@ -370,3 +371,30 @@ def test_a_feature_that_is_one_or_null_is_not_constant(source, out):
 
     build(tile_source(source), out, features=[first])
     assert ta.Batches.from_table(out=out, drop_constant=True).columns["x"][-1] == "first"
+
+
+@pytest.mark.parametrize(
+    ("per", "keys"),
+    [("node", ["node_id"]), ("edge", ["from", "to"]), ("choice", ["node_id", "choice_id"])],
+)
+def test_the_keys_of_nodes_edges_and_choices_are_checked(source, out, per, keys):
+    save(layout_path(source, "net"), layout_arrays())
+
+    def faulty(change):
+        @ta.feature(per=per, kinds="layout")
+        def own(node, edge, choice):
+            rows = {"node": node, "edge": edge, "choice": choice}[per]
+            return change(rows.select("file_id", *keys, value=1).unique(maintain_order=True))
+
+        return own
+
+    for change, message in [
+        (lambda rows: rows[1:], f"dropped the row of file_id 'net', {keys[0]} "),
+        (lambda rows: pl.concat([rows, rows[:1]]), "repeated the row of file_id 'net'"),
+        (lambda rows: rows.drop(keys[-1]), f"Return file_id and .*{keys[-1]}, and at least"),
+    ]:
+        with pytest.raises(TileAssetsError, match=f"feature own .*train/net.npz.*{message}"):
+            build(source, out, features=[faulty(change)])
+    build(source, out, features=[faulty(lambda rows: rows)])
+    assert ta.scan("own", "train", "layout_xla_random", out).collect_schema().names()[1:-1] == keys
+    assert ta.feature_names("own", "layout_xla_random", out) == ["value"]

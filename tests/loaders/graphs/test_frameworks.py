@@ -12,6 +12,7 @@ from tests import needs
 from tests.building import build
 from tests.npz_files import save, tile_arrays, tile_path
 from tile_assets._src.loaders.graphs.graph_batches import GraphBatches
+from tile_assets.features import choice_costs, node_costs
 
 pytestmark = pytest.mark.slow
 
@@ -130,7 +131,11 @@ def test_jax_compiles_once_for_padded_batches(odd, tmp_path, monkeypatch):
 @pytest.mark.parametrize("collection", ["tile_xla", "layout_xla_random"])
 def test_the_example_learns_the_sample_and_submits(sample_out, tmp_path, collection):
     needs.extra("torch")
-    flags = ("--collection", collection, "--out", sample_out, "--submission", tmp_path / "s.csv")
+    out = sample_out
+    if collection != "tile_xla":
+        features = [node_costs, choice_costs]
+        build(needs.SAMPLE, out := tmp_path / "out", features=features, collections=[collection])
+    flags = ("--collection", collection, "--out", out, "--submission", tmp_path / "s.csv")
     printed = subprocess.check_output(
         [sys.executable, needs.ROOT / "examples/gnn.py", *flags], text=True
     )

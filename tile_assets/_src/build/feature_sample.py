@@ -60,7 +60,7 @@ class Sample:
 
 def choose_files(feature: Table, files: Mapping[str, FileMetadata]) -> list[str]:
     """Choose the files that have the most configs without being cut, and then the smallest."""
-    needs_configs = feature.per == "config"
+    needs_configs = feature.per in ("config", "choice")
     usable = [n for n, file in files.items() if not file.error and file.configs >= needs_configs]
 
     def preference(name: str) -> tuple[bool, int]:

@@ -1,6 +1,6 @@
 """The current version of each of a project's features, and why it is not the stored one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, count
@@ -48,17 +48,11 @@ class FeatureVersions:
     @cached_property
     def _fingerprints(self) -> dict[str, Fingerprint]:
         own = [feature for feature in self.declared if feature.name not in BY_NAME]
-        return {feature.name: _before_runs(fingerprint_of(feature)) for feature in own}
+        return {feature.name: fingerprint_before_runs(feature) for feature in own}
 
     def _note_side_effects(self, name: str) -> list[str]:
-        """Remember the values that a feature has changed by running. Returns the files it wrote."""
-        before = self._fingerprints[name]
-        after = fingerprint_of(next(each for each in self.declared if each.name == name))
-        changed = changed_names(before, after)
-        for each in changed:
-            if each in after and not each.startswith(FILE):
-                _BEFORE_RUNS[each, after[each]] = before.get(each)
-        return [each for each in changed if each.startswith(FILE)]
+        feature = next(each for each in self.declared if each.name == name)
+        return note_side_effects(feature, self._fingerprints[name])
 
     def stored_versions(self, name: str) -> list[str]:
         records = (record for each in self.latest.features.values() for record in each)
@@ -108,7 +102,7 @@ class FeatureVersions:
 
     def _possible_versions(self, feature: Table) -> Iterator[str]:
         """Yield the fingerprint, and then numbered versions for changes that it does not show."""
-        first = f"{feature.version}+{digest(self._fingerprints[feature.name])[:12]}".lstrip("+")
+        first = first_version(feature, self._fingerprints[feature.name])
         yield first
         yield from (f"{first}.{number}" for number in count(1))
 
@@ -128,7 +122,23 @@ class FeatureVersions:
         return ""
 
 
-def _before_runs(fingerprint: Mapping[str, str]) -> Fingerprint:
+def note_side_effects(feature: Table, before: Fingerprint) -> list[str]:
+    """Remember the values that a feature has changed by running. Returns the files it wrote."""
+    after = fingerprint_of(feature)
+    changed = changed_names(before, after)
+    for each in changed:
+        if each in after and not each.startswith(FILE):
+            _BEFORE_RUNS[each, after[each]] = before.get(each)
+    return [each for each in changed if each.startswith(FILE)]
+
+
+def first_version(feature: Table, fingerprint: Fingerprint) -> str:
+    return f"{feature.version}+{digest(fingerprint)[:12]}".lstrip("+")
+
+
+def fingerprint_before_runs(feature: Table) -> Fingerprint:
+    """Return a feature's fingerprint, without the changes that it has made by running."""
+    fingerprint = fingerprint_of(feature)
     first = {name: _BEFORE_RUNS.get((name, now), now) for name, now in fingerprint.items()}
     return {name: each for name, each in first.items() if each}
 

@@ -19,7 +19,7 @@ from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.store import Store
 from tile_assets._src.sources.discovery import Source
 from tile_assets._src.storage.uri import resolve_uri
-from tile_assets._src.tables.costs import COSTS, with_built_in
+from tile_assets._src.tables.costs import ALL_COSTS, with_built_in
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Table
 from tile_assets._src.tables.user_features import with_columns
@@ -107,7 +107,7 @@ class Pipeline:
         known = {
             (f["name"], f["version"]): f["columns"] for f in snapshot.features.get(collection, ())
         }
-        for feature, names in COSTS.values():  # Their columns need no trial.
+        for feature, names in ALL_COSTS:  # Their columns need no trial.
             known[feature.name, feature.version] = dict.fromkeys(names, "Float64")
         features = [
             with_columns(f, (columns or {}).get(f.name, known.get((f.name, f.version), {})))

@@ -4,6 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from typing import BinaryIO
 
 from tile_assets._src.kinds import read_graph
 from tile_assets._src.kinds.kind import Kind, Sink
@@ -27,14 +28,24 @@ def read_file(
     try:
         with file.opened() as (content, content_hash, size):
             metadata = FileMetadata(content_hash, size)
-            archive = NpzFile(content)
-            graph = read_graph(archive, kind, measured=split != "test")
-            distinct = kind.read_configs(file.file_id, archive, graph, sink)
+            found, graph = read_npz(file.file_id, content, kind, split != "test", sink)
     except BadFileError as error:
         return metadata._replace(error=str(error)), None
+    return found._replace(hash=content_hash, size=size), graph
+
+
+def read_npz(
+    file_id: str, content: BinaryIO, kind: Kind, measured: bool, sink: Sink
+) -> tuple[FileMetadata, Graph]:
+    """Read and validate an npz archive. The metadata lacks its hash and its size."""
+    archive = NpzFile(content)
+    graph = read_graph(archive, kind, measured=measured)
+    distinct = kind.read_configs(file_id, archive, graph, sink)
     runtime = graph.config_runtime
     labelled = bool(len(runtime) and runtime[0])
-    return metadata._replace(
+    return FileMetadata(
+        hash=None,
+        size=0,
         nodes=len(graph.node_opcode),
         edges=len(graph.edge_index),
         configs=len(runtime),

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @click.option(
     "--feature",
     "built_in",
-    type=click.Choice(["layout_costs", "tile_costs"]),
+    type=click.Choice(["tile_costs", "layout_costs", "node_costs", "choice_costs"]),
     multiple=True,
     help="Add a built-in feature to `training`, until a build with --prune. May be repeated.",
 )

@@ -28,6 +28,7 @@ from tile_assets._src.loaders.position import (
 )
 from tile_assets._src.loaders.ranks import ACCELERATE, Ranks
 from tile_assets._src.loaders.source import Batch, BatchSource
+from tile_assets._src.migrations.loader_states import with_later_settings
 
 
 @dataclass
@@ -179,7 +180,7 @@ class Cursor:
         advance(True)
 
     def _epoch_after(self, position: Position) -> int:
-        is_shuffled = self._order.seed is not None
+        is_shuffled = self._order.seed is not None or self.source.shuffles_within_batches
         return position.epoch + is_shuffled
 
     # Workers
@@ -268,7 +269,9 @@ class Cursor:
         source, window_rows = self._source_for(saved), saved.get("window_rows")
         window_rows = window_rows if type(window_rows) is int and window_rows > 0 else None
         order = source.order(self.world_size, window_rows)
-        position = restore_position(state, source.data, source.settings(order), order.steps)
+        position = restore_position(
+            with_later_settings(saved), source.data, source.settings(order), order.steps
+        )
         require_same_scaling(state, source.scaling)
         if "worker" in state:
             self._worker_pass = _Pass(position, done=_done_by_this_worker(*state["worker"]))

@@ -42,7 +42,17 @@ def new_scaling(method: str | None, columns: Mapping[str, Any], fitted_on: Linea
 
 def lineage_of(scaling: Mapping[str, Any]) -> Lineage | None:
     """Return a scaling's lineage, if it has one."""
-    return Lineage.from_dict(scaling["lineage"]) if "lineage" in scaling else None
+    try:
+        return Lineage.from_dict(scaling["lineage"]) if "lineage" in scaling else None
+    except (TypeError, ValueError, AttributeError):
+        raise _not_a_scaling(scaling) from None
+
+
+def _not_a_scaling(scale: object) -> TileAssetsError:
+    return TileAssetsError(
+        f"scale is {reprlib.repr(scale)}. Pass {' or '.join(METHODS)}, or the `scaling` of "
+        "another loader."
+    )
 
 
 def given_scaling(scale: object, columns: Mapping[str, Sequence[str]]) -> Scaling | None:
@@ -58,11 +68,9 @@ def given_scaling(scale: object, columns: Mapping[str, Sequence[str]]) -> Scalin
         }
         method = scale["method"] and check_choice("scale", scale["method"], METHODS)
         lineage = lineage_of(scale)
+        order = {name: at for at, name in enumerate(scale.get("order", ()))}
     except (KeyError, TypeError, ValueError, AttributeError):
-        raise TileAssetsError(
-            f"scale is {reprlib.repr(scale)}. Pass {' or '.join(METHODS)}, or the `scaling` of "
-            "another loader."
-        ) from None
+        raise _not_a_scaling(scale) from None
     unknown = kept.keys() - columns.keys() or {
         name for array in kept for name in kept[array].keys() - columns[array]
     }
@@ -71,10 +79,14 @@ def given_scaling(scale: object, columns: Mapping[str, Sequence[str]]) -> Scalin
             f"The scaling was fitted on other features: {format_list(sorted(unknown))} differ. "
             "Take it from a loader of the same class, kind of collection and features."
         )
-    # In the table's order, since a scaling may have been saved with sorted keys.
-    kept = {
-        array: {name: kept[array][name] for name in names if name in kept[array]}
+    # A scaling may have been saved with sorted keys. What `order` lacks takes the table's order.
+    ordered = {
+        array: sorted((n for n in names if n in kept[array]), key=lambda name: order.get(name, 0))
         for array, names in columns.items()
         if array in kept
     }
-    return {"method": method, "columns": kept} | ({"lineage": lineage.to_dict()} if lineage else {})
+    kept = {array: {name: kept[array][name] for name in names} for array, names in ordered.items()}
+    scaling: Scaling = {"method": method, "columns": kept}
+    if lineage:
+        scaling["lineage"] = lineage.to_dict()
+    return scaling | {"order": list(order)} if order else scaling

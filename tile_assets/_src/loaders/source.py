@@ -22,6 +22,8 @@ class BatchSource(ABC):
     """None for Parquet data that was given by path."""
     scaling: dict[str, Any] | None = None
     is_remote = False
+    shuffles_within_batches = False
+    """If so, each pass is a new epoch even where the batches keep their order."""
 
     @abstractmethod
     def order(self, world_size: int, window_rows: int | None = None) -> Order:

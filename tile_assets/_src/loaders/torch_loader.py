@@ -125,7 +125,7 @@ def to_pyg(batch: Mapping[str, Any]) -> Any:
     `node_feat` becomes `x`, `senders` and `receivers` become `edge_index`, and `node_config_ids`
     becomes `node_config_index`. The other arrays keep their names. Padding is left out.
     """
-    from tile_assets._src.loaders.graphs.graph_collate import graphs_of
+    from tile_assets._src.loaders.graphs.batch_axes import graphs_of
 
     data = import_extra("torch_geometric.data", "pyg")
     if not isinstance(batch, Mapping) or "n_node" not in batch:

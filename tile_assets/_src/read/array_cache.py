@@ -91,7 +91,7 @@ class CachedArrays:
         self, key: str, make: Callable[[], Records], per_config: Sequence[str] = ()
     ) -> None:
         """`key` names all that the arrays depend on. `per_config` have a row for each config."""
-        self._name, self._make, self._per_config = f"{key}.arrays", make, per_config
+        self._name, self._make, self.per_config = f"{key}.arrays", make, per_config
         self._version: _Version | None = None
         self._records: dict[str, _Record] = {}
 
@@ -106,7 +106,7 @@ class CachedArrays:
         file, (first, size, places, _) = self._open(), self._record(file_id)
         if configs is not None and size > _BYTES_PER_READ * len(configs):
             return {
-                at.name: _picked(file, first, at, configs if at.name in self._per_config else None)
+                at.name: _picked(file, first, at, configs if at.name in self.per_config else None)
                 for at in places
             }
         content = np.empty(size, np.uint8)
@@ -114,7 +114,7 @@ class CachedArrays:
         record: Arrays = {
             name: np.ndarray(shape, dtype, content, at) for name, at, _, dtype, shape in places
         }
-        for name in () if configs is None else self._per_config:
+        for name in () if configs is None else self.per_config:
             record[name] = record[name].take(configs, 0)  # type: ignore[arg-type]
         return record
 
@@ -124,7 +124,7 @@ class CachedArrays:
         if size <= _PART_BYTES:
             yield self.read(file_id)
             return
-        own = [at for at in places if at.name in self._per_config]
+        own = [at for at in places if at.name in self.per_config]
         shared = {at.name: _picked(file, first, at, None) for at in places if at not in own}
         configs = own[0].shape[0]
         step = max(1, configs * _PART_BYTES // size)
@@ -142,19 +142,32 @@ class CachedArrays:
         try:
             self._open()
         except CacheError:
-            made = next(record for name, record in self._make() if name == file_id)
-            record = {n: a.whole() if isinstance(a, Streamed) else a for n, a in made.items()}
+            record = _whole(next(record for name, record in self._make() if name == file_id))
             if choose:
-                configs = choose(len(record[self._per_config[0]]))
-                record |= {name: record[name][configs] for name in self._per_config}
+                configs = choose(len(record[self.per_config[0]]))
+                record |= {name: record[name][configs] for name in self.per_config}
             return record
-        counts = (
-            at.shape[0] for at in self._records[file_id].places if at.name in self._per_config
-        )
+        counts = (at.shape[0] for at in self._records[file_id].places if at.name in self.per_config)
         return self.read(file_id, choose(next(counts)) if choose else None)
 
     def size(self, file_id: str) -> int:
         return self._record(file_id).size
+
+    @staticmethod
+    def concatenated(caches: Sequence["CachedArrays"], file_ids: Iterable[str]) -> Arrays:
+        """Concatenate records of the same types, reading every byte straight into its place."""
+        records = [each._record(name) for each, name in zip(caches, file_ids, strict=True)]
+        edges = np.cumsum([(0,) * len(records[0].sizes), *(each.sizes for each in records)], axis=0)
+        arrays, parts = {}, []
+        for (name, _, _, dtype, shape), ends in zip(
+            records[0].places, edges.T.tolist(), strict=True
+        ):
+            content = np.empty(ends[-1], np.uint8)
+            arrays[name], view = content.view(dtype).reshape(-1, *shape[1:]), content.data
+            parts.append([view[start:end] for start, end in pairwise(ends)])
+        for each, record, *targets in zip(caches, records, *parts, strict=True):
+            _fill(each._open(), targets, record.start, record.size)
+        return arrays
 
     def _record(self, file_id: str) -> _Record:
         if not self._records:
@@ -191,18 +204,32 @@ class CachedArrays:
         return _checked(path)
 
 
-def concatenated(caches: Sequence[CachedArrays], file_ids: Iterable[str]) -> Arrays:
-    """Concatenate records of the same types, reading every byte straight into its place."""
-    records = [each._record(name) for each, name in zip(caches, file_ids, strict=True)]
-    edges = np.cumsum([(0,) * len(records[0].sizes), *(each.sizes for each in records)], axis=0)
-    arrays, parts = {}, []
-    for (name, _, _, dtype, shape), ends in zip(records[0].places, edges.T.tolist(), strict=True):
-        content = np.empty(ends[-1], np.uint8)
-        arrays[name], view = content.view(dtype).reshape(-1, *shape[1:]), content.data
-        parts.append([view[start:end] for start, end in pairwise(ends)])
-    for each, record, *targets in zip(caches, records, *parts, strict=True):
-        _fill(each._open(), targets, record.start, record.size)
-    return arrays
+class ComputedArrays(CachedArrays):
+    """Records that are made at once, and stay in memory."""
+
+    def __init__(self, make: Callable[[], Records], per_config: Sequence[str]) -> None:
+        super().__init__("", make, per_config)
+        self._held = {file_id: _whole(record) for file_id, record in make()}
+
+    def read(self, file_id: str, configs: Ints | None = None) -> Arrays:
+        record = self._held[file_id]
+        chosen = () if configs is None else self.per_config
+        return record | {name: record[name][configs] for name in chosen}
+
+    def size(self, file_id: str) -> int:
+        return sum(values.nbytes for values in self._held[file_id].values())
+
+    @staticmethod
+    def concatenated(caches: Sequence[CachedArrays], file_ids: Iterable[str]) -> Arrays:
+        return joined([each.read(name) for each, name in zip(caches, file_ids, strict=True)])
+
+
+def joined(records: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([each[name] for each in records]) for name in records[0]}
+
+
+def _whole(record: Mapping[str, NDArray[Any] | Streamed]) -> Arrays:
+    return {name: a.whole() if isinstance(a, Streamed) else a for name, a in record.items()}
 
 
 def _pieces(records: Records, file: BinaryIO) -> Iterator[Any]:

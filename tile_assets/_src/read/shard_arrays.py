@@ -13,7 +13,7 @@ from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.kinds.duplicates import digest_rows, group_duplicates
 from tile_assets._src.kinds.kind import Kind, choices_of, ratios
-from tile_assets._src.kinds.layout_rows import read_choices
+from tile_assets._src.kinds.layout_rows import choices_in
 from tile_assets._src.parquet.arrow_io import (
     factorize,
     file_rows,
@@ -22,19 +22,21 @@ from tile_assets._src.parquet.arrow_io import (
     row_groups,
     vector,
 )
-from tile_assets._src.read.array_cache import CachedArrays, Records
+from tile_assets._src.read.array_cache import CachedArrays, ComputedArrays, Records, Streamed
 from tile_assets._src.read.coded_configs import coded_layouts, coded_rows
-from tile_assets._src.schema.choices import Choices
-from tile_assets._src.schema.names import NODE_FEATURES, OPCODE_IDS
+from tile_assets._src.read.feature_arrays import FeatureMatrices, FeatureNames
+from tile_assets._src.read.subgraphs import segment_sizes, within_hops
+from tile_assets._src.schema.choices import Choices, Codes
+from tile_assets._src.schema.names import LAYOUT_SLOTS, NODE_FEATURES, OPCODE_IDS
 from tile_assets._src.snapshots.stored_file import StoredFile
 from tile_assets._src.tables.sampling import fastest_of_each
-from tile_assets._src.tables.table import KEYS
 from tile_assets._src.utils.arguments import check_int
 from tile_assets._src.utils.hashing import digest
 from tile_assets._src.utils.numbers import Arrays
 
-_VERSION = 3
+_VERSION = 4
 """Raise it when the same tables would give other records."""
+_OF_GRAPHS, _OF_CONFIGS = ("graph", "node", "edge"), ("config", "choice")
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ class ShardArrays:
     """By table."""
     hops: int | None = None
     dedupe: bool = False
-    features: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The names of users' features, by what they are per."""
+    features: FeatureNames = field(default_factory=dict)
+    segment_nodes: int | None = None
 
     def cached(
         self,
@@ -64,8 +66,8 @@ class ShardArrays:
 
     @cached_property
     def sizes(self) -> CachedArrays:
-        """The nodes, edges and configurable nodes of `graphs`, counted without making those."""
-        return self.cached(_sizes, ("node", "edge"), self.hops)
+        """The `segment_sizes` of `graphs`, counted without making those."""
+        return self.cached(_segment_sizes, ("node", "edge"), self.hops, self.segment_nodes)
 
     @cached_property
     def configs(self) -> CachedArrays:
@@ -81,16 +83,58 @@ class ShardArrays:
         return self.cached(_candidates, tables, self.dedupe, per_config=names)
 
     @cached_property
-    def extras(self) -> CachedArrays:
-        """The columns of users' features, by what they are per."""
-        tables = ["node", *(name for names in self.features.values() for name in names)]
-        return self.cached(_extras, tables, per_config=["config"] * ("config" in self.features))
+    def graph_extras(self) -> CachedArrays | None:
+        """The features of the graph, its nodes and its edges, in line with `graphs`."""
+        names = [name for each in self.features_per(*_OF_GRAPHS).values() for name in each]
+        return self.cached(_graph_extras, ("node", "edge", *names), self.hops) if names else None
+
+    @cached_property
+    def config_extras(self) -> CachedArrays | None:
+        """The features of configs, and those of choices with the rows of the table `choice`."""
+        names = [name for each in self.features_per(*_OF_CONFIGS).values() for name in each]
+        per_config = ["config_extra"] if "config" in self.features else []
+        tables = ("node", *names)
+        return self.cached(_config_extras, tables, per_config=per_config) if names else None
+
+    @cached_property
+    def choice_ids(self) -> CachedArrays:
+        """Each config's `choice_id` for each node, and the row of each node's first choice."""
+        tables = ("node", *self.kind.config_tables)
+        return self.cached(_choice_ids, tables, per_config=["choice_id"])
+
+    def features_per(self, *wanted: str) -> FeatureNames:
+        return {per: self.features[per] for per in wanted if per in self.features}
 
     def read(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
         return read_arrow(self.files[table].verified(), columns)
 
+    def read_in_batches(self, table: str, columns: Sequence[str]) -> Iterable[pa.Table]:
+        return row_groups(self.files[table].verified(), columns)
+
     def file_ids(self) -> list[str]:
         return list(file_rows(self.read("node", ["file_id"])))
+
+
+@dataclass(frozen=True)
+class ArraysInMemory(ShardArrays):
+    """The arrays of tables that are not stored. It uses no cache."""
+
+    tables: Mapping[str, pa.Table] = field(default_factory=dict)
+
+    def cached(
+        self,
+        make: Callable[..., Records],
+        tables: Iterable[str],
+        *depends_on: object,
+        per_config: Sequence[str] = (),
+    ) -> CachedArrays:
+        return ComputedArrays(partial(make, self), per_config)
+
+    def read(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
+        return self.tables[table] if columns is None else self.tables[table].select(columns)
+
+    def read_in_batches(self, table: str, columns: Sequence[str]) -> Iterable[pa.Table]:
+        return [self.read(table, columns)]
 
 
 def checked_hops(hops: object, collection: str) -> int | None:
@@ -109,7 +153,6 @@ def graph_records(node: pa.Table, edge: pa.Table) -> Iterator[tuple[str, Arrays]
     per_node = {
         "node_feat": matrix_of(node, NODE_FEATURES),
         "node_opcode": ids[vector(opcodes.indices, np.int32)],
-        "computation_id": vector(node["computation_id"], np.int32),
         "is_output": vector(node["is_output"], bool),
     }
     for file_id, rows, structure in _structures(node, edge):
@@ -117,7 +160,8 @@ def graph_records(node: pa.Table, edge: pa.Table) -> Iterator[tuple[str, Arrays]
 
 
 def _structures(node: pa.Table, edge: pa.Table) -> Iterator[tuple[str, slice, Arrays]]:
-    edges, node_ids = file_rows(edge), vector(node["node_id"], np.int32)
+    edges = file_rows(edge)
+    per_node = {name: vector(node[name], np.int32) for name in ("node_id", "computation_id")}
     per_edge = {
         "senders": vector(edge["to"], np.int32),
         "receivers": vector(edge["from"], np.int32),
@@ -125,75 +169,81 @@ def _structures(node: pa.Table, edge: pa.Table) -> Iterator[tuple[str, slice, Ar
     }
     for file_id, rows in file_rows(node).items():
         own = edges.get(file_id, slice(0))
-        structure = {"node_id": node_ids[rows], **{k: v[own] for k, v in per_edge.items()}}
+        structure = {name: values[rows] for name, values in per_node.items()}
+        structure |= {name: values[own] for name, values in per_edge.items()}
         if "layout_index" in node.column_names:
             index = vector(node["layout_index"][rows], np.float64)  # Nulls sort last, as NaN.
             structure["node_config_ids"] = np.argsort(index)[: np.isfinite(index).sum()]
         yield file_id, rows, structure
 
 
-def _pruned(graph: Arrays, hops: int | None) -> Arrays:
-    """Keep the configurable nodes, those within `hops` edges of them, and the edges among these."""
-    if hops is None:
-        return graph
-    senders, receivers = graph["senders"], graph["receivers"]
-    kept = np.zeros(len(graph["node_id"]), bool)
-    kept[graph["node_config_ids"]] = True
-    for _ in range(hops):
-        if not (crossing := kept[senders] != kept[receivers]).any():
-            break
-        kept[senders[crossing]] = kept[receivers[crossing]] = True
-    inside, row = kept[senders] & kept[receivers], (np.cumsum(kept) - 1).astype(np.int32)
-    own = {
-        "senders": row[senders[inside]],
-        "receivers": row[receivers[inside]],
-        "is_call": graph["is_call"][inside],
-        "node_config_ids": row[graph["node_config_ids"]],
-    }
-    return {name: own[name] if name in own else values[kept] for name, values in graph.items()}
-
-
 def _graphs(shard: ShardArrays) -> Records:
     for file_id, graph in graph_records(shard.read("node"), shard.read("edge")):
-        yield file_id, _pruned(graph, shard.hops)
+        yield file_id, within_hops(graph, shard.hops)
 
 
-def _sizes(shard: ShardArrays) -> Records:
-    nodes = shard.read("node", ["file_id", "node_id", "layout_index"])
-    for file_id, _, structure in _structures(nodes, shard.read("edge")):
-        graph = _pruned(structure, shard.hops)
-        counts = [len(graph[name]) for name in ("node_id", "senders", "node_config_ids")]
-        yield file_id, {"sizes": np.array(counts)}
+def _stored_structures(shard: ShardArrays) -> Iterator[tuple[str, slice, Arrays]]:
+    columns = ["file_id", "node_id", "computation_id"]
+    columns += ["layout_index"] if shard.kind.has_config_nodes else []
+    return _structures(shard.read("node", columns), shard.read("edge"))
+
+
+def _segment_sizes(shard: ShardArrays) -> Records:
+    for file_id, _, structure in _stored_structures(shard):
+        graph = within_hops(structure, shard.hops)
+        yield file_id, {"sizes": segment_sizes(graph, shard.segment_nodes)}
+
+
+def _graph_extras(shard: ShardArrays) -> Records:
+    matrices = FeatureMatrices(shard.features_per(*_OF_GRAPHS), shard.read)
+    for file_id, _, structure in _stored_structures(shard):
+        extras = matrices.of_file(file_id, structure)
+        graph = within_hops(structure | extras, shard.hops)
+        yield file_id, {name: graph[name] for name in extras}
+
+
+def _config_extras(shard: ShardArrays) -> Records:
+    matrices = FeatureMatrices(shard.features_per(*_OF_CONFIGS), shard.read)
+    for file_id in shard.file_ids():
+        yield file_id, matrices.of_file(file_id)
 
 
 def _configs(shard: ShardArrays) -> Records:
-    kind, path = shard.kind, shard.files["config"].verified()
-    rows = read_arrow(path, ["file_id", *kind.measurements])
+    kind = shard.kind
+    rows = shard.read("config", ["file_id", *kind.measurements])
     measurements = {name: vector(rows[name], np.int64) for name in kind.measurements}
     measured = np.column_stack([measurements["config_runtime"], kind.divisors(measurements)])
     fits_32_bits = not measured.size or 0 <= measured.min() <= measured.max() < 2**32
     places, sizes = file_rows(rows), None
     if not kind.has_config_nodes:
-        sizes = matrix_of(read_arrow(path, kind.config_names), kind.config_names)
+        sizes = matrix_of(shard.read("config", kind.config_names), kind.config_names)
     for file_id in shard.file_ids():
         place = places.get(file_id, slice(0, 0))
         ranks = np.unique(ratios(*measured[place].T), return_inverse=True)[1]
         ranked = np.column_stack([measured[place], ranks])
         coded = (
-            _layouts(shard, len(ranks))
+            coded_layouts(*_choices_and_codes(shard, len(ranks)), len(ranks))
             if sizes is None
             else coded_rows(sizes[place], kind.choice_width)
         )
         yield file_id, coded | {"measured": ranked.astype(np.uint32) if fits_32_bits else ranked}
 
 
-def _layouts(shard: ShardArrays, configs: int) -> dict[str, Any]:
-    choices = read_choices(shard.files["choice"].verified())
+def _choices_and_codes(shard: ShardArrays, configs: int) -> tuple[Choices, Iterator[Codes]]:
+    choices = choices_in(shard.read_in_batches("choice", ["choice_id", *LAYOUT_SLOTS]))
     if not configs:  # Then `choice` has no rows to tell the number of nodes by.
         index = shard.read("node", ["layout_index"])["layout_index"]
         choices = Choices(choices.values, np.zeros(len(index) - index.null_count, np.int64))
-    groups = row_groups(shard.files["config"].verified(), ["choices"])
-    return coded_layouts(choices, (choices.codes_of(rows["choices"]) for rows in groups), configs)
+    batches = shard.read_in_batches("config", ["choices"])
+    return choices, (choices.codes_of(rows["choices"]) for rows in batches)
+
+
+def _choice_ids(shard: ShardArrays) -> Records:
+    configs = len(shard.read("config", ["config_id"]))
+    for file_id in shard.file_ids():
+        choices, codes = _choices_and_codes(shard, configs)
+        ids = Streamed(choices.code_type, (configs, len(choices.counts)), codes)
+        yield file_id, {"first_choice": choices.starts, "choice_id": ids}
 
 
 def _candidates(shard: ShardArrays) -> Records:
@@ -215,13 +265,3 @@ def _config_digests(record: Mapping[str, NDArray[Any]]) -> NDArray[np.uint64]:
     codes = record["codes"]
     same, distinct = factorize(choices_of(record) + np.float32(0))  # Now -0.0 equals 0.0.
     return digest_rows(same[codes] if len(distinct) < len(same) else codes)
-
-
-def _extras(shard: ShardArrays) -> Records:
-    found, largest = {}, np.finfo(np.float32).max
-    for per, names in shard.features.items():
-        tables = [shard.read(name) for name in names]
-        values = [matrix_of(rows, rows.column_names[len(KEYS[per]) :]) for rows in tables]
-        found[per] = file_rows(tables[0]), np.hstack(values).clip(-largest, largest)
-    for name in shard.file_ids():
-        yield name, {per: rows[at.get(name, slice(0))] for per, (at, rows) in found.items()}

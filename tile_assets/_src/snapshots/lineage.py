@@ -90,15 +90,18 @@ class Lineage:
         `computed` has the versions of features that are computed where they are not stored.
         """
         manifest = snapshot.manifest(*place)
-        versions = {**computed, **manifest.versions(tables)}
-        redefined = [
+        redefined = self.redefined({**computed, **manifest.versions(tables)})
+        keys = {f"{place[1]}/{table}": manifest.tables.get(table) for table in tables}
+        rows = [key for key, now in keys.items() if self.tables.get(key) != (now and now.content)]
+        return Differences(rows, redefined)
+
+    def redefined(self, versions: Mapping[str, str]) -> list[str]:
+        """Return the tables that have another version among these, and the features they lack."""
+        return [
             name
             for name, version in self.versions.items()
             if versions.get(name) != version and (name in versions or name in self.columns)
         ]
-        keys = {f"{place[1]}/{table}": manifest.tables.get(table) for table in tables}
-        rows = [key for key, now in keys.items() if self.tables.get(key) != (now and now.content)]
-        return Differences(rows, redefined)
 
     def behind(self, snapshot: Snapshot) -> list[str]:
         """Return each `<split>/<table>` that was read, and that differs in a later snapshot."""
@@ -123,7 +126,7 @@ class Lineage:
                     f"The {subject} was fitted on snapshot {self.snapshot} of {self.collection}. "
                     f"Since then {format_list(changed)} has changed or is gone, in "
                     f"{' '.join(place)} of snapshot {snapshot.number} in {snapshot.root}."
-                    f"{self._affected_columns(changed)} Fit the {subject} again, build with the "
+                    f"{self.affected_columns(changed)} Fit the {subject} again, build with the "
                     "earlier features, or open the tables that it was fitted on with ",
                     Option("snapshot", self.snapshot),
                     ".",
@@ -135,7 +138,7 @@ class Lineage:
             read.setdefault(split, []).append(table)
         return read
 
-    def _affected_columns(self, tables: Sequence[str]) -> str:
+    def affected_columns(self, tables: Sequence[str]) -> str:
         columns = dict.fromkeys(column for name in tables for column in self.columns.get(name, ()))
         noun = "column" if len(columns) == 1 else "columns"
         return f" That affects the {noun} {format_list(columns, 5)}." if columns else ""

@@ -98,7 +98,7 @@ def checks_of(table: Table) -> list[Check]:
     usual: list[Check] = [schema]
     if table.key and table.name != "choice":  # It can be too long, and has a check of its own.
         usual.append(unique_keys)
-    if table.per in _ROWS:
+    if table.per in _ROWS and not (table.per == "edge" and table.is_feature):  # It has no repeats.
         usual.append(row_counts)
     return [*usual, *table.checks]
 

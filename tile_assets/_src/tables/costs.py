@@ -1,10 +1,10 @@
-"""The built-in features. They are opt-in for `training`, and the baseline always takes them."""
+"""The built-in features, which are opt-in. The baseline always takes those of `COSTS`."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.tables import layout_costs, tile_costs
+from tile_assets._src.tables import choice_costs, layout_costs, node_costs, tile_costs
 from tile_assets._src.tables.table import Table
 
 
@@ -17,8 +17,13 @@ COSTS = {
     "tile": Costs(tile_costs.tile_costs, tile_costs.COLUMNS),
     "layout": Costs(layout_costs.layout_costs, layout_costs.COLUMNS),
 }
-"""By kind."""
-BY_NAME = {feature.name: feature for feature, _ in COSTS.values()}
+"""The costs of a config, by kind."""
+ALL_COSTS = (
+    *COSTS.values(),
+    Costs(node_costs.node_costs, node_costs.COLUMNS),
+    Costs(choice_costs.choice_costs, choice_costs.COLUMNS),
+)
+BY_NAME = {feature.name: feature for feature, _ in ALL_COSTS}
 
 
 def with_built_in(features: Iterable[Table], names: Iterable[str]) -> tuple[Table, ...]:

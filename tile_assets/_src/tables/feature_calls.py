@@ -9,9 +9,10 @@ import polars as pl
 
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.kinds.layout_rows import with_layouts
+from tile_assets._src.schema.runs import runs
 from tile_assets._src.tables.inputs import Shard
 from tile_assets._src.tables.table import Table
-from tile_assets._src.tables.user_features import DTYPES
+from tile_assets._src.tables.user_features import DTYPES, KEY_TABLES
 
 
 class FeatureFault(Exception):
@@ -21,24 +22,27 @@ class FeatureFault(Exception):
         self.what, self.way_out, self.files = what, way_out, files
 
 
-def call_feature(shard: Shard, feature: Table) -> pl.DataFrame:
+def call_feature(shard: Shard, feature: Table, *, even_without_rows: bool = False) -> pl.DataFrame:
     """Run a feature, and return its rows in table order.
 
     On a first run, they define its columns.
     """
-    keys = shard.read("config" if feature.per == "config" else "node", feature.key)
-    keys = keys if feature.per == "config" else keys.unique(maintain_order=True)
-    if keys.is_empty():
+    keys = shard.read(KEY_TABLES[feature.per], feature.key)
+    if feature.per in ("graph", "edge"):
+        keys = keys.unique(maintain_order=True)
+    if keys.is_empty() and not even_without_rows:
         return feature.schema.to_frame()
-    files = keys["file_id"].unique(maintain_order=True).to_list()
+    files = runs(keys)[0].to_list() or list(shard.files)
     try:
         rows = _result(shard, feature, files)
         return _in_order(_typed(shard, feature, rows), keys)
     except FeatureFault as fault:
-        named = format_list((f"{shard.split}/{name}.npz" for name in fault.files or files), 3)
+        names, outcome = fault.files or files, ""
+        if shard.split:
+            names = [f"{shard.split}/{name}.npz" for name in names]
+            outcome = " No table of this collection was changed."
         raise TileAssetsError(
-            f"{feature.title}, on {named}, {fault.what}. {fault.way_out}. "
-            "No table of this collection was changed."
+            f"{feature.title}, on {format_list(names, 3)}, {fault.what}. {fault.way_out}.{outcome}"
         ) from fault.__cause__
 
 
@@ -111,11 +115,12 @@ def _typed(shard: Shard, feature: Table, rows: pl.DataFrame) -> pl.DataFrame:
         )
     # DuckDB and Spark ignore the case of a column's name.
     taken = {name.lower(): "a table" for name in ("split", *shard.kind.measurements)}
-    for other in ("training", *(n for n, each in shard.tables.items() if each.is_feature)):
-        theirs = set(shard.tables[other].schema) - set(
-            feature.schema if other == "training" else ()
-        )
-        taken |= {name.lower(): other for name in theirs if other != feature.name}
+    training = set(shard.tables["training"].schema) - {column.name for column in feature.values}
+    taken |= {name.lower(): "training" for name in training}
+    for other in shard.tables.values():
+        if other.is_feature and other.name != feature.name:
+            taken |= {column.name.lower(): other.name for column in other.values}
+    taken |= dict.fromkeys(feature.key, "its key")
     for name in names:
         dtype = rows.schema[name]
         if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null)):

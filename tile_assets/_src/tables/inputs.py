@@ -48,6 +48,7 @@ class Shard:
     tables: Tables
     settings: Settings
     split: str
+    """Empty for a program in memory."""
     stored: dict[str, Callable[[], LocalPath]]
     files: Mapping[str, FileMetadata] = field(default_factory=dict)
     frames: dict[str, pl.DataFrame] = field(default_factory=dict)
@@ -83,7 +84,7 @@ class Shard:
 
     def configs(self, positions: Ints) -> Iterator[pl.DataFrame]:
         """Yield `config`'s rows at these ascending positions, in batches that fit memory."""
-        if self.kind.streams:
+        if self.kind.streams and "config" not in self.frames:
             yield from read_rows(self.stored["config"](), positions)
         elif len(positions):
             yield self.read("config")[positions]

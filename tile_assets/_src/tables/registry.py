@@ -48,8 +48,8 @@ _OTHER_ASSETS = (
 
 def tables_of(kind: Kind, features: Sequence[Table] = ()) -> dict[str, Table]:
     """Return a collection's tables with their columns, each after its inputs."""
-    own = [feature for feature in features if kind.name in feature.kinds]
-    return _resolved(kind, _in_build_order(kind, own)) if own else dict(_built_in(kind))
+    own = in_build_order(kind, features)
+    return _resolved(kind, own) if own else dict(_built_in(kind))
 
 
 @cache
@@ -67,8 +67,9 @@ def _resolved(kind: Kind, features: Sequence[Table]) -> dict[str, Table]:
     return tables
 
 
-def _in_build_order(kind: Kind, features: Sequence[Table]) -> list[Table]:
-    """Sort features as they were listed, except that each follows the features that it takes."""
+def in_build_order(kind: Kind, features: Sequence[Table]) -> list[Table]:
+    """Return a kind's features as they were listed, except that each follows those it takes."""
+    features = [feature for feature in features if kind.name in feature.kinds]
     named, built_in = {feature.name: feature for feature in features}, _built_in(kind)
     allowed = [*(name for name, table in built_in.items() if not table.has_labels), *named]
     for feature in features:
@@ -100,8 +101,9 @@ def _in_build_order(kind: Kind, features: Sequence[Table]) -> list[Table]:
     return [named[name] for name in dict.fromkeys(n for f in named for n in after_inputs(f))]
 
 
-def check_features(features: Iterable[object]) -> None:
-    tables, taken = [], {(kind, name) for kind in KINDS for name in (*BUILT_IN, *_OTHER_ASSETS)}
+def check_names(features: Iterable[object]) -> None:
+    """Refuse what is not a feature, or has a name that is taken."""
+    taken = {(kind, name) for kind in KINDS for name in (*BUILT_IN, *_OTHER_ASSETS)}
     for each in features:
         if not (isinstance(each, Table) and each.is_feature):
             raise TileAssetsError(
@@ -113,6 +115,9 @@ def check_features(features: Iterable[object]) -> None:
                 f"{each.title} has the name of another table, asset or feature. Rename it."
             )
         taken |= names
-        tables.append(each)
+
+
+def check_features(features: Sequence[Table]) -> None:
+    check_names(features)
     for kind in KINDS.values():
-        tables_of(kind, tables)
+        in_build_order(kind, features)

@@ -23,7 +23,7 @@ KEYS = {
     "file": ("file_id",),
     "graph": ("file_id",),
     "node": ("file_id", "node_id"),
-    "edge": (),
+    "edge": ("file_id", "from", "to"),
     "config": ("file_id", "config_id"),
     "choice": ("file_id", "node_id", "choice_id"),
     "computation": ("file_id", "computation_id"),
@@ -76,7 +76,8 @@ class Table:
 
     @property
     def key(self) -> tuple[str, ...]:
-        return KEYS[self.per]
+        has_repeats = self.per == "edge" and not self.is_feature
+        return () if has_repeats else KEYS[self.per]
 
     @property
     def values(self) -> tuple[Column, ...]:

@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from tile_assets._src.tables.column_stats import training_moments
 from tile_assets._src.tables.inputs import Shard
 from tile_assets._src.tables.sampling import draw, fastest_of_each
 from tile_assets._src.tables.table import Table, Tables, table
-from tile_assets._src.utils.numbers import Ints, offsets
+from tile_assets._src.utils.numbers import Floats, Ints, offsets
 
 NOT_FEATURES = ("file_id", "config_id", "label")
 _LABEL_BINS = (0, 0.5, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 5, 10, 20)
@@ -28,9 +29,17 @@ def _columns(kind: Kind, earlier: Tables) -> list[Column]:
         tuple(f"config.{name}" for name in kind.measurements),
     )
     joined = [
-        c for name, each in earlier.items() if each.joined for c in copied(name, *each.values)
+        column for each in earlier.values() if each.joined for column in _joined_columns(each)
     ]
     return [*copied("config", FILE_ID, CONFIG_ID), label, *kind.feature_columns, *joined]
+
+
+def _joined_columns(joined: Table) -> list[Column]:
+    columns = copied(joined.name, *joined.values)
+    if joined.per != "choice":
+        return columns
+    description = "Summed over the config's configurable nodes."
+    return [replace(column, dtype=FLOAT64, description=description) for column in columns]
 
 
 def every_file_present(shard: Shard, _: Table, rows: pl.DataFrame) -> list[str]:
@@ -101,9 +110,25 @@ def config_rows(shard: Shard) -> Iterator[pl.DataFrame]:
         _chosen(shard, own),
         kind.features(partial(shard.read, "node"), shard.choices),
     )
+    of_choices = _choice_columns(shard)
     for rows in shard.configs(chosen):
         places, chosen = chosen[: len(rows)], chosen[len(rows) :]
-        yield own[places].hstack(features(rows))
+        yield own[places].hstack([*features(rows), *_summed(shard, of_choices, rows)])
+
+
+def _choice_columns(shard: Shard) -> dict[str, Floats]:
+    """Return the columns of the choice features, with 0 for null."""
+    tables = [shard.read(each.name).drop(each.key) for each in _joined(shard, "choice")]
+    return {c.name: c.cast(FLOAT64).fill_null(0).to_numpy() for rows in tables for c in rows}
+
+
+def _summed(shard: Shard, of_choices: dict[str, Floats], config: pl.DataFrame) -> list[pl.Series]:
+    if not of_choices:
+        return []
+    codes = shard.choices().codes_of(config["choices"].to_arrow())
+    with np.errstate(invalid="ignore", over="ignore"):
+        sums = shard.choices().sums(codes, of_choices.values())
+    return [pl.Series(name, values) for name, values in zip(of_choices, sums, strict=True)]
 
 
 def _chosen(shard: Shard, own: pl.DataFrame) -> Ints:

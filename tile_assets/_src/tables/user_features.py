@@ -12,8 +12,8 @@ import polars as pl
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import KINDS
-from tile_assets._src.schema.columns import CONFIG_ID, FILE_ID, Column
-from tile_assets._src.tables.table import Table
+from tile_assets._src.schema.columns import CONFIG_ID, FILE_ID, INT32, Column
+from tile_assets._src.tables.table import KEYS, Table
 from tile_assets._src.utils.arguments import as_tuple, check_choice
 
 DTYPES: dict[str, pl.DataType] = {
@@ -25,28 +25,54 @@ DTYPES: dict[str, pl.DataType] = {
 }
 
 
+KEY_TABLES = {
+    "graph": "node",
+    "config": "config",
+    "node": "node",
+    "edge": "edge",
+    "choice": "choice",
+}
+"""What a feature can be per, and the table that has its keys."""
+_JOINED = ("graph", "config", "choice")
+"""Such features reach `training`. A choice's columns are summed over the config's nodes."""
+_KEY_COLUMNS = {
+    column.name: replace(column, sources=())
+    for column in (
+        FILE_ID,
+        CONFIG_ID,
+        Column("node_id", INT32, "The node's position in its file."),
+        Column("from", INT32, "The edge's consumer."),
+        Column("to", INT32, "The edge's operand."),
+        Column("choice_id", INT32, "One of the node's layouts, as in `choice`."),
+    )
+}
+
+
 def feature(
-    per: Literal["graph", "config"] | None = None,
+    per: Literal["graph", "config", "node", "edge", "choice"] | None = None,
     *,
     kinds: Sequence[str] | None = None,
     version: int | str | None = None,
 ) -> Callable[[Callable[..., Any]], Table]:
-    """Make a function a table of its own, whose columns reach `training`. Give it to a `Project`.
+    """Make a function a table of its own, whose columns reach batches. Give it to a `Project`.
 
     The function's parameters name tables or other features, and each gets the rows of one shard,
     without runtimes. It returns a Polars frame of its keys and some numeric columns.
 
     Args:
-        per: "graph" for a row for each `file_id`, or "config" for each `file_id` and `config_id`.
+        per: What it has one row for. The keys are `file_id`, and for "config" also `config_id`,
+            for "node" `node_id`, for "edge" `from` and `to`, and for a layout's "choice" `node_id`
+            and `choice_id`. A "graph" has no other key.
         kinds: ["tile"] or ["layout"], if it is not for both.
         version: A label of your own. Changing it rebuilds the feature.
     """
-    if per not in ("graph", "config"):
+    if not isinstance(per, str) or per not in KEY_TABLES:
         raise TileAssetsError(
-            f"per is {per!r}. "
-            'Write @feature(per="graph") or @feature(per="config") above the function.'
+            f'per is {per!r}. Write @feature(per="graph") above the function, or one of '
+            f"{', '.join(list(KEY_TABLES)[1:])} in place of graph."
         )
-    chosen = tuple(check_choice("kind", kind, KINDS) for kind in as_tuple(kinds)) or tuple(KINDS)
+    possible = ("layout",) if per == "choice" else tuple(KINDS)
+    chosen = tuple(check_choice("kind", kind, KINDS) for kind in as_tuple(kinds)) or possible
 
     def declare(function: Callable[..., Any]) -> Table:
         name, inner = getattr(function, "__name__", ""), inspect.unwrap(function)
@@ -65,9 +91,14 @@ def feature(
             tuple(each.name for each in named if each.default is each.empty),
             function,
             kinds=chosen,
-            joined=True,
+            joined=per in _JOINED,
             origin=f"{inner.__code__.co_filename}, line {inner.__code__.co_firstlineno}",
         )
+        if not set(chosen) <= set(possible):
+            raise TileAssetsError(
+                f"{table.title} is per choice, and only layout collections have choices. Leave "
+                'out kinds, or use per="config" for tile.'
+            )
         if table.is_base:
             raise TileAssetsError(f"{table.title} takes no table. Give it one, such as node.")
         return with_columns(table, {})
@@ -77,9 +108,9 @@ def feature(
 
 def with_columns(table: Table, dtypes: Mapping[str, object]) -> Table:
     """Return a feature with its columns, which are known only once it has run."""
-    keys = [FILE_ID, CONFIG_ID][: len(table.key)]
+    keys = [_KEY_COLUMNS[name] for name in KEYS[table.per]]
     values = [Column(name, DTYPES[str(dtype)], table.description) for name, dtype in dtypes.items()]
-    return replace(table, columns=(*(replace(key, sources=()) for key in keys), *values))
+    return replace(table, columns=(*keys, *values))
 
 
 def to_record(table: Table) -> dict[str, Any]:
@@ -92,5 +123,6 @@ def to_record(table: Table) -> dict[str, Any]:
 def from_record(record: Mapping[str, Any]) -> Table:
     fields = (record[name] for name in ("name", "description", "per", "version"))
     name, description, per, version = fields
-    table = Table(name, description, per, version, tuple(record["inputs"]), None, joined=True)
-    return with_columns(replace(table, origin="recorded in the output"), record["columns"])
+    table = Table(name, description, per, version, tuple(record["inputs"]), None)
+    table = replace(table, joined=per in _JOINED, origin="recorded in the output")
+    return with_columns(table, record["columns"])

@@ -12,12 +12,14 @@ from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.parquet.polars_io import scan_parquet
+from tile_assets._src.read.output import stored_features
 from tile_assets._src.schema.collections import OFFICIAL
 from tile_assets._src.snapshots.lineage import Lineage, require_one_version
 from tile_assets._src.snapshots.provenance import Provenance
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile
 from tile_assets._src.storage.uri import StoragePath, is_within
+from tile_assets._src.tables.table import Table
 from tile_assets._src.tfrecord import graph_records, row_records
 from tile_assets._src.tfrecord.description import RecordFile
 from tile_assets._src.tfrecord.destination import Destination, Written
@@ -55,15 +57,19 @@ class _Exporter:
     """The tasks of an export. They may run anywhere, and more than once."""
 
     kind: Kind
+    extras: Sequence[Table]
+    """The output's features."""
     records: str
     compression: str | None
     staging: StoragePath
 
     def measure(self, files: dict[str, StoredFile]) -> _Input:
-        return _Input(files, *_RECORDS[self.records].measure(self.kind, _verified(files)))
+        return _Input(
+            files, *_RECORDS[self.records].measure(self.kind, self.extras, _verified(files))
+        )
 
     def digest(self, slices: Sequence[_Slice]) -> str:
-        tables = _RECORDS[self.records].TABLES
+        tables = _RECORDS[self.records].tables(self.extras)
         inputs = [
             ([files[name].content_id.partition(":")[2] for name in tables], start, stop)
             for (files, _, _), start, stop in slices
@@ -77,7 +83,8 @@ class _Exporter:
 
     def _frames(self, slices: Sequence[_Slice]) -> Iterator[Any]:
         for item, start, stop in slices:
-            yield from _RECORDS[self.records].frames(self.kind, _verified(item.files), start, stop)
+            files = _verified(item.files)
+            yield from _RECORDS[self.records].frames(self.kind, self.extras, files, start, stop)
             _verified(item.files)  # Raises if they were altered meanwhile.
 
 
@@ -104,14 +111,16 @@ def export_split(
     examples_per_file = check_int("examples_per_file", examples_per_file, 1)
     options, kind = ShardOptions(examples_per_file, compression), kind_of(collection)
     destination = Destination(_folder(snapshot, to, collection), split)
-    exporter = _Exporter(kind, records, compression, destination.staging)
-    for table in encoding.TABLES:
+    extras = stored_features(snapshot, collection)
+    tables = encoding.tables(extras)
+    exporter = _Exporter(kind, extras, records, compression, destination.staging)
+    for table in tables:
         snapshot.table(collection, table, split)  # Raises if it is not built.
-    if len(encoding.TABLES) > 1:
-        snapshot.require_joinable(collection, encoding.TABLES, split)
-    require_one_version(snapshot, [(collection, split)], encoding.TABLES)
-    lineage = Lineage.of(snapshot, collection, {split: encoding.TABLES})
-    read = dict.fromkeys((*encoding.TABLES, *(kind.config_tables if records == "graphs" else ())))
+    if len(tables) > 1:
+        snapshot.require_joinable(collection, tables, split)
+    require_one_version(snapshot, [(collection, split)], tables)
+    lineage = Lineage.of(snapshot, collection, {split: tables})
+    read = dict.fromkeys((*tables, *(kind.config_tables if records == "graphs" else ())))
     listings = [snapshot.files(collection, table, split).values() for table in read]
     groups = [dict(zip(read, files, strict=True)) for files in zip(*listings, strict=True)]
     source = {
@@ -120,7 +129,7 @@ def export_split(
         "records": records,
         "examples_per_file": examples_per_file,
         "encoding": ENCODING_VERSION,
-        "tables": {t: snapshot.table(collection, t, split).content for t in encoding.TABLES},
+        "tables": {t: snapshot.table(collection, t, split).content for t in tables},
     }
     if lineage.columns:
         source["feature_versions"] = {name: lineage.versions[name] for name in lineage.columns}
@@ -149,7 +158,7 @@ def export_split(
                 exporter, list(_cut(inputs, options.examples_per_file)), intact, engine, progress
             )
             columns = scan_parquet(groups[0]["training"].verified()).collect_schema().names()
-            features = encoding.features(kind, columns)
+            features = encoding.features(kind, extras, columns)
         written = destination.publish(shards, features, compression, source, previous, intact)
     if replace:
         for other in remove_foreign_splits(snapshot, destination.folder):

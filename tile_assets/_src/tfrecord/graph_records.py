@@ -12,11 +12,14 @@ import polars as pl
 from tile_assets._src.errors import Option, TileAssetsError
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.kinds.layout_rows import read_choices
+from tile_assets._src.parquet.arrow_io import read_arrow
 from tile_assets._src.parquet.polars_io import read_parquet, read_rows, scan_parquet
 from tile_assets._src.read.arrays import npz_arrays
+from tile_assets._src.read.feature_arrays import FeatureMatrices, extra_columns, names_by_per
 from tile_assets._src.read.shard_arrays import graph_records
 from tile_assets._src.schema.runs import runs
 from tile_assets._src.tables.registry import tables_of
+from tile_assets._src.tables.table import Table
 from tile_assets._src.tfrecord.description import KEPT, NULLS, ROUNDED, Feature
 from tile_assets._src.tfrecord.example import MAX_BYTES
 from tile_assets._src.tfrecord.framing import frame
@@ -24,14 +27,21 @@ from tile_assets._src.tfrecord.records import Encoder, with_side_keys
 from tile_assets._src.tfrecord.row_records import as_float32
 from tile_assets._src.utils.numbers import offsets
 
-TABLES = ("file", "node", "edge", "config", "training")
-"""The tables that decide the records. `choice` is read too, and changes only with `file`."""
-
 _BASE_MEMORY = 200 * 10**6
 _COPIES = 3
 
 
-def features(kind: Kind, columns: Sequence[str]) -> dict[str, Feature]:
+def tables(extras: Sequence[Table]) -> tuple[str, ...]:
+    """Return the tables that decide the records. `choice` is read too, and follows `file`."""
+    return ("file", "node", "edge", "config", "training", *(each.name for each in _own(extras)))
+
+
+def _own(extras: Sequence[Table]) -> list[Table]:
+    """Return the features that get an array of their own. The others come through `training`."""
+    return [each for each in extras if each.per in ("node", "edge", "choice")]
+
+
+def features(kind: Kind, extras: Sequence[Table], columns: Sequence[str]) -> dict[str, Feature]:
     """The declared features. They are not inferred, so all splits agree on which sizes vary."""
     arrays = {name: Feature(a.dtype, a.shape, a.names) for name, a in kind.arrays.items()}
     described = {
@@ -46,6 +56,11 @@ def features(kind: Kind, columns: Sequence[str]) -> dict[str, Feature]:
         described["features"] = Feature(
             "float32", (None, len(names)), tuple(names), f"{ROUNDED} {NULLS}"
         )
+    for array, names in extra_columns(_own(extras)).items():
+        shape = (None, None) if array == "choice_extra" else (None,)
+        described[array] = Feature(
+            "float32", (*shape, len(names)), tuple(names), f"{ROUNDED} {NULLS}"
+        )
     return with_side_keys(described)
 
 
@@ -54,12 +69,13 @@ def _users_columns(kind: Kind, columns: Sequence[str]) -> list[str]:
     return [name for name in columns if name not in built_in]
 
 
-def measure(kind: Kind, files: dict[str, Path]) -> tuple[int, int]:
+def measure(kind: Kind, extras: Sequence[Table], files: dict[str, Path]) -> tuple[int, int]:
     """Return the number of records in these files, and the memory needed to encode them."""
     graphs, size = _good_files(files), 0
     if kind.streams and (configs := len(read_parquet(files["training"], ["config_id"]))):
         nodes = read_parquet(files["node"], ["is_configurable"])["is_configurable"].sum()
-        per_config = int(nodes) * len(kind.config_names) * np.float32().itemsize
+        width = len(kind.config_names) + len(extra_columns(extras).get("choice_extra", ()))
+        per_config = int(nodes) * width * np.float32().itemsize
         if (size := per_config * configs) > MAX_BYTES:
             raise TileAssetsError(
                 f"The {configs:,} sampled configs of {graphs['file_id'][0]} take "
@@ -72,7 +88,9 @@ def measure(kind: Kind, files: dict[str, Path]) -> tuple[int, int]:
     return len(graphs), _BASE_MEMORY + _COPIES * size
 
 
-def frames(kind: Kind, files: dict[str, Path], start: int, stop: int) -> Iterator[Any]:
+def frames(
+    kind: Kind, extras: Sequence[Table], files: dict[str, Path], start: int, stop: int
+) -> Iterator[Any]:
     wanted = _good_files(files)[start:stop]
     is_wanted = pl.col("file_id").is_in(wanted["file_id"].to_list())
     nodes, edges = (scan_parquet(files[t]).filter(is_wanted).collect() for t in ("node", "edge"))
@@ -82,11 +100,13 @@ def frames(kind: Kind, files: dict[str, Path], start: int, stop: int) -> Iterato
     )
     graphs = dict(graph_records(nodes.to_arrow(), edges.to_arrow()))
     configs, samples = _by_file(_sampled_configs(files, sample)), _by_file(sample)
+    matrices = FeatureMatrices(names_by_per(_own(extras)), lambda name: read_arrow(files[name]))
+    choices = cache(lambda: read_choices(files["choice"]))
     for file in wanted.iter_rows(named=True):
         file_id = file["file_id"]
         config, sampled = configs[file_id], samples[file_id]
         measured = {name: config[name].to_numpy() for name in kind.measurements}
-        values = kind.config_matrix(config.to_arrow(), cache(lambda: read_choices(files["choice"])))
+        values = kind.config_matrix(config.to_arrow(), choices)
         runtimes = measured["config_runtime"]
         arrays = npz_arrays(kind, file, graphs[file_id], values, runtimes, kind.divisors(measured))
         record = arrays | {
@@ -96,6 +116,10 @@ def frames(kind: Kind, files: dict[str, Path], start: int, stop: int) -> Iterato
         }
         if names:
             record["features"] = as_float32(sampled[names])
+        record |= matrices.of_file(file_id, graphs[file_id])
+        if "choice_extra" in record:
+            rows = choices().codes_of(config["choices"].to_arrow()) + choices().starts
+            record["choice_extra"] = record["choice_extra"][rows]
         yield from frame(Encoder(keep_float64=True).encode(record, f"the graph {file_id}"))
 
 

@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.parquet.polars_io import scan_parquet
 from tile_assets._src.tables.registry import tables_of
+from tile_assets._src.tables.table import Table
 from tile_assets._src.tables.training import NOT_FEATURES
 from tile_assets._src.tfrecord import example
 from tile_assets._src.tfrecord.description import KEPT, NULLS, ROUNDED, Feature, side_key
 from tile_assets._src.tfrecord.framing import frame_rows
-
-TABLES = ("training",)
 
 _BATCH = 1 << 16
 _MEMORY = 250 * 10**6
@@ -26,7 +25,12 @@ _LARGEST = float(np.finfo(np.float32).max)
 _EXACT_LABEL = side_key("label", "float64", ())
 
 
-def features(kind: Kind, columns: Sequence[str]) -> dict[str, Feature]:
+def tables(extras: Sequence[Table]) -> tuple[str, ...]:
+    """Return the tables that decide the records. `extras` are the output's features."""
+    return ("training",)
+
+
+def features(kind: Kind, extras: Sequence[Table], columns: Sequence[str]) -> dict[str, Feature]:
     names = tuple(name for name in columns if name not in NOT_FEATURES)
     note = f"{ROUNDED} So are integers. A number beyond float32 becomes the largest finite one."
     return {
@@ -37,12 +41,14 @@ def features(kind: Kind, columns: Sequence[str]) -> dict[str, Feature]:
     }
 
 
-def measure(kind: Kind, files: dict[str, Path]) -> tuple[int, int]:
+def measure(kind: Kind, extras: Sequence[Table], files: dict[str, Path]) -> tuple[int, int]:
     """Return the number of records in these files, and the memory needed to encode them."""
     return scan_parquet(files["training"]).select(pl.len()).collect().item(), _MEMORY
 
 
-def frames(kind: Kind, files: dict[str, Path], start: int, stop: int) -> Iterator[Any]:
+def frames(
+    kind: Kind, extras: Sequence[Table], files: dict[str, Path], start: int, stop: int
+) -> Iterator[Any]:
     for first in range(start, stop, _BATCH):
         rows = scan_parquet(files["training"]).slice(first, min(_BATCH, stop - first))
         yield from _batch_frames(kind, rows.collect())

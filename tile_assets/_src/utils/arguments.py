@@ -30,3 +30,8 @@ def as_tuple(value: object) -> tuple[Any, ...]:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return tuple(value)
     return () if value is None else (value,)
+
+
+def optional_count(name: str, value: object) -> int | None:
+    """Return None, or a whole number of at least 1."""
+    return None if value is None else check_int(name, value, 1)

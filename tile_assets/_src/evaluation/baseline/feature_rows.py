@@ -6,12 +6,16 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tile_assets._src.build.given_features import GivenFeatures
+from tile_assets._src.build.in_memory import Program
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.parquet.polars_io import read_parquet, scan_parquet
 from tile_assets._src.read.examples import example_batches, example_tables
 from tile_assets._src.read.selection import StoredShard
 from tile_assets._src.tables.costs import COSTS
+from tile_assets._src.tables.registry import tables_of
+from tile_assets._src.tables.training import config_rows, graph_rows
 
 _KEYS = ["file_id", "config_id"]
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -52,6 +56,27 @@ def every_row(shard: StoredShard, features: Sequence[str]) -> Iterator[pl.DataFr
         if costs is None and not set(features) <= set(stored):
             costs = _costs(shard, None)
         yield rows if costs is None else _joined(rows, costs)
+
+
+def program_matrix(
+    given: GivenFeatures, program: Program, features: Sequence[str]
+) -> NDArray[np.float32]:
+    """Return these columns of `examples`, for a program in memory."""
+    tables = [*tables_of(program.kind).values(), *given.tables]
+    shard = given.make_tables(program, [each.name for each in tables if each.joined])
+    graph, configs = graph_rows(shard), pl.concat(config_rows(shard))
+    of_graph, of_configs = set(graph.columns), set(configs.columns)
+    if lacking := [name for name in features if name not in of_graph and name not in of_configs]:
+        raise TileAssetsError(
+            f"The model takes {format_list(lacking)}, which no table of {program.name} has. Pass "
+            "the features that it was trained on as features=[...]."
+        )
+    # The graph's one row is broadcast, which is far quicker than a join.
+    values = np.empty((len(configs), len(features)), np.float32)
+    for rows, names in ((graph, of_graph), (configs, of_configs)):
+        places = [at for at, name in enumerate(features) if name in names]
+        values[:, places] = matrix(rows, [features[at] for at in places])
+    return values
 
 
 def require_columns(shard: StoredShard, features: Sequence[str], stored: Iterable[str]) -> None:

@@ -7,24 +7,32 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 
+from tile_assets._src.build.feature_sample import Sample
+from tile_assets._src.build.given_features import GivenFeatures
+from tile_assets._src.build.in_memory import as_program
 from tile_assets._src.errors import TileAssetsError, import_extra, plural
 from tile_assets._src.evaluation.baseline.feature_rows import (
     computed_versions,
     every_row,
     matrix,
+    program_matrix,
     require_columns,
 )
 from tile_assets._src.evaluation.baseline.ranker import negate_leaves
 from tile_assets._src.evaluation.predictions import PREDICTIONS
+from tile_assets._src.kinds import kind_of
 from tile_assets._src.migrations.models import collection_of_unnamed, is_format_1_ranker
 from tile_assets._src.read.examples import example_inputs, example_tables
-from tile_assets._src.read.output import open_snapshot
+from tile_assets._src.read.output import open_snapshot, open_store
 from tile_assets._src.read.selection import FileIds, Splits, StoredShard, file_ids, select
 from tile_assets._src.snapshots.lineage import Lineage, require_one_version
 from tile_assets._src.storage.uri import Location, resolve_uri
+from tile_assets._src.tables.table import Table
 from tile_assets._src.utils.hashing import bytes_hash
+from tile_assets._src.utils.numbers import Floats
 
 # LightGBM ignores header lines that it does not know.
 _HEADER = re.compile(r"tree\ncollection=(\w+)\nchecksum=(\S+)\n")
@@ -44,6 +52,7 @@ class Model:
     ) -> None:
         self.booster, self.collection = booster, collection
         self._lineage, self._out, self._snapshot = lineage, out, snapshot
+        self._samples: dict[str, Sample | None] = {}
 
     @property
     def snapshot(self) -> int | None:
@@ -95,6 +104,36 @@ class Model:
                     "config_id",
                     prediction=pl.Series(self.booster.predict(matrix(rows, features))),
                 )
+
+    def predict_module(self, module: Any, *, features: Sequence[Table] = ()) -> Floats:
+        """Return what `predict` would give for each config of a program, without a build.
+
+        Args:
+            module: An `hlo.Module`, or a dict of the arrays of an npz file.
+            features: Those of your own features that it was trained on, in the same versions.
+        """
+        program, kind = as_program(module), kind_of(self.collection)
+        if program.kind != kind:
+            raise TileAssetsError(
+                f"{program.name} has {program.kind.name} configs, and the model is of "
+                f"{self.collection}. Use a model of a {program.kind.name} collection."
+            )
+        fitted = self._lineage.versions if self._lineage else {}
+        given = GivenFeatures(features, [*fitted, *computed_versions(self.collection)], program)
+        if self._lineage:
+            given.require_versions_of(self._lineage, "model", self._sample_of)
+        values = program_matrix(given, program, self.booster.feature_name())
+        return np.asarray(self.booster.predict(values))
+
+    def _sample_of(self, feature: Table, version: str) -> Sample | None:
+        """Return a feature's stored sample, without its rows once the feature has reproduced it."""
+        if feature.name not in self._samples:
+            storage, kind = open_store(self._out).storage, kind_of(self.collection).name
+            sample = Sample.load(storage, feature.name, version, kind)
+            if sample and not sample.is_reproduced_by(feature):
+                return sample
+            self._samples[feature.name] = sample and Sample(sample.fingerprint)
+        return self._samples[feature.name]
 
     def importances(self) -> pl.DataFrame:
         """Return each `feature` and its `share_of_gain`, largest first."""

@@ -22,7 +22,7 @@ from tile_assets._src.read.selection import FileIds, Splits, file_ids, files_to_
 from tile_assets._src.read.shard_arrays import checked_hops
 from tile_assets._src.snapshots.lineage import require_one_version
 from tile_assets._src.storage.uri import Location
-from tile_assets._src.utils.arguments import as_tuple, check_choice, check_int
+from tile_assets._src.utils.arguments import as_tuple, check_choice, check_int, optional_count
 from tile_assets._src.utils.sizes import parse_size
 
 _USUAL_GRAPHS = 8
@@ -43,8 +43,13 @@ class GraphBatches(Loader):
             generator, which returns positions in the labels.
         dedupe: Of identical configs, keep only the fastest.
         every_config: Give every config once. A graph then comes once for each `configs` of them.
+        shuffle_configs: With `every_config`, shuffle a graph's configs by `seed` and the epoch
+            before they are cut into chunks. Each pass is then a new epoch.
         hops: Keep only the configurable nodes, those within this many edges of one in either
             direction, and all edges between the nodes that are kept.
+        segment_nodes: Divide each graph into segments, which are ranges of at most this many
+            nodes, and add `segment_id`. It counts the nodes that `hops` keeps.
+        segments: How many of its segments each graph brings. They are drawn afresh in every epoch.
         max_nodes: Pack graphs into batches of at most this many nodes, counted after `hops` and
             before padding. A larger graph goes alone.
         pad: Give every batch the same shapes, with masks.
@@ -74,7 +79,10 @@ class GraphBatches(Loader):
         sampler: Literal["uniform", "thirds", "neighbours"] | Sampler = "uniform",
         dedupe: bool = False,
         every_config: bool = False,
+        shuffle_configs: bool = False,
         hops: int | None = None,
+        segment_nodes: int | None = None,
+        segments: int | None = None,
         max_nodes: int | None = None,
         pad: bool = False,
         scale: Literal["standard", "minmax"] | Mapping[str, Any] | None = None,
@@ -91,11 +99,20 @@ class GraphBatches(Loader):
         fit_on, files = files_to_fit_on(files, fit_on, scale, drop_constant), file_ids(files)
         given = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         ranks, collections = Ranks(rank, world_size), _of_one_kind(collection)
-        max_nodes = None if max_nodes is None else check_int("max_nodes", max_nodes, 1)
+        max_nodes = optional_count("max_nodes", max_nodes)
         if graphs is not None or not max_nodes:
             graphs = check_int("graphs", _USUAL_GRAPHS if graphs is None else graphs, 1)
         if every_config and sampler != "uniform":
             raise TileAssetsError("every_config leaves a sampler nothing to choose. Pass only one.")
+        if shuffle_configs and not every_config:
+            raise TileAssetsError(
+                "shuffle_configs is for every_config=True. Without that, configs are already drawn "
+                "at random, so leave it out."
+            )
+        if segments is not None and segment_nodes is None:
+            raise TileAssetsError(
+                "segments needs their size. Pass segment_nodes too, such as 1000."
+            )
         batching = GraphBatching(
             graphs=graphs,
             configs=check_int("configs", configs, 1),
@@ -104,12 +121,17 @@ class GraphBatches(Loader):
             sampler=sampler if callable(sampler) else check_choice("sampler", sampler, SAMPLERS),
             dedupe=bool(dedupe),
             every_config=bool(every_config),
+            shuffle_configs=bool(shuffle_configs),
+            segment_nodes=optional_count("segment_nodes", segment_nodes),
+            segments=optional_count("segments", segments),
             shuffle=bool(shuffle),
             seed=check_int("seed", seed, 0),
         )
         budget, opened = parse_size(memory), open_snapshot(out, snapshot)
         shards = select(opened, collections, split, files)
-        catalog = GraphCatalog(shards, batching.hops, batching.dedupe)
+        catalog = GraphCatalog(
+            shards, batching.hops, batching.dedupe, batching.segment_nodes, batching.segments
+        )
         source = GraphSource(
             opened, catalog, batching, pad=bool(pad), drop_last=bool(drop_last), memory=budget
         )
@@ -119,7 +141,7 @@ class GraphBatches(Loader):
         scaling = given_scaling(scale, catalog.columns)
         if not scaling and (scale or drop_constant):
             fitted = select(opened, collections, "train", fit_on)
-            train = catalog if fitted == shards else GraphCatalog(fitted, batching.hops, False)
+            train = catalog if fitted == shards else GraphCatalog(fitted, batching.hops)
             require_one_version(opened, [*train.places, *catalog.places], catalog.tables)
             scaling = fit_scaling(train, cast(str | None, scale), drop_constant)
         elif scaling and (lineage := lineage_of(scaling)):

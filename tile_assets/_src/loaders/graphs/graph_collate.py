@@ -1,124 +1,163 @@
-"""Laying graphs one after another in a batch, and padding that to fixed shapes."""
+"""Laying graphs one after another in a batch."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tile_assets._src.kinds.kind import ratios
-from tile_assets._src.loaders.graphs.config_records import ConfigRecords
-from tile_assets._src.loaders.graphs.graph_catalog import EXTRAS
+from tile_assets._src.kinds.kind import Kind, ratios
+from tile_assets._src.loaders.graphs.graph_records import GraphRecords
 from tile_assets._src.loaders.graphs.graph_scaling import Scaler
 from tile_assets._src.loaders.source import Batch
-from tile_assets._src.utils.numbers import Ints
+from tile_assets._src.read.array_cache import joined as joined_records
+from tile_assets._src.read.coded_configs import as_coded
+from tile_assets._src.read.feature_arrays import EXTRAS
+from tile_assets._src.read.subgraphs import subgraph
+from tile_assets._src.utils.numbers import Arrays, Ints
+
+Scalers = Mapping[str, Scaler]
 
 
-class Sizes(NamedTuple):
-    graphs: int
-    nodes: int
-    edges: int
-    config_nodes: int
+class _Joined(NamedTuple):
+    """The nodes and edges of a batch's graphs, and how many each graph has."""
 
-
-AXES = {
-    "nodes": ("node_feat", "node_opcode", "node_id", "node_mask"),
-    "edges": ("senders", "receivers", "is_call", "edge_mask"),
-    "config_nodes": ("node_config_ids", "node_config_feat", "config_node_mask"),
-}
-"""The arrays with a row for each of these. All others have one for each graph."""
-_AXIS_OF = {name: axis for axis, names in AXES.items() for name in names}
-COUNTS = {"nodes": "n_node", "edges": "n_edge", "config_nodes": "n_config_node"}
-ROWS_OF_NODES = ("senders", "receivers", "node_config_ids")
-_FILLS = {"file_id": "", "collection": "", "label": np.nan}
-_FILLS |= dict.fromkeys(("config_id", "label_rank", "node_id", "node_config_feat"), -1)
+    arrays: Arrays
+    nodes: Ints
+    edges: Ints
+    config_nodes: Ints
+    layout_indices: Sequence[Ints | None]
+    """Those of each graph's configurable nodes that are kept. None stands for all."""
 
 
 def collate(
-    records: ConfigRecords, graphs: Ints, config_ids: Ints, scalers: Mapping[str, Scaler]
+    records: GraphRecords,
+    graphs: Ints,
+    config_ids: Ints,
+    scalers: Scalers,
+    segments: Ints | None = None,
 ) -> Batch:
-    """Join graphs into a batch. `config_ids` has a row for each graph, padded with -1."""
+    """Join graphs into a batch. `config_ids` and `segments` have a row for each graph.
+
+    `config_ids` is padded with -1.
+    """
     catalog = records.catalog
-    kind, mask = catalog.kind, config_ids >= 0
-    file_ids, shards = catalog.file_ids[graphs], [catalog.shards[at] for at in graphs.tolist()]
+    joined = _whole(records, graphs) if segments is None else _cut(records, graphs, segments)
+    batch = {"file_id": catalog.file_ids[graphs], "collection": catalog.collections[graphs]}
+    batch |= _graph_arrays(joined, catalog.kind)
+    batch |= {name: scale(batch[name]) for name, scale in scalers.items() if name in batch}
+    batch |= _config_arrays(records, graphs.tolist(), config_ids, joined, scalers)
+    # A scaling decides which features there are.
+    unscaled = set(EXTRAS.values()) - set(scalers) if scalers else ()
+    return {name: values for name, values in batch.items() if name not in unscaled}
+
+
+def _whole(records: GraphRecords, graphs: Ints) -> _Joined:
+    catalog, arrays = records.catalog, records.joined_graphs(graphs.tolist())
+    if catalog.shards[0].segment_nodes:
+        ids = [_segment_ids(catalog.segment_nodes[graph]) for graph in graphs]
+        arrays["segment_id"] = np.concatenate(ids)
+    counts = catalog.nodes[graphs], catalog.edges[graphs], catalog.config_nodes[graphs]
+    return _Joined(arrays, *counts, [None] * len(graphs))
+
+
+def _cut(records: GraphRecords, graphs: Ints, segments: Ints) -> _Joined:
+    parts = []
+    for graph, chosen in zip(graphs.tolist(), segments, strict=True):
+        record = records.graph(graph)
+        record["segment_id"] = _segment_ids(records.catalog.segment_nodes[graph])
+        if "node_config_ids" in record:
+            record["layout_index"] = np.arange(len(record["node_config_ids"]))
+        parts.append(subgraph(record, np.isin(record["segment_id"], chosen)))
+    nodes, edges, config_nodes = (
+        np.array([len(part.get(name, ())) for part in parts])
+        for name in ("node_id", "senders", "node_config_ids")
+    )
+    indices = [part.pop("layout_index", None) for part in parts]
+    return _Joined(joined_records(parts), nodes, edges, config_nodes, indices)
+
+
+def _segment_ids(nodes: Ints) -> Ints:
+    return np.repeat(np.arange(len(nodes)), nodes)
+
+
+def _graph_arrays(joined: _Joined, kind: Kind) -> Arrays:
+    arrays, first_rows = dict(joined.arrays), np.cumsum(joined.nodes) - joined.nodes
+    del arrays["is_output"]
+    for name in ("node_opcode", "node_id", "computation_id"):
+        arrays[name] = arrays[name].astype(np.int64)
+    shifts = np.repeat(first_rows, joined.edges)
+    arrays |= {name: arrays[name] + shifts for name in ("senders", "receivers")}
+    if kind.has_config_nodes:
+        shifts = np.repeat(first_rows, joined.config_nodes)
+        arrays["node_config_ids"] = arrays["node_config_ids"] + shifts
+        arrays["n_config_node"] = joined.config_nodes
+    return {"n_node": joined.nodes, "n_edge": joined.edges, **arrays}
+
+
+def _config_arrays(
+    records: GraphRecords, graphs: list[int], config_ids: Ints, joined: _Joined, scalers: Scalers
+) -> Arrays:
+    kind, mask = records.catalog.kind, config_ids >= 0
+    shards = [records.catalog.shards[graph] for graph in graphs]
     taken = [row[:count] for row, count in zip(config_ids, mask.sum(1).tolist(), strict=True)]
-    nodes, edges = catalog.nodes[graphs], catalog.edges[graphs]
-    config_nodes, first_rows = catalog.config_nodes[graphs], np.cumsum(nodes) - nodes
-    scale = scalers.get(kind.config_array)
     measured = np.zeros((*mask.shape, 3), np.int64)
+
+    def coded(at: int) -> Arrays:
+        record = as_coded(records.of_configs(shards[at].configs, graphs[at], taken[at]))
+        measured[at, : len(taken[at])] = record["measured"]
+        if (kept := joined.layout_indices[at]) is not None:
+            record["codes"] = record["codes"][:, kept]
+        return record
+
     # One at a time, since a record is as large as all of its graph's choices.
-    coded = map(records.read, graphs.tolist(), taken, measured)
-    configs = kind.batch_configs(coded, config_nodes, mask, scale)
-    joined = records.joined_graphs(graphs.tolist())
-    shifts = np.repeat(first_rows, edges)
-    batch = {
-        "file_id": file_ids,
-        "collection": catalog.collections[graphs],
-        "n_node": nodes,
-        "n_edge": edges,
-        "node_feat": joined["node_feat"],
-        "node_opcode": joined["node_opcode"].astype(np.int64),
-        "node_id": joined["node_id"].astype(np.int64),
-        "senders": joined["senders"] + shifts,
-        "receivers": joined["receivers"] + shifts,
-        "is_call": joined["is_call"],
+    each_graph = map(coded, range(len(graphs)))
+    scale = scalers.get(kind.config_array)
+    configs = kind.batch_configs(each_graph, joined.config_nodes, mask, scale)
+    runtimes, divisors, ranks = np.moveaxis(measured, 2, 0)
+    return {
         "config_id": config_ids,
         "config_mask": mask,
-        "config_runtime": measured[..., 0].copy(),
-        "label": ratios(measured[..., 0], measured[..., 1]),
-        "label_rank": np.where(measured[..., 0] > 0, measured[..., 2], -1).astype(np.int32),
+        "config_runtime": runtimes.copy(),
+        "label": ratios(runtimes, divisors),
+        "label_rank": np.where(runtimes > 0, ranks, -1).astype(np.int32),
+        kind.config_array: configs,
+        **_config_extras(records, graphs, taken, mask, joined, scalers),
     }
-    if kind.has_config_nodes:
-        batch["n_config_node"] = config_nodes
-        batch["node_config_ids"] = joined["node_config_ids"] + np.repeat(first_rows, config_nodes)
-    places = zip(shards, file_ids, taken, strict=True)
-    extras = [shard.extras.read(name, ids) for shard, name, ids in places if shard.features]
-    for per in extras[0] if extras else ():
-        rows = np.concatenate([each[per] for each in extras])
-        if not scalers or EXTRAS[per] in scalers:  # A scaling decides which features there are.
-            batch[EXTRAS[per]] = _spread(rows, mask) if per == "config" else rows
-    batch |= {name: scale(batch[name]) for name, scale in scalers.items() if name in batch}
-    return batch | {kind.config_array: configs}
 
 
-def _spread(rows: NDArray[Any], mask: NDArray[np.bool_]) -> NDArray[Any]:
-    spread = np.zeros((*mask.shape, rows.shape[1]), rows.dtype)
-    spread[mask] = rows
-    return spread
-
-
-def graphs_of(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield each real graph as a batch of its own. It takes tensors as well as arrays."""
-    counts = {axis: batch[name].tolist() for axis, name in COUNTS.items() if name in batch}
-    starts = dict.fromkeys(counts, 0)
-    masks = {"graph_mask", *(names[-1] for names in AXES.values())}
-    for graph in range(
-        int(batch["graph_mask"].sum()) if "graph_mask" in batch else len(batch["n_node"])
-    ):
-        rows = {axis: slice(at, at + counts[axis][graph]) for axis, at in starts.items()}
-        own = {
-            name: values[rows.get(_AXIS_OF.get(name, ""), slice(graph, graph + 1))]
-            for name, values in batch.items()
-            if name not in masks
-        }
-        yield own | {name: own[name] - starts["nodes"] for name in ROWS_OF_NODES if name in own}
-        starts = {axis: place.stop for axis, place in rows.items()}
-
-
-def padded(batch: Batch, sizes: Sizes) -> Batch:
-    """Pad a batch.
-
-    The first spare graph owns all spare nodes, and its first node all spare edges.
-    """
-    graphs, nodes = len(batch["n_node"]), len(batch["node_id"])
-    counted = {axis: name for axis, name in COUNTS.items() if name in batch}
-    masks = {AXES[axis][-1]: np.ones(batch[name].sum(), bool) for axis, name in counted.items()}
-    result = {}
-    for name, values in (batch | masks | {"graph_mask": np.ones(graphs, bool)}).items():
-        shape = (getattr(sizes, _AXIS_OF.get(name, "graphs")), *values.shape[1:])
-        result[name] = np.empty(shape, values.dtype)
-        result[name][: len(values)] = values
-        result[name][len(values) :] = nodes if name in ROWS_OF_NODES else _FILLS.get(name, 0)
-    for axis, name in counted.items():
-        result[name][graphs] = getattr(sizes, axis) - batch[name].sum()
-    return result
+def _config_extras(
+    records: GraphRecords,
+    graphs: list[int],
+    taken: Sequence[Ints],
+    mask: NDArray[np.bool_],
+    joined: _Joined,
+    scalers: Scalers,
+) -> Arrays:
+    """Return the features of configs and of choices. They are 0 where there is no config."""
+    shards = [records.catalog.shards[graph] for graph in graphs]
+    found = [
+        records.of_configs(shard.config_extras, graph, configs)
+        for shard, graph, configs in zip(shards, graphs, taken, strict=True)
+        if shard.config_extras
+    ]
+    arrays = {}
+    if "config" in shards[0].features:
+        rows = np.concatenate([each["config_extra"] for each in found])
+        rows = scalers.get("config_extra", np.asarray)(rows)
+        arrays["config_extra"] = np.zeros((*mask.shape, rows.shape[1]), np.float32)
+        arrays["config_extra"][mask] = rows
+    if "choice" in shards[0].features:
+        tables = [scalers.get("choice_extra", np.asarray)(each["choice_extra"]) for each in found]
+        shape = joined.config_nodes.sum(), mask.shape[1], tables[0].shape[1]
+        arrays["choice_extra"] = np.empty(shape, np.float32)
+        parts = np.split(arrays["choice_extra"], np.cumsum(joined.config_nodes)[:-1])
+        for at, (table, part) in enumerate(zip(tables, parts, strict=True)):
+            ids = records.of_configs(shards[at].choice_ids, graphs[at], taken[at])
+            rows, kept = (
+                ids["choice_id"].T + ids["first_choice"][:, None],
+                joined.layout_indices[at],
+            )
+            table.take(rows if kept is None else rows[kept], 0, part[:, : len(taken[at])], "clip")
+            part[:, len(taken[at]) :] = 0
+    return arrays

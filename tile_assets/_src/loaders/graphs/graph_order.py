@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 
 from tile_assets._src.errors import TileAssetsError, plural
+from tile_assets._src.loaders.graphs.batch_axes import Sizes
 from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog
-from tile_assets._src.loaders.graphs.graph_collate import Sizes
 from tile_assets._src.loaders.order import Order
 from tile_assets._src.loaders.ranges import Ranges
 from tile_assets._src.loaders.units import Packs, Rows

@@ -10,10 +10,11 @@ from tqdm import tqdm
 
 from tile_assets._src.kinds.kind import Kind, choices_of
 from tile_assets._src.loaders.batch_transforms import SignedLog, Standardize
-from tile_assets._src.loaders.graphs.graph_catalog import EXTRAS, GraphCatalog
+from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog, Graphs
 from tile_assets._src.loaders.scaling import Scaling, fit_columns, new_scaling
 from tile_assets._src.read.array_cache import Records
 from tile_assets._src.read.coded_configs import is_plain
+from tile_assets._src.read.feature_arrays import EXTRAS
 from tile_assets._src.read.shard_arrays import ShardArrays
 from tile_assets._src.snapshots.lineage import Lineage
 from tile_assets._src.tables.statistics import (
@@ -25,6 +26,7 @@ from tile_assets._src.tables.statistics import (
 from tile_assets._src.utils.numbers import Array, Arrays, Floats
 
 _NEARLY = 1 - 2**-20
+_CONFIGS_AT_ONCE = 1024
 
 
 class Scaler:
@@ -52,7 +54,7 @@ class Scaler:
         return scaled
 
 
-def scalers(scaling: Scaling, catalog: GraphCatalog) -> dict[str, Scaler]:
+def scalers(scaling: Scaling, catalog: Graphs) -> dict[str, Scaler]:
     paddings = {catalog.kind.config_array: catalog.kind.config_padding}
     return {
         array: Scaler(catalog.columns[array], kept, scaling["method"], paddings.get(array))
@@ -77,7 +79,10 @@ def fit_scaling(catalog: GraphCatalog, method: str | None, drop_constant: bool) 
     # All of the collections have the same versions, so the first stands for them.
     collection = catalog.places[0][0]
     read = {split: catalog.tables for name, split in catalog.places if name == collection}
-    return new_scaling(method, columns, Lineage.of(catalog.snapshot, collection, read))
+    scaling = new_scaling(method, columns, Lineage.of(catalog.snapshot, collection, read))
+    # Another loader may list its features in another order, and a saved dict may get sorted.
+    order = [name for array in EXTRAS.values() for name in columns.get(array, ())]
+    return scaling | {"order": order} if order else scaling
 
 
 def _describe(names: Sequence[str], by_file: Sequence[Floats]) -> dict[str, ColumnStats]:
@@ -96,11 +101,25 @@ def _with_row_count(rows: Array, weights: Floats | None = None) -> Floats:
 def _file_moments(shard: ShardArrays) -> Records:
     for file_id in shard.file_ids():
         plain = {"node_feat": shard.graphs.read(file_id)["node_feat"]}
-        if shard.features:
-            plain |= {EXTRAS[per]: rows for per, rows in shard.extras.read(file_id).items()}
+        for extras in filter(None, (shard.graph_extras, shard.config_extras)):
+            plain |= extras.read(file_id)
+        choices = plain.pop("choice_extra", None)
         found = {name: _with_row_count(SignedLog()(rows)) for name, rows in plain.items()}
+        if choices is not None:
+            uses = _choice_uses(shard.choice_ids.read_in_parts(file_id), len(choices))
+            found["choice_extra"] = _with_row_count(SignedLog()(choices), uses)
         configs = np.vstack(list(_config_moments(shard.configs.read_in_parts(file_id), shard.kind)))
         yield file_id, found | {shard.kind.config_array: configs}
+
+
+def _choice_uses(parts: Iterable[Arrays], choices: int) -> Floats:
+    """Count the configs that use each choice."""
+    uses = np.zeros(choices)
+    for record in parts:
+        for start in range(0, len(record["choice_id"]), _CONFIGS_AT_ONCE):
+            rows = record["choice_id"][start : start + _CONFIGS_AT_ONCE] + record["first_choice"]
+            uses += np.bincount(rows.ravel(), minlength=choices)
+    return uses
 
 
 def _config_moments(parts: Iterable[Arrays], kind: Kind) -> Iterator[NDArray[np.float64]]:

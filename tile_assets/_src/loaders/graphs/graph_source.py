@@ -1,6 +1,7 @@
 """Graphs as a source of batches: draws each graph's configs, and collates them."""
 
 import reprlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,12 +11,20 @@ from typing import Any
 import numpy as np
 
 from tile_assets._src.errors import TileAssetsError, format_list
-from tile_assets._src.loaders.graphs.config_records import ConfigRecords
+from tile_assets._src.loaders.graphs.batch_axes import padded
 from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog
-from tile_assets._src.loaders.graphs.graph_collate import collate, padded
+from tile_assets._src.loaders.graphs.graph_collate import collate
 from tile_assets._src.loaders.graphs.graph_order import Entries
+from tile_assets._src.loaders.graphs.graph_records import GraphRecords
 from tile_assets._src.loaders.graphs.graph_scaling import scalers
-from tile_assets._src.loaders.graphs.samplers import SAMPLERS, Keys, Sampler, keys_of
+from tile_assets._src.loaders.graphs.samplers import (
+    SAMPLERS,
+    Keys,
+    Sampler,
+    keys_of,
+    shuffled,
+    uniform,
+)
 from tile_assets._src.loaders.order import Order
 from tile_assets._src.loaders.source import Batch, BatchSource, SnapshotId
 from tile_assets._src.snapshots.snapshot import Snapshot
@@ -39,6 +48,9 @@ class GraphBatching:
     sampler: str | Sampler
     dedupe: bool
     every_config: bool
+    shuffle_configs: bool
+    segment_nodes: int | None
+    segments: int | None
     shuffle: bool
     seed: int
 
@@ -59,6 +71,7 @@ class GraphSource(BatchSource):
         self.data, self._batching, self._pad, self._drop_last = catalog, batching, pad, drop_last
         self.snapshot = SnapshotId(snapshot.number, snapshot.id)
         self.is_remote = snapshot.root.is_remote
+        self.shuffles_within_batches = batching.shuffle_configs
         self._require_labels()
         self._keys = keys_of(catalog.file_ids)
         chunk = batching.configs if batching.every_config else None
@@ -66,7 +79,7 @@ class GraphSource(BatchSource):
         self._sizes = largest = self._entries.largest()
         if pad:
             self._sizes = largest._replace(graphs=largest.graphs + 1, nodes=largest.nodes + 1)
-        self._records = ConfigRecords(catalog, self._room_left(memory))
+        self._records = GraphRecords(catalog, self._room_left(memory))
 
     def order(self, world_size: int, window_rows: int | None = None) -> Order:
         seed = self._batching.seed if self._batching.shuffle else None
@@ -89,8 +102,17 @@ class GraphSource(BatchSource):
             graphs = entries.graphs[chosen]
             ids = self._config_ids(graphs, entries.first_configs[chosen], keys[graphs])
             for start, end in pairwise(accumulate(map(len, drawn_steps), initial=0)):
-                batch = collate(self._records, graphs[start:end], ids[start:end].copy(), by_array)
+                own = graphs[start:end]
+                segments = self._segments(own, keys[own])
+                batch = collate(self._records, own, ids[start:end].copy(), by_array, segments)
                 yield padded(batch, self._sizes) if self._pad else batch
+
+    def _segments(self, graphs: Ints, keys: Keys) -> Ints | None:
+        if not self._batching.segments:
+            return None
+        counts = np.array([len(self.data.segment_nodes[graph]) for graph in graphs])
+        most = min(self._batching.segments, int(counts.max()))
+        return uniform(keys ^ keys_of(["segments"]), counts, most)
 
     def _config_ids(self, graphs: Ints, firsts: Ints, keys: Keys) -> Ints:
         catalog, size = self.data, self._batching.configs
@@ -99,6 +121,7 @@ class GraphSource(BatchSource):
             return np.stack([*map(partial(self._sampled, self._batching.sampler), graphs, keys)])
         if self._batching.every_config:
             ids = firsts[:, None] + np.arange(size)
+            ids = shuffled(keys, counts, ids) if self._batching.shuffle_configs else ids
         else:
             ids = SAMPLERS[self._batching.sampler](keys, counts, size)
         ids[ids >= counts[:, None]] = -1
@@ -147,17 +170,18 @@ class GraphSource(BatchSource):
             )
 
     def _room_left(self, budget: int) -> int:
-        sizes = self._sizes
-        width = {array: 4 * len(names) for array, names in self.data.columns.items()}
-        per_config = 60 + width.get("config_feat", 0) + width.get("config_extra", 0)
-        size = sizes.nodes * (width["node_feat"] + 16) + sizes.edges * 17
-        size += self._batching.configs * sizes.graphs * per_config
-        size += self._batching.configs * sizes.config_nodes * width.get("node_config_feat", 0)
+        sizes, configs = self._sizes, self._batching.configs
+        width = defaultdict(int, {name: 4 * len(each) for name, each in self.data.columns.items()})
+        per_node = width["node_feat"] + width["node_extra"] + 32
+        per_config = width["config_feat"] + width["config_extra"] + 60
+        per_choice = width["node_config_feat"] + width["choice_extra"]
+        size = sizes.nodes * per_node + sizes.edges * (width["edge_extra"] + 17)
+        size += configs * (sizes.graphs * per_config + sizes.config_nodes * per_choice)
         if _COPIES * size > budget:
             needed, allowed = format_sizes(_COPIES * size, budget)
             raise TileAssetsError(
                 f"The largest batch would take {format_size(size)}, so loading needs "
                 f"{needed}, and memory is {allowed}. Raise "
-                "memory, or make batches smaller with graphs, configs, max_nodes or hops."
+                "memory, or make batches smaller with graphs, configs, max_nodes, hops or segments."
             )
         return budget - _COPIES * size

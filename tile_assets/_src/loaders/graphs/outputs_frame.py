@@ -19,7 +19,8 @@ def to_predictions(pairs: Iterable[tuple[Mapping[str, Any], Any]]) -> pl.DataFra
     """Return the frame that `score` and `write_submission` take, with the padding left out.
 
     Each pair is a batch of `GraphBatches`, and a model's output for it: one number for each of its
-    `config_id`, where lower is faster. It may be of NumPy, PyTorch or JAX.
+    `config_id`, where lower is faster. It may be of NumPy, PyTorch or JAX. A config that comes
+    more than once, as in several passes with `shuffle_configs`, gets the mean of its outputs.
     """
     frames = [PREDICTIONS.to_frame()]
     for pair in pairs:
@@ -45,7 +46,7 @@ def to_predictions(pairs: Iterable[tuple[Mapping[str, Any], Any]]) -> pl.DataFra
                 prediction=values.reshape(ids.shape)[graphs, places],
             )
         )
-    return pl.concat(frames, rechunk=True)
+    return pl.concat(frames).group_by(_KEYS, maintain_order=True).mean().rechunk()
 
 
 def _array(values: Any) -> NDArray[Any]:

@@ -19,6 +19,7 @@ Sampler = Callable[[NDArray[np.float64], int, np.random.Generator], ArrayLike]
 
 _FEW = 4
 """With fewer candidates than this for each place, redrawing repeats would take too many rounds."""
+_ROUNDS, _FEWEST_BITS = 6, 3
 
 
 def keys_of(names: Iterable[str]) -> Keys:
@@ -71,6 +72,26 @@ def neighbours(keys: Keys, counts: Ints, size: int) -> Ints:
     """Draw consecutive positions from a random start. Positions are in label order."""
     starts = _below(np.maximum(counts - size, 0) + 1, keys, np.zeros(1, np.int64))
     return starts[:, None] + np.arange(size)
+
+
+def shuffled(keys: Keys, counts: Ints, positions: Ints) -> Ints:
+    """Look up positions in a random order of each graph's candidates, without making all of it.
+
+    The order is a Feistel network over the next power of four. It is applied again until the
+    result is in range. Positions past a graph's count stay as they are. Rows come back ascending.
+    """
+    values = positions.astype(np.uint64)
+    bits = np.maximum(np.ceil(np.log2(counts + 1) / 2), _FEWEST_BITS).astype(np.uint64)
+    pending = positions < counts[:, None]
+    while len(rows := np.nonzero(pending)[0]):
+        half = bits[rows]
+        mask = (np.uint64(1) << half) - np.uint64(1)
+        left, right = values[pending] >> half, values[pending] & mask
+        for number in range(_ROUNDS):
+            left, right = right, left ^ _random(keys[rows], right + np.uint64(number << 32)) & mask
+        values[pending] = left << half | right
+        pending &= values >= counts[:, None].astype(np.uint64)
+    return np.sort(values.astype(np.int64))
 
 
 SAMPLERS = {"uniform": uniform, "thirds": thirds, "neighbours": neighbours}
