@@ -88,9 +88,9 @@ class Kind(ABC):
     def node_values(self, graphs: Sequence[Graph]) -> dict[str, pl.Series]:
         return {}
 
-    def config_values(self, graphs: Sequence[Graph]) -> dict[str, Any]:
+    def config_values(self, graphs: Sequence[Graph]) -> list[pl.Series]:
         """Return the `config_columns` of the graphs' configs, unless they were streamed."""
-        return {}
+        return []
 
     @abstractmethod
     def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:

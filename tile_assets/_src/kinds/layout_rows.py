@@ -53,7 +53,7 @@ def _choice_rows(file_id: str, node_ids: Ints, choices: Choices) -> Iterator["pa
             "choice_id": positions(counts),
         }
         if len(values):
-            yield pl.DataFrame(keys | as_columns(LAYOUT_SLOTS, [values])).to_arrow()
+            yield pl.DataFrame(keys).hstack(as_columns(LAYOUT_SLOTS, [values])).to_arrow()
 
 
 def read_choices(path: Path) -> Choices:

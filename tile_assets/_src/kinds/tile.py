@@ -102,12 +102,11 @@ class Tile(Kind):
     def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> int:
         return count_distinct(graph.config_feat)
 
-    def config_values(self, graphs: Sequence[Graph]) -> dict[str, Any]:
-        return {
-            **as_columns(CONFIG_FEATURES, [graph.config_feat for graph in graphs]),
-            "config_runtime": np.concatenate([graph.config_runtime for graph in graphs]),
-            _NORMALIZERS: np.concatenate([graph.config_runtime_normalizers for graph in graphs]),
-        }
+    def config_values(self, graphs: Sequence[Graph]) -> list[pl.Series]:
+        runtimes = np.concatenate([graph.config_runtime for graph in graphs])
+        normalizers = np.concatenate([graph.config_runtime_normalizers for graph in graphs])
+        sizes = as_columns(CONFIG_FEATURES, [graph.config_feat for graph in graphs])
+        return [*sizes, pl.Series("config_runtime", runtimes), pl.Series(_NORMALIZERS, normalizers)]
 
     def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
         return group_duplicates(feature_matrix(pl.concat(batches), CONFIG_FEATURES))

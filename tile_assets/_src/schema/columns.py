@@ -69,9 +69,12 @@ def feature_matrix(rows: pl.DataFrame, names: Sequence[str]) -> NDArray[np.float
     return rows[list(names)].to_numpy(order="c", writable=True)
 
 
-def as_columns(names: Sequence[str], matrices: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+def as_columns(names: Sequence[str], matrices: Sequence[NDArray[Any]]) -> list[pl.Series]:
     """Turn stacked matrices into columns. It is the reverse of `feature_matrix`."""
+    rows = sum(map(len, matrices))
     # Transposing file by file keeps each step within the cache.
-    columns = np.empty((len(names), sum(map(len, matrices))), matrices[0].dtype)
+    columns = np.empty((len(names), rows), matrices[0].dtype)
     np.concatenate([matrix.T for matrix in matrices], axis=1, out=columns)
-    return dict(zip(names, columns, strict=True))
+    # Slicing one series takes a fifth of the time of making each from NumPy.
+    joined = pl.Series(columns.reshape(-1))
+    return [joined.slice(at * rows, rows).alias(name) for at, name in enumerate(names)]

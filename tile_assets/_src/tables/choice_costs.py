@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from tile_assets._src.kinds.layout_rows import choices_in
+from tile_assets._src.schema.columns import as_columns
 from tile_assets._src.tables.tensor_uses import ROLES, Uses, waste
 from tile_assets._src.tables.user_features import feature
 from tile_assets._src.utils.numbers import Floats
@@ -31,8 +32,9 @@ def choice_costs(node: pl.DataFrame, edge: pl.DataFrame, choice: pl.DataFrame) -
     for (file_id,), nodes in node.partition_by("file_id", as_dict=True).items():
         uses, rows = Uses(nodes, edge.filter(file_id=file_id)), choice.filter(file_id=file_id)
         costs = _costs(uses, rows) if len(rows) else np.zeros((len(COLUMNS), 0))
-        columns = pl.DataFrame(dict(zip(COLUMNS, costs, strict=True)))
-        frames.append(rows["file_id", "node_id", "choice_id"].hstack(columns))
+        frames.append(
+            rows["file_id", "node_id", "choice_id"].hstack(as_columns(COLUMNS, [costs.T]))
+        )
     return pl.concat(frames)
 
 

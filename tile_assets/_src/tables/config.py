@@ -35,4 +35,4 @@ def config(graphs: Graphs) -> pl.DataFrame:
     # A kind that streams has written its rows already, while its file was being read.
     counts = [len(graph.config_runtime) for graph in graphs.each]
     keys = {"file_id": repeated(graphs.by_id, counts), "config_id": positions(counts)}
-    return pl.DataFrame(keys | graphs.kind.config_values(graphs.each))
+    return pl.DataFrame(keys).hstack(graphs.kind.config_values(graphs.each))

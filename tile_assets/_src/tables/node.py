@@ -63,14 +63,12 @@ def node(graphs: Graphs) -> pl.DataFrame:
     is_output = np.zeros(graphs.starts[-1], np.bool_)
     is_output[found.root[found.is_entry]] = True
     opcodes = np.concatenate([graph.node_opcode for graph in graphs.each])
-    return pl.DataFrame(
-        {
-            "file_id": repeated(graphs.by_id, counts),
-            "node_id": positions(counts),
-            "node_opcode": pl.Series(OPCODES).gather(opcodes),
-            **as_columns(NODE_FEATURES, [graph.node_feat for graph in graphs.each]),
-            "computation_id": found.ids[found.of_node],
-            "is_output": is_output,
-            **graphs.kind.node_values(graphs.each),
-        }
-    )
+    before = {
+        "file_id": repeated(graphs.by_id, counts),
+        "node_id": positions(counts),
+        "node_opcode": pl.Series(OPCODES).gather(opcodes),
+    }
+    features = as_columns(NODE_FEATURES, [graph.node_feat for graph in graphs.each])
+    after = {"computation_id": found.ids[found.of_node], "is_output": is_output}
+    own = graphs.kind.node_values(graphs.each)
+    return pl.DataFrame(before).hstack(features).hstack(pl.DataFrame(after | own))

@@ -1,7 +1,7 @@
 import numpy as np
 import polars as pl
 
-from tile_assets._src.schema.columns import FILE_ID, INT32, Column, copied, opcode_ids
+from tile_assets._src.schema.columns import FILE_ID, INT32, Column, as_columns, copied, opcode_ids
 from tile_assets._src.schema.names import OPCODE_COLUMNS, OPCODES
 from tile_assets._src.schema.runs import owners, runs
 from tile_assets._src.tables.checks import files_where, per_row
@@ -38,5 +38,5 @@ def opcode_counts(node: pl.DataFrame) -> pl.DataFrame:
     files, _ = runs(node)
     cells = opcode_ids(node["node_opcode"]).astype(np.int64) * len(files) + owners(files, node)
     counts = np.bincount(cells, minlength=len(OPCODES) * len(files)).astype(np.int32)
-    columns = counts.reshape(len(OPCODES), len(files))
-    return pl.DataFrame({"file_id": files, **dict(zip(OPCODE_COLUMNS, columns, strict=True))})
+    by_file = counts.reshape(len(OPCODES), len(files)).T
+    return files.to_frame().hstack(as_columns(OPCODE_COLUMNS, [by_file]))

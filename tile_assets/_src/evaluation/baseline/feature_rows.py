@@ -22,7 +22,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def matrix(rows: pl.DataFrame, features: Sequence[str]) -> NDArray[np.float32]:
-    values = rows.select(pl.col(features).cast(pl.Float32)).to_numpy(order="c", writable=True)
+    values = rows[list(features)].cast(pl.Float32).to_numpy(order="c", writable=True)
     return values.clip(-_FLOAT32_MAX, _FLOAT32_MAX, out=values)
 
 
