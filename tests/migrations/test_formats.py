@@ -32,6 +32,7 @@ from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.store import FORMAT_VERSION
 
 HERE = Path(__file__).parent
+LAYOUT = "layout_xla_random"
 
 
 def unpack(version, folder):
@@ -258,8 +259,10 @@ def test_format_2_layouts_are_converted_from_the_tables_and_nothing_becomes_stal
 
     build(source, tmp_path / "clean", on_bad_file="skip")
     moved = source.rename(tmp_path / "moved")
-    save(tile_path(source, "other"), tile_arrays())
-    assert build(source, out, collections="tile_xla").snapshot == 3
+    assert "A build converts it to format 3" in repr(status(out))
+    with pytest.raises(TileAssetsError, match="nothing was changed"):
+        build(tmp_path / "mistyped", out)
+    assert build(None, out).snapshot == 2
     assert seen(out, collection=layout) == seen(out, 1, layout) == old
     assert old == seen(tmp_path / "clean", collection=layout)
     plain = tables(out)
@@ -288,3 +291,87 @@ def test_a_damaged_layout_file_of_format_2_is_never_misread_and_is_built_again(
         scan("config", None, "layout_xla_random", out).collect()
     build(source, out, prune=True)
     assert scan("config", None, "layout_xla_random", out).collect().equals(expected)
+
+
+@pytest.fixture(scope="module")
+def format_2(tmp_path_factory):
+    """A source, and its output from the release, with a feature that is called `choice`.
+
+    The two files have the same configs for different nodes.
+    """
+    folder = tmp_path_factory.mktemp("format_2")
+    released, source = command_of("d63c20b", folder), folder / "source"
+    save(layout_path(source, "x"), layout_arrays())
+    save(layout_path(source, "x", "valid"), layout_arrays(node_config_ids=np.array([0, 3, 5])))
+    (folder / "old.py").write_text(OLD_PROJECT)
+    released("build", "--project", "old:project")
+    return folder
+
+
+OLD_PROJECT = """
+import json, pathlib, tile_assets as ta
+
+@ta.feature(per="graph")
+def choice(node):
+    return node.group_by("file_id").len("nodes")
+
+project = ta.Project("source", "out", features=[choice])
+
+if __name__ == "old" and not pathlib.Path("out").exists():
+    project.build()
+    where = {"collection": "layout_xla_random", "out": "out"}
+    batches = ta.Batches.from_table("config", **where, columns="config_id", batch_size=2)
+    next(steps := iter(batches))
+    saved = batches.state_dict(), [batch["config_id"].tolist() for batch in steps]
+    pathlib.Path("state.json").write_text(json.dumps(saved))
+"""
+
+
+def converted(out):
+    convert_old_layouts(Pipeline.open(Project(out=out)), [LAYOUT])
+
+
+@pytest.mark.slow
+def test_format_2_keeps_its_nodes_a_feature_called_choice_and_a_state_of_config(format_2, out):
+    shutil.copytree(format_2 / "out", out)
+    state, rest = json.loads((format_2 / "state.json").read_text())
+    for _ in range(2):
+        for split, nodes in (("train", [4, 1, 2]), ("valid", [0, 3, 5])):
+            found = scan("choice", split, LAYOUT, out).collect()["node_id"]
+            assert found.unique(maintain_order=True).to_list() == nodes
+        assert scan("choice_feature", "train", LAYOUT, out).collect().rows() == [("x", 6)]
+        assert scan("examples", "train", LAYOUT, out).collect()["nodes"].to_list() == [6] * 9
+        where = {"collection": LAYOUT, "out": out}
+        batches = Batches.from_table("config", **where, columns="config_id", batch_size=2)
+        batches.load_state_dict(state)
+        assert [batch["config_id"].tolist() for batch in batches] == rest
+        converted(out)
+    assert f"{LAYOUT}/choice_feature/split=train" in tables(out)
+    build(format_2 / "source", out, prune=True)
+    assert "nodes" not in scan("training", "train", LAYOUT, out).collect_schema()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table", ["config", "node"])
+def test_a_lost_file_of_format_2_is_restored_from_its_plain_copy(format_2, out, table):
+    shutil.copytree(format_2 / "out", out)
+    expected = seen(out, collection=LAYOUT)
+    open_snapshot(out, None).shard_file(LAYOUT, table, "valid", shard_of(out)).path.unlink()
+    converted(out)
+    assert seen(out, 1, LAYOUT) == seen(out, 2, LAYOUT) == expected
+
+
+def shard_of(out):
+    return next(iter(open_snapshot(out, None).table(LAYOUT, "node", "valid").parts))
+
+
+@pytest.mark.slow
+def test_a_conversion_that_stops_before_the_plain_folders_is_finished(format_2, out, monkeypatch):
+    shutil.copytree(format_2 / "out", out)
+    with monkeypatch.context() as patch:
+        target = "tile_assets._src.migrations.layout_conversion.update_plain_folders"
+        patch.setattr(target, lambda *_: None)
+        converted(out)
+    assert "layouts" in tables(out)[f"{LAYOUT}/config/split=train"].columns
+    converted(out)
+    assert "choices" in tables(out)[f"{LAYOUT}/config/split=train"].columns

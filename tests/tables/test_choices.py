@@ -179,3 +179,28 @@ def test_a_file_of_distinct_layouts_is_built_and_loaded_in_less_memory_than_its_
     save(layout_path(source, "x"), arrays, compressed=False)
     printed = subprocess.check_output([sys.executable, "-c", ALLOCATIONS, source, out])
     assert int(printed) < values.nbytes
+
+
+def test_a_feature_that_names_no_binary_column_gets_none(source, out):
+    """Otherwise one that takes `layouts` by its type or its position would get `choices`."""
+
+    @ta.feature(per="config")
+    def unnamed(config):
+        return config.with_columns(columns=config.width)
+
+    save(layout_path(source, "net"), layout_arrays())
+    build(source, out, features=[unnamed])
+    assert set(ta.scan("unnamed", "train", "layout_xla_random", out).collect()["columns"]) == {2}
+
+
+def test_a_feature_is_checked_on_a_sample_whose_choice_ids_take_two_bytes(source, out):
+    @ta.feature(per="config", kinds="layout")
+    def unseeded(config, choice):
+        width = 2 if choice["choice_id"].max() > 255 else 1
+        assert len(config["choices"][0]) == 3 * width
+        noise = np.random.default_rng().random(len(config))
+        return config.select("file_id", "config_id", noise=noise)
+
+    save(layout_path(source, "net"), layout_arrays(configs=300))
+    with pytest.raises(ta.TileAssetsError, match="different values of noise in two runs"):
+        build(source, out, features=[unseeded])

@@ -16,8 +16,10 @@ from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.status import split_statuses
 from tile_assets._src.engines.factory import open_engine
 from tile_assets._src.errors import TileAssetsError, is_transient, printable
+from tile_assets._src.migrations.layout_conversion import splits_to_convert
 from tile_assets._src.migrations.stores import migrate, needs_migration
 from tile_assets._src.read.output import open_store
+from tile_assets._src.snapshots.store import FORMAT_VERSION
 
 RETRY_DELAYS = (1, 3, 7)
 """Seconds to wait before each retry of an I/O error that may pass."""
@@ -39,6 +41,8 @@ def build(pipeline: Pipeline, *, force: bool, dry_run: bool, verbose: bool) -> B
     """Build the project's collections. If some fail, the others are still built."""
     started = time.monotonic()
     collections = pipeline.collections(pipeline.store.latest())
+    if _is_old_and_without_source(pipeline) and not dry_run:
+        return _upgrade_alone(pipeline)
     pipeline.require_safe_build(collections, pipeline.splits)
     _require_named_collections(pipeline)
     with open_engine(pipeline.options) as engine, closing(TerminalReporter()) as reporter:
@@ -47,9 +51,7 @@ def build(pipeline: Pipeline, *, force: bool, dry_run: bool, verbose: bool) -> B
             reporter.note(note)
         if dry_run:
             return _dry_run(pipeline, force)
-        if needs_migration(pipeline.store):
-            pipeline = replace(pipeline, store=migrate(pipeline.store))
-        convert_old_layouts(pipeline, pipeline.store.latest().collections)
+        pipeline = _upgraded(pipeline)
         if pipeline.prunes:
             prune(pipeline, collections, pipeline.splits)
         outcomes, errors = _build_each(pipeline, collections, Scope(force=force))
@@ -65,6 +67,38 @@ def build(pipeline: Pipeline, *, force: bool, dry_run: bool, verbose: bool) -> B
     number = max(numbers or [open_store(pipeline.store.root).latest().number])
     lines += [f"Snapshot: {number or 'none'}", f"Done in {time.monotonic() - started:.1f} s."]
     return BuildResult(number or None, _count_rebuilt(outcomes), "\n".join(lines))
+
+
+def _upgraded(pipeline: Pipeline) -> Pipeline:
+    """Convert an output of an older format."""
+    if needs_migration(pipeline.store):
+        pipeline = replace(pipeline, store=migrate(pipeline.store))
+    convert_old_layouts(pipeline, pipeline.store.latest().collections)
+    return pipeline
+
+
+def _is_old_and_without_source(pipeline: Pipeline) -> bool:
+    """A source that the output does not remember may be a typing mistake, and does not count."""
+    latest = pipeline.store.latest()
+    if pipeline.is_new_source or not any(splits_to_convert(latest, c) for c in latest.collections):
+        return False
+    try:
+        pipeline.source.require_files()
+    except TileAssetsError:
+        return True
+    return False
+
+
+def _upgrade_alone(pipeline: Pipeline) -> BuildResult:
+    with open_engine(pipeline.options) as engine, closing(TerminalReporter()) as reporter:
+        pipeline = _upgraded(replace(pipeline, engine=engine, reporter=reporter))
+    number = pipeline.store.latest().number
+    lines = [
+        f"Converted {pipeline.store.root} to format {FORMAT_VERSION}. Nothing else was built, "
+        f"because the source {pipeline.source.root} has no npz files.",
+        f"Snapshot: {number}",
+    ]
+    return BuildResult(number, {}, "\n".join(lines))
 
 
 def _require_named_collections(pipeline: Pipeline) -> None:
@@ -141,7 +175,7 @@ def _count_rebuilt(outcomes: dict[str, Outcome]) -> dict[str, int]:
 def _dry_run(pipeline: Pipeline, force: bool) -> BuildResult:
     latest = pipeline.store.latest()
     start, collections = pipeline.starting_point(latest), pipeline.collections(latest)
-    lines = list(formatting.settings_lines(pipeline))
+    lines = [*formatting.settings_lines(pipeline), *formatting.format_lines(pipeline)]
     if latest.manifests and latest.synthetic_id != start.synthetic_id:
         lines.append("Every table would be replaced, since synthetic rows never mix with others.")
     for collection, split in pipeline.gone(start, collections, pipeline.splits):

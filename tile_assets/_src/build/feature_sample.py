@@ -24,6 +24,8 @@ from tile_assets._src.tables.table import Table
 from tile_assets._src.utils.hashing import digest
 
 MOST_FILES, MOST_CONFIGS = 8, 128
+_MOST_CHOICES = 257
+"""That covers the sample's configs, and shows if a `choice_id` takes more than one byte."""
 
 _SINGLE_PRECISION = {"rtol": 1e-4, "atol": 1e-6}
 _DOUBLE_PRECISION = {"rtol": 1e-5, "atol": 1e-12}
@@ -75,8 +77,8 @@ def sample_frames(shard: Shard, feature: Table) -> dict[str, str]:
     for name, table in inputs_of(shard, feature, file_ids).items():
         if shard.tables[name].per == "config":
             table = table.filter(pl.col("config_id") < MOST_CONFIGS)
-        elif shard.tables[name].per == "choice":  # The first configs have no others.
-            table = table.filter(pl.col("choice_id") < MOST_CONFIGS)
+        elif shard.tables[name].per == "choice":
+            table = table.filter(pl.col("choice_id") < _MOST_CHOICES)
         frames[name] = table.collect()
     rows = _try(feature, frames) if file_ids else None
     if rows is None:  # It may need all of a file's configs.

@@ -9,10 +9,10 @@ from tile_assets._src.build.feature_sample import Sample, choose_files, sample_f
 from tile_assets._src.build.fingerprint import (
     FILE,
     OWN_CODE,
-    USES_LAYOUTS,
     Fingerprint,
     changed_names,
     fingerprint_of,
+    with_unused_columns,
 )
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.snapshots.lease import Writer
@@ -86,7 +86,7 @@ class FeatureVersions:
         return replace(self)
 
     def _with_version(self, feature: Table) -> Table:
-        feature = replace(feature, reads_layouts=USES_LAYOUTS in self._fingerprints[feature.name])
+        feature = with_unused_columns(feature, self._fingerprints[feature.name])
         changes = {}
         for version in self.stored_versions(feature.name):
             samples = self._samples(feature, version)

@@ -17,6 +17,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from enum import Enum
 from functools import cached_property
 from numbers import Number
@@ -38,7 +39,7 @@ Fingerprint = Mapping[str, str | None]
 """A digest for each thing, by the name that the user knows. None stands for any value."""
 
 OWN_CODE, FILE = "its code", "the file "
-USES_LAYOUTS = "its use of layouts"
+_LARGE_COLUMNS = {name: f"its use of {name}" for name in ("layouts", "choices")}
 """A fingerprint has this entry if the feature's code or values name that column."""
 
 _PLAIN = (Number, type(None), type(...), np.generic, np.dtype, range, pl.DataType)
@@ -54,6 +55,12 @@ _PICKLE_START = re.compile(rb"\x80[\x04\x05]\x95")
 def fingerprint_of(feature: Table) -> dict[str, str]:
     assert feature.function
     return _Walk(feature.function).fingerprint(feature)
+
+
+def with_unused_columns(feature: Table, fingerprint: Fingerprint) -> Table:
+    """Note which of the large columns of a layout's `config` the feature does not name."""
+    unused = (column for column, entry in _LARGE_COLUMNS.items() if entry not in fingerprint)
+    return replace(feature, unused_columns=tuple(unused))
 
 
 def changed_names(old: Fingerprint, new: Fingerprint) -> list[str]:
@@ -78,8 +85,9 @@ class _Walk:
         own = self._found.pop(inspect.unwrap(self._function).__qualname__, [])
         found = {OWN_CODE: digest(feature.per, feature.inputs, feature.version, own)}
         found |= {name: digest(digests) for name, digests in self._found.items()}
-        if any("layouts" in text for text in self._texts):
-            found[USES_LAYOUTS] = "yes"
+        for column, entry in _LARGE_COLUMNS.items():
+            if any(column in text for text in self._texts):
+                found[entry] = "yes"
         return found | dict(sorted(self._data_files()))
 
     def _add(self, name: str, value: Any) -> None:

@@ -12,6 +12,7 @@ from tile_assets._src.build.status import SplitStatus
 from tile_assets._src.errors import format_list, plural
 from tile_assets._src.read.output import warnings_of
 from tile_assets._src.schema.collections import SPLITS
+from tile_assets._src.snapshots.store import FORMAT_VERSION
 from tile_assets._src.tables.file import NO_SKIPPED_FILES
 from tile_assets._src.utils.sizes import format_size
 
@@ -100,6 +101,14 @@ def stale_lines(found: Sequence[SplitStatus], is_all_else_well: bool = True) -> 
         yield f"Nothing {'else ' * any(each.plan.bad for each in found)}is stale."
 
 
+def format_lines(pipeline: Pipeline) -> Iterator[str]:
+    if (version := pipeline.store.defaults().format_version) < FORMAT_VERSION:
+        yield (
+            f"The output has format {version}. A build converts it to format {FORMAT_VERSION}, "
+            "which earlier releases cannot open."
+        )
+
+
 def status_lines(
     pipeline: Pipeline, status: Mapping[str, Any], found: Sequence[SplitStatus]
 ) -> Iterator[str]:
@@ -111,6 +120,7 @@ def status_lines(
         )
 
     yield from settings_lines(pipeline)
+    yield from format_lines(pipeline)
     yield f"Snapshot: {status['snapshot'] or 'none'}\n"
     rows = [
         (f"{name}/{table}", *(cell(splits.get(split)) for split in SPLITS), format_size(size))

@@ -1,7 +1,6 @@
 """The features given with a program in memory, checked against a model's or scaling's lineage."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from tile_assets._src.build.feature_sample import Sample
 from tile_assets._src.build.feature_versions import (
@@ -9,7 +8,7 @@ from tile_assets._src.build.feature_versions import (
     first_version,
     note_side_effects,
 )
-from tile_assets._src.build.fingerprint import USES_LAYOUTS, Fingerprint, changed_names
+from tile_assets._src.build.fingerprint import Fingerprint, changed_names, with_unused_columns
 from tile_assets._src.build.in_memory import Program, checked_features, make_tables
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.snapshots.lineage import Lineage
@@ -29,7 +28,9 @@ class GivenFeatures:
             each.name: fingerprint_before_runs(each) for each in listed if each.name not in BY_NAME
         }
         self.tables = [
-            replace(each, reads_layouts=USES_LAYOUTS in self._fingerprints.get(each.name, ()))
+            each
+            if each.name in BY_NAME
+            else with_unused_columns(each, self._fingerprints[each.name])
             for each in listed
         ]
 

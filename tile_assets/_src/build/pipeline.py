@@ -107,7 +107,7 @@ class Pipeline:
         known = {
             (f["name"], f["version"]): f["columns"] for f in snapshot.features.get(collection, ())
         }
-        for feature, names in ALL_COSTS:  # Their columns need no trial.
+        for feature, names in ALL_COSTS:  # Their columns are known without running them.
             known[feature.name, feature.version] = dict.fromkeys(names, "Float64")
         features = [
             with_columns(f, (columns or {}).get(f.name, known.get((f.name, f.version), {})))

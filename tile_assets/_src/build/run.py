@@ -16,7 +16,11 @@ from tile_assets._src.build.source_reader import STREAMING_MEMORY
 from tile_assets._src.build.split_state import SplitState
 from tile_assets._src.build.task import ShardResult, ShardTask, finished_shard, make_shard
 from tile_assets._src.errors import DamagedError, Option, TileAssetsError, format_list
-from tile_assets._src.migrations.layout_conversion import convert_layouts, splits_to_convert
+from tile_assets._src.migrations.layout_conversion import (
+    convert_layouts,
+    needs_conversion,
+    splits_to_convert,
+)
 from tile_assets._src.migrations.stores import migrate, separate_plain_files
 from tile_assets._src.parquet.polars_io import read_parquet
 from tile_assets._src.snapshots.garbage import collect_if_due
@@ -29,7 +33,7 @@ from tile_assets._src.tables.table import Table, with_inputs
 from tile_assets._src.utils.machine import this_process
 
 _MUCH_TO_STREAM = 20 * 10**6
-"""So many bytes of layout files inflate to gigabytes."""
+"""Layout files of this size together inflate to several gigabytes."""
 
 
 def build_collection(
@@ -59,9 +63,10 @@ def build_collection(
 def convert_old_layouts(pipeline: Pipeline, collections: Sequence[str]) -> None:
     """Convert the collections whose latest tables have an older format."""
     latest = pipeline.store.latest()
-    for collection in (name for name in collections if splits_to_convert(latest, name)):
+    for collection in (name for name in collections if needs_conversion(latest, name)):
         store = migrate(pipeline.store)
-        pipeline.reporter.note(f"Converting the layouts of {collection} to format 3.")
+        if splits_to_convert(latest, collection):
+            pipeline.reporter.note(f"Converting the layouts of {collection} to format 3.")
         pipeline.engine.prepare([], [store.storage.root])
         convert_layouts(
             store, collection, partial(pipeline.engine.map, memory=lambda _: STREAMING_MEMORY)

@@ -1,16 +1,16 @@
 """Layout tables of formats 1 and 2, where `config` has `layouts` and there is no `choice`.
 
 A reader sees today's two tables, and each shard is converted into this machine's cache when it is
-first read. A build converts the latest snapshot for good. Converted parts keep their identity, so
-nothing that was made from them becomes stale.
+first read. A build converts the latest snapshot permanently. Converted parts keep their identity,
+so nothing that was made from them becomes stale.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
@@ -28,6 +28,7 @@ from tile_assets._src.snapshots.lease import Writer
 from tile_assets._src.snapshots.manifest import Blob, Manifest, Part
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile, fetch_all, hash_of
+from tile_assets._src.storage.keyed import Storage
 from tile_assets._src.storage.local_path import LocalPath
 from tile_assets._src.storage.object_cache import cache_folder, use_cached, writing_cached
 from tile_assets._src.tables.registry import tables_of
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
 
 _CONVERTED = ("config", "choice")
 _ROWS_AT_ONCE = 1 << 13
+_RENAMED = {"choice": "choice_feature"}
+"""A user's feature could have the name that the new table has. It is shown under another."""
 
 
 def tables_of_format_2(kind: Kind) -> dict[str, Table]:
@@ -54,6 +57,15 @@ def _today() -> dict[str, Table]:
 
 
 class AnyFormatSnapshot(Snapshot):
+    @classmethod
+    def from_json(cls, storage: Storage, content: bytes) -> Self:
+        snapshot = super().from_json(storage, content)
+        features = {
+            collection: _renamed_records(records) if kind_of(collection).streams else records
+            for collection, records in snapshot.features.items()
+        }
+        return replace(snapshot, features=features)
+
     def manifest(self, collection: str, split: str) -> Manifest:
         if not has_old_layouts(self, collection, split):
             return super().manifest(collection, split)
@@ -72,11 +84,29 @@ class AnyFormatSnapshot(Snapshot):
 
 def has_old_layouts(snapshot: Snapshot, collection: str, split: str) -> bool:
     tables = Snapshot.manifest(snapshot, collection, split).tables
-    return "config" in tables and "choice" not in tables and kind_of(collection).has_config_nodes
+    has_choices = "choice" in tables and not tables["choice"].made_from  # A feature has inputs.
+    return "config" in tables and not has_choices and kind_of(collection).has_config_nodes
+
+
+def _renamed_records(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if not any(each["name"] in _RENAMED for each in records):
+        return records
+    return [
+        each
+        | {"name": _RENAMED.get(each["name"], each["name"])}
+        | {"inputs": [_RENAMED.get(name, name) for name in each["inputs"]]}
+        for each in records
+    ]
+
+
+def _renamed(by_table: Mapping[str, Any]) -> dict[str, Any]:
+    return {_RENAMED.get(name, name): value for name, value in by_table.items()}
 
 
 def _as_format_3(snapshot: Snapshot, collection: str, old: Manifest) -> Manifest:
     """Describe a split as it will be. Both new tables still point at the old files."""
+    renamed = {n: replace(t, made_from=_renamed(t.made_from)) for n, t in old.tables.items()}
+    old = replace(old, tables=_renamed(renamed))
     config, today = old.tables["config"], _today()
     declared = tables_of_format_2(kind_of(collection))["config"]
     records = old.tables["file"].parts if "file" in old.tables else {}
@@ -148,6 +178,9 @@ class _CachedConversion:
             ) from error
         return self._path(self.table)
 
+    def changes(self, columns: Collection[str]) -> bool:
+        return self.table == "choice" or "choices" in columns
+
     def _path(self, name: str) -> LocalPath:
         return use_cached(cache_folder() / digest(self.old_hash, self.node.hash, name))
 
@@ -171,6 +204,10 @@ class OldShard:
     config: StoredFile
     node: StoredFile
 
+    @property
+    def hashes(self) -> tuple[str, str]:
+        return self.config.hash, self.node.hash
+
 
 Converted = Mapping[str, tuple[int, Blob]]
 """The rows and the file of each new table. It is empty if the old files are damaged."""
@@ -179,11 +216,20 @@ Converted = Mapping[str, tuple[int, Blob]]
 def old_shards(snapshot: Snapshot, collection: str, split: str) -> Iterator[OldShard]:
     for shard in snapshot.table(collection, "config", split).parts:
         with suppress(TileAssetsError):  # Its nodes are lost, so the build makes it anew.
-            files = (
-                Snapshot.shard_file(snapshot, collection, t, split, shard)
-                for t in ("config", "node")
-            )
+            files = [_repaired(snapshot, collection, t, split, shard) for t in ("config", "node")]
             yield OldShard(split, shard, *files)
+
+
+def _repaired(
+    snapshot: Snapshot, collection: str, table: str, split: str, shard: str
+) -> StoredFile:
+    """Return an old file. If it is damaged, it is first restored from an intact plain file."""
+    file = Snapshot.shard_file(snapshot, collection, table, split, shard)
+    stored = snapshot.table(collection, table, split)
+    plain = snapshot.plain_folder(collection, table, split) / stored.plain_name(shard)
+    if hash_of(file.path) != file.hash and hash_of(plain) == file.hash:
+        snapshot.storage.copy(plain, stored.parts[shard].data.name)
+    return file
 
 
 def convert_shard(writer: Writer, shard: OldShard) -> Converted:
@@ -206,7 +252,7 @@ def converted_manifest(view: Manifest, by_shard: Mapping[str, Converted]) -> Man
     for name in _CONVERTED:
         parts = {}
         for shard, part in tables[name].parts.items():
-            lost = part.rows, part.data._replace(hash="sha256:lost")
+            lost = part.rows, Blob(f"{part.data.name}.{name}.lost", "sha256:lost", 0)
             rows, blob = by_shard.get(shard, {}).get(name, lost)
             parts[shard] = part._replace(rows=rows, data=blob)
         tables[name] = replace(tables[name], parts=parts, schema=_today()[name].schema_id)

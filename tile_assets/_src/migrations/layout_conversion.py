@@ -25,30 +25,40 @@ def splits_to_convert(snapshot: Snapshot, collection: str) -> list[str]:
     return [s for s in readable.splits(collection) if has_old_layouts(readable, collection, s)]
 
 
+def needs_conversion(latest: Snapshot, collection: str) -> bool:
+    """Whether it has old layouts, or its conversion may have been killed before its last step."""
+    return bool(splits_to_convert(latest, collection)) or latest.changes == [_change(collection)]
+
+
+def _change(collection: str) -> str:
+    return f"Converted the layouts of {collection} to format 3."
+
+
 def convert_layouts(store: Store, collection: str, map_shards: Map) -> None:
-    """Convert a collection in one commit. Until then, and after a kill, the output is as it was."""
+    """Convert a collection in one commit. Its rows read the same at every step."""
     converted: dict[object, Converted] = {}
     with leased(store, collection) as lease:
         while splits := splits_to_convert(parent := store.latest(), collection):
             shards = [each for split in splits for each in old_shards(parent, collection, split)]
-            waiting = [each for each in shards if each.config.hash not in converted]
+            waiting = [each for each in shards if each.hashes not in converted]
             for shard, result in map_shards(partial(convert_shard, lease.writer), waiting):
-                converted[shard.config.hash] = result
+                converted[shard.hashes] = result
                 lease.renew()
             by_split: dict[str, dict[str, Converted]] = defaultdict(dict)
             for shard in shards:
-                by_split[shard.split][shard.name] = converted[shard.config.hash]
-            manifests = dict(parent.manifests[collection])
+                by_split[shard.split][shard.name] = converted[shard.hashes]
+            manifests, tables = dict(parent.manifests[collection]), set[str]()
             for split in splits:
                 manifest = converted_manifest(parent.manifest(collection, split), by_split[split])
                 manifests[split] = lease.put(manifest.to_json())
+                tables.update(manifest.tables)
             store.save_settings({})  # From now on, releases that know only format 2 refuse it.
             lease.renew(force=True)
             store.commit(
                 parent,
                 manifests=parent.manifests | {collection: manifests},
-                folders=sorted({*parent.folders, f"{collection}/choice"}),
-                changes=[f"Converted the layouts of {collection} to format 3."],
+                folders=sorted({*parent.folders, *(f"{collection}/{name}" for name in tables)}),
+                changes=[_change(collection)],
             )
             store.storage.forget()
     update_plain_folders(store, collection, {})

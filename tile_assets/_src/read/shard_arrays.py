@@ -231,7 +231,7 @@ def _configs(shard: ShardArrays) -> Records:
 
 def _choices_and_codes(shard: ShardArrays, configs: int) -> tuple[Choices, Iterator[Codes]]:
     choices = choices_in(shard.read_in_batches("choice", ["choice_id", *LAYOUT_SLOTS]))
-    if not configs:  # Then `choice` has no rows to tell the number of nodes by.
+    if not configs:  # Then `choice` is empty, so the configurable nodes are counted in `node`.
         index = shard.read("node", ["layout_index"])["layout_index"]
         choices = Choices(choices.values, np.zeros(len(index) - index.null_count, np.int64))
     batches = shard.read_in_batches("config", ["choices"])

@@ -30,7 +30,7 @@ Codes = NDArray[np.unsignedinteger[Any]]
 MOST_HELD = 200_000
 """More choices than this stay in a temporary file. Real files have a few thousand."""
 _BLOCK_CODES = 1 << 16
-"""So many are looked up at once, which keeps the work within the CPU's cache."""
+"""The number of codes to look up at once. It keeps the work within the CPU's cache."""
 _MAPPED_BYTES = 8 << 20
 
 

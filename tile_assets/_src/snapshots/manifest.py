@@ -43,7 +43,7 @@ class Part(NamedTuple):
 
 
 def identities(parts: Iterable[Part]) -> list[tuple[str, str]]:
-    """Return what a key takes from its inputs. Parts that were converted from one count once."""
+    """Return what a key takes from its inputs. Two parts with one origin count once."""
     return list(dict.fromkeys(part.identity for part in parts))
 
 

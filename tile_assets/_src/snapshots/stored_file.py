@@ -1,11 +1,11 @@
 """A file of a snapshot, which is checked against its hash before anyone reads it."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol, Self
 
 from tile_assets._src.errors import DamagedError, TileAssetsError
 from tile_assets._src.storage.local_path import LocalPath
@@ -33,6 +33,14 @@ def _hash_of(path: StoragePath, _: str) -> str | None:
     return fresh_hash(path)
 
 
+class Conversion(Protocol):
+    def __call__(self, old: LocalPath, /) -> LocalPath:
+        """Return a copy of a file of an older format, in today's."""
+
+    def changes(self, columns: Collection[str]) -> bool:
+        """Whether the older file lacks any of these columns."""
+
+
 @dataclass(frozen=True)
 class StoredFile:
     path: StoragePath
@@ -43,8 +51,13 @@ class StoredFile:
     """The file of the snapshot that it was opened from."""
     content_id: str = ""
     """Stands for its rows. Unlike the hash, it stays the same when the format changes."""
-    convert: Callable[[LocalPath], LocalPath] | None = None
-    """For a file of an older format, returns a copy in today's."""
+    convert: Conversion | None = None
+
+    def for_columns(self, columns: Collection[str]) -> Self:
+        """Return it without a conversion that these columns do not need."""
+        return (
+            self if self.convert and self.convert.changes(columns) else replace(self, convert=None)
+        )
 
     @property
     def is_read_in_place(self) -> bool:

@@ -96,7 +96,8 @@ def row_counts(shard: Shard, table: Table, rows: pl.DataFrame) -> list[str]:
 
 def checks_of(table: Table) -> list[Check]:
     usual: list[Check] = [schema]
-    if table.key and table.name != "choice":  # It can be too long, and has a check of its own.
+    # `choice` may not fit in memory, and `numbered_in_order` checks its keys.
+    if table.key and table.name != "choice":
         usual.append(unique_keys)
     if table.per in _ROWS and not (table.per == "edge" and table.is_feature):  # It has no repeats.
         usual.append(row_counts)

@@ -51,14 +51,12 @@ def inputs_of(shard: Shard, feature: Table, files: list[str] | None) -> dict[str
     frames = {}
     for name in feature.inputs:
         rows = shard.scan(name).drop(c.name for c in shard.tables[name].columns if c.measured)
-        if name == "config" and "choice" in shard.tables and _may_use_layouts(feature):
-            rows = with_layouts(rows, lambda _: shard.choices())
+        if name == "config" and shard.kind.has_config_nodes:
+            # A lazy frame reads a column only if it is selected.
+            unused = () if _is_lazy(feature, name) else feature.unused_columns
+            rows = with_layouts(rows, lambda _: shard.choices()).drop(unused)
         frames[name] = rows if files is None else rows.filter(pl.col("file_id").is_in(files))
     return frames
-
-
-def _may_use_layouts(feature: Table) -> bool:
-    return feature.reads_layouts or _is_lazy(feature, "config")
 
 
 def _is_lazy(feature: Table, name: str) -> bool:

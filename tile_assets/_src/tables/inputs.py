@@ -63,7 +63,7 @@ class Shard:
         return self.known_choices
 
     def rows_to_check(self, table: Table) -> pl.DataFrame:
-        """Return a stored table's rows. Of one that may not fit memory, only what checks need."""
+        """Return a stored table's rows. A large table gives only the columns that checks need."""
         if not (self.kind.streams and table.name in self.kind.config_tables):
             return self.read(table.name)
         if table.name == "config":

@@ -61,8 +61,8 @@ class Table:
     """JSON to keep beside each shard's rows, for those who need no more than that."""
     origin: str = field(default="", compare=False)
     """For a feature, where its function is."""
-    reads_layouts: bool = field(default=True, compare=False)
-    """For a feature, whether it may use the column `layouts`, which is large."""
+    unused_columns: tuple[str, ...] = field(default=(), compare=False)
+    """For a feature, those of `config`'s large columns that its code does not name."""
     changes: Mapping[str, str] = field(default_factory=dict, compare=False)
     """For a feature, how it differs from each version that the output has."""
 

@@ -62,6 +62,9 @@ def table_arguments(
         shards = select(snapshot, [collection], split, ids, table)
         splits = list(dict.fromkeys(shard.split for shard in shards))
         files = [_part(shard, table) for shard in shards]
+    if options.get("columns") is not None:  # So that states of older formats keep their order.
+        named = [n for each in name_outputs(options["columns"]).values() for n in as_tuple(each)]
+        files = [file.for_columns(named) for file in files]
     places = [(collection, name) for name in splits]
     require_one_version(snapshot, places, [table])
     filled, names = dict(options), column_names(files[0])
