@@ -2,6 +2,8 @@
 
     Project           builds the tables from npz files, and has their status and snapshots
     feature           makes a function of yours a table, whose columns reach batches
+    curation          makes a function of yours decide which configs are learned from and scored
+    model             makes a function of yours a model, with an asset and stored predictions
     scan              a table as a lazy Polars frame
     feature_names     the columns of a table that a model may take
     Batches           NumPy batches of a table, or of any Parquet data, in bounded memory
@@ -12,6 +14,8 @@
     load_graph        one file's NetworkX graph
     folds             cross-validation by program
     score             how well predictions rank
+    compare           whether one model is really better than another
+    ensemble          several models' predictions as one
     write_submission  predictions as a file for Kaggle
 
 Every mistake that you can fix raises `TileAssetsError`. The modules `baseline`, `dagster`,
@@ -37,7 +41,9 @@ if _TYPE_CHECKING:
     from tile_assets._src.read.arrays import load_arrays
     from tile_assets._src.read.graphs import load_graph
     from tile_assets._src.read.scan import feature_names, scan
+    from tile_assets._src.tables.curation import curation
     from tile_assets._src.tables.user_features import feature
+    from tile_assets._src.tables.user_models import model
 
 __all__ = [
     "Batches",
@@ -45,11 +51,15 @@ __all__ = [
     "Project",
     "TileAssetsError",
     "__version__",
+    "compare",
+    "curation",
+    "ensemble",
     "feature",
     "feature_names",
     "folds",
     "load_arrays",
     "load_graph",
+    "model",
     "scan",
     "score",
     "to_batch",
@@ -62,6 +72,10 @@ _HOMES = {
     "Batches": "loaders.rows.batches",
     "GraphBatches": "loaders.graphs.graph_batches",
     "Project": "project",
+    "compare": "evaluation.comparison",
+    "curation": "tables.curation",
+    "ensemble": "evaluation.ensemble",
+    "model": "tables.user_models",
     "feature": "tables.user_features",
     "feature_names": "read.scan",
     "folds": "evaluation.folds",

@@ -36,7 +36,8 @@ LINEAGE = {
     "tfrecords": {"training"},
     "ranker": {"training", "column_stats"},
     "predictions": {"ranker", "config", *AGGREGATES},
-    "scores": {"predictions"},
+    "scores": {"predictions", "ranker"},
+    "comparison": {"scores"},
 }
 
 

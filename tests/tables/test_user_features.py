@@ -283,9 +283,9 @@ def declared(*headers, per="graph"):
         (["a(b)", "b(c)", "c(a)"], "feature a .* cycle: a takes b takes c takes a"),
         (["a(a)"], "cycle: a takes a"),
         (["a(nodes)"], "takes nodes, which is no table.*Did you mean node"),
-        (["a(training)"], "holds labels"),
-        (["a(column_stats)"], "holds labels"),
-        (["a(examples)"], "holds labels"),
+        (["a(training)"], "is made from labels"),
+        (["a(column_stats)"], "is made from labels"),
+        (["a(examples)"], "is made from labels"),
         (["a(shard)"], "no table"),
         (["a()"], "takes no table"),
         (["node(edge)"], "name of another table"),
@@ -379,6 +379,11 @@ def test_a_feature_that_is_one_or_null_is_not_constant(source, out):
 )
 def test_the_keys_of_nodes_edges_and_choices_are_checked(source, out, per, keys):
     save(layout_path(source, "net"), layout_arrays())
+    none = np.zeros(0, np.int64)  # This file has no rows of edges or choices, and is built first.
+    empty = {"node_config_ids": none, "node_config_feat": np.zeros((9, 0, 18))}
+    save(
+        layout_path(source, "bare", "valid"), layout_arrays(edge_index=none.reshape(0, 2), **empty)
+    )
 
     def faulty(change):
         @ta.feature(per=per, kinds="layout")
@@ -389,11 +394,11 @@ def test_the_keys_of_nodes_edges_and_choices_are_checked(source, out, per, keys)
         return own
 
     for change, message in [
-        (lambda rows: rows[1:], f"dropped the row of file_id 'net', {keys[0]} "),
-        (lambda rows: pl.concat([rows, rows[:1]]), "repeated the row of file_id 'net'"),
-        (lambda rows: rows.drop(keys[-1]), f"Return file_id and .*{keys[-1]}, and at least"),
+        (lambda rows: rows[1:], f"dropped the row of file_id '.*', {keys[0]} "),
+        (lambda rows: pl.concat([rows, rows[:1]]), "repeated the row of file_id"),
+        (lambda rows: rows.drop(keys[-1]), f"Return the keys file_id, .*{keys[-1]}, and at least"),
     ]:
-        with pytest.raises(TileAssetsError, match=f"feature own .*train/net.npz.*{message}"):
+        with pytest.raises(TileAssetsError, match=f"feature own .*/.*npz.*{message}"):
             build(source, out, features=[faulty(change)])
     build(source, out, features=[faulty(lambda rows: rows)])
     assert ta.scan("own", "train", "layout_xla_random", out).collect_schema().names()[1:-1] == keys

@@ -50,6 +50,8 @@ class Options:
     )
     _: KW_ONLY
     features: Sequence[Any] = _option((), "Functions that are decorated with `feature`.")
+    curation: Any = _option(None, "A function that is decorated with `curation`.")
+    models: Sequence[Any] = _option((), "Functions that are decorated with `model`.")
     collections: Sequence[str] = _option(
         (),
         "Only these collections. One of your own must be named in its first build.",
@@ -76,6 +78,11 @@ class Options:
     plain_folders: bool | None = _option(
         None, "Keep a copy of the latest tables in folders, for other tools."
     )
+
+    @property
+    def own_tables(self) -> tuple[Any, ...]:
+        """The features, and the curation if there is one."""
+        return (*self.features, *as_tuple(self.curation))
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -113,6 +120,8 @@ class Options:
 
 
 FIELDS: dict[str, Field[Any]] = {each.name: each for each in fields(Options)}
+CODE_OPTIONS = ("features", "curation", "models")
+"""These hold Python functions, so no flag or YAML attribute follows from them."""
 _TYPES = get_type_hints(Options)
 _CONVERTERS: dict[str, Any] = {
     "source": lambda path: None if path == "" else resolve_uri(path),

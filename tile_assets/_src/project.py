@@ -18,6 +18,7 @@ from tile_assets._src.build.formatting import status_lines
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.status import damaged_files, split_statuses, status_of
 from tile_assets._src.errors import TileAssetsError, printable
+from tile_assets._src.kinds import KINDS
 from tile_assets._src.migrations.stores import migrate, needs_migration
 from tile_assets._src.options import (
     FIELDS,
@@ -31,18 +32,23 @@ from tile_assets._src.read.history import difference, history_of
 from tile_assets._src.read.output import open_store
 from tile_assets._src.snapshots.garbage import collect
 from tile_assets._src.snapshots.store import Store
-from tile_assets._src.tables.costs import BY_NAME, with_built_in
-from tile_assets._src.tables.registry import check_features
+from tile_assets._src.tables.costs import ALL_COSTS, BY_NAME, with_built_in
+from tile_assets._src.tables.registry import check_names, in_build_order, require_features
+from tile_assets._src.tables.user_models import require_models
 from tile_assets._src.utils.arguments import check_choice
+from tile_assets._src.utils.display import as_html
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 class Status(dict[str, Any]):
-    _text = ""
+    _lines: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        return printable(self._text)
+        return printable("\n".join(self._lines))
+
+    def _repr_html_(self) -> str:
+        return as_html(self._lines)
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         printer.text(repr(self))  # IPython would otherwise print it as any dict.
@@ -53,17 +59,27 @@ class Project(Options):
     """A source of npz files, an output of tables, and your own features.
 
     The arguments are the options of `tile-assets build`. One that is left out comes from the
-    environment, from what the output remembers, or from the default. Any but `features` may be
-    a `dagster.EnvVar`, which is read whenever it is needed.
+    environment, from what the output remembers, or from the default. Any but `features`, `curation`
+    and `models` may be a `dagster.EnvVar`, which is read whenever it is needed.
     """
 
     def __post_init__(self) -> None:
-        check_features(self.features)
-        with_built_in(self.features, ())  # Refuses a feature that has a built-in one's name.
+        require_features(self.features)
+        if self.curation is not None and not getattr(self.curation, "is_curation", False):
+            raise TileAssetsError(
+                f"curation is {self.curation!r}. Pass one function, with @tile_assets.curation "
+                "above it."
+            )
+        require_models(self.models)
+        check_names([*self.own_tables, *self.models])
+        for kind in KINDS.values():
+            in_build_order(kind, self.own_tables)  # Refuses an unknown input, and a cycle.
+        with_built_in(self.own_tables, ())  # Refuses a built-in one's name.
 
     def __repr__(self) -> str:
         values = {name: getattr(self, name) for name in FIELDS}
-        values["features"] = tuple(each.name for each in self.features)
+        values |= {n: tuple(each.name for each in values[n]) for n in ("features", "models")}
+        values["curation"] = self.curation and self.curation.name
         given = [f"{n}={_repr(value)}" for n, value in values.items() if value != FIELDS[n].default]
         return f"Project({', '.join(given)})"
 
@@ -100,7 +116,7 @@ class Project(Options):
         found = list(split_statuses(pipeline, latest))
         status = Status(status_of(pipeline, latest, found) | damaged)
         status["current"] &= not status.get("damaged")
-        status._text = "\n".join(status_lines(pipeline, status, found))
+        status._lines = list(status_lines(pipeline, status, found))
         return status
 
     def history(self) -> list[dict[str, Any]]:
@@ -143,9 +159,12 @@ def load_project(
     project = Project()
     if name := name or (os.environ.get("TILE_ASSETS_PROJECT") if by_variable else None):
         project = _imported(name)
+    known = [feature.name for feature, _ in ALL_COSTS]
     features = with_built_in(
-        project.features, [check_choice("feature", n, BY_NAME) for n in built_in]
+        project.features, [check_choice("feature", n, known) for n in built_in]
     )
+    if curation := overrides.get("curation"):
+        overrides["curation"] = BY_NAME[check_choice("curation", curation, BY_NAME.keys() - known)]
     return with_overrides(project, features=features, **overrides)
 
 

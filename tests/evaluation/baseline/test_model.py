@@ -13,14 +13,14 @@ from tests import needs
 from tests.building import build, command, status
 from tests.invoking import invoke
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
-from tile_assets._src.evaluation.baseline.model_store import ModelStore
+from tile_assets._src.evaluation.baseline.stored_baseline import StoredBaseline
 from tile_assets._src.read.output import open_snapshot
 
 pytestmark = pytest.mark.slow
 
 
 def baseline(out):
-    return ModelStore(open_snapshot(out, None), "tile_xla")
+    return StoredBaseline(open_snapshot(out, None), "tile_xla")
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +59,10 @@ def test_the_model_clearly_beats_chance_on_the_sample(submitted):
     assert "Making" not in printed
     assert "compiler's default" in printed
     scores = baseline(out).scores()
-    slowdown = scores["LightGBM"].overall["top_1_slowdown"]
-    assert slowdown < scores["random"].overall["top_1_slowdown"] / 10
-    layout = ModelStore(open_snapshot(out, None), "layout_nlp_random").scores()
-    assert layout["LightGBM"].overall["kendall_tau"] > 0.7
+    slowdown = scores.overall["top_1_slowdown"]
+    assert slowdown < baseline(out).simple_scores()["random"].overall["top_1_slowdown"] / 10
+    layout = StoredBaseline(open_snapshot(out, None), "layout_nlp_random").scores()
+    assert layout.overall["kendall_tau"] > 0.7
     best_feature = baseline(out).model().importances()["feature"][0]
     assert best_feature in ("output_bounds_product", "cost_tile_bytes")
 

@@ -51,7 +51,7 @@ def test_a_batch_equals_that_of_a_build(featured, collection, features, hops, sc
     )
     saved = scale and json.loads(json.dumps(built.scaling, sort_keys=True))
     ours = to_batch(modules, **shape, scale=saved, features=features, collection=collection)
-    assert_same([ours], built)
+    assert_same([ours | {"file_id": np.array([m.name for m in modules], object)}], built)
 
 
 def test_a_scaling_keeps_its_columns_in_order_however_features_are_listed(tmp_path):
@@ -61,7 +61,22 @@ def test_a_scaling_keeps_its_columns_in_order_however_features_are_listed(tmp_pa
     built = GraphBatches(out=tmp_path / "out", **options)
     saved = json.loads(json.dumps(built.scaling, sort_keys=True))
     batch = to_batch(modules_of(source, "tile_xla"), scale=saved, features=[of_nodes, weighted])
-    assert_same([batch], built)
+    for name in ("node_extra", "node_feat"):
+        assert_array_equal(batch[name], next(iter(built))[name])
+
+
+def test_a_program_has_the_id_that_saving_gives_it(tmp_path):
+    modules = [Module("net", tile_arrays(seed)) for seed in range(2)]
+    saved = [module.save(tmp_path, "tile_xla", "train").stem for module in modules]
+    assert to_batch(modules)["file_id"].tolist() == saved
+    assert len({to_batch([module.arrays])["file_id"][0] for module in modules}) == 2
+
+
+def test_a_model_of_one_graph_has_no_graph_column_and_still_predicts(tmp_path):
+    needs.extra("lightgbm")
+    build(source := tile_source(tmp_path, 1), tmp_path / "out")
+    model, (module,) = ta.baseline.train(out=tmp_path / "out"), modules_of(source, "tile_xla")
+    assert_array_equal(model.predict_module(module), model.predict("train")["prediction"])
 
 
 @pytest.mark.parametrize(("collection", "features", "_"), CASES)

@@ -20,6 +20,7 @@ from tile_assets._src.migrations.layout_conversion import splits_to_convert
 from tile_assets._src.migrations.stores import migrate, needs_migration
 from tile_assets._src.read.output import open_store
 from tile_assets._src.snapshots.store import FORMAT_VERSION
+from tile_assets._src.utils.display import as_html
 
 RETRY_DELAYS = (1, 3, 7)
 """Seconds to wait before each retry of an I/O error that may pass."""
@@ -31,10 +32,13 @@ class BuildResult:
     """The snapshot that has the tables as this build left them."""
     rebuilt: dict[str, int]
     """How many shards were made of each `<collection>/<table>` that needed any."""
-    _text: str = field(compare=False)
+    _lines: Sequence[str] = field(compare=False)
 
     def __repr__(self) -> str:
-        return printable(self._text)
+        return printable("\n".join(self._lines))
+
+    def _repr_html_(self) -> str:
+        return as_html(self._lines)
 
 
 def build(pipeline: Pipeline, *, force: bool, dry_run: bool, verbose: bool) -> BuildResult:
@@ -66,7 +70,7 @@ def build(pipeline: Pipeline, *, force: bool, dry_run: bool, verbose: bool) -> B
     numbers = [outcome.snapshot.number for outcome in outcomes.values()]
     number = max(numbers or [open_store(pipeline.store.root).latest().number])
     lines += [f"Snapshot: {number or 'none'}", f"Done in {time.monotonic() - started:.1f} s."]
-    return BuildResult(number or None, _count_rebuilt(outcomes), "\n".join(lines))
+    return BuildResult(number or None, _count_rebuilt(outcomes), lines)
 
 
 def _upgraded(pipeline: Pipeline) -> Pipeline:
@@ -78,7 +82,10 @@ def _upgraded(pipeline: Pipeline) -> Pipeline:
 
 
 def _is_old_and_without_source(pipeline: Pipeline) -> bool:
-    """A source that the output does not remember may be a typing mistake, and does not count."""
+    """Whether the output has old layouts, and the source that it remembers has no files.
+
+    Any other source may be a typing mistake.
+    """
     latest = pipeline.store.latest()
     if pipeline.is_new_source or not any(splits_to_convert(latest, c) for c in latest.collections):
         return False
@@ -98,7 +105,7 @@ def _upgrade_alone(pipeline: Pipeline) -> BuildResult:
         f"because the source {pipeline.source.root} has no npz files.",
         f"Snapshot: {number}",
     ]
-    return BuildResult(number, {}, "\n".join(lines))
+    return BuildResult(number, {}, lines)
 
 
 def _require_named_collections(pipeline: Pipeline) -> None:
@@ -185,4 +192,4 @@ def _dry_run(pipeline: Pipeline, force: bool) -> BuildResult:
             lines.append(f"{collection} would lose the feature {feature}.")
     statuses = split_statuses(pipeline, latest, scope=Scope(force=force))
     lines += formatting.stale_lines([each for each in statuses if each.in_source])
-    return BuildResult(latest.number or None, {}, "\n".join(lines))
+    return BuildResult(latest.number or None, {}, lines)

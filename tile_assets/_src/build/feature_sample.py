@@ -15,7 +15,6 @@ import polars as pl
 
 from tile_assets._src.build.fingerprint import Fingerprint
 from tile_assets._src.errors import TileAssetsError, format_list
-from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.snapshots.manifest import to_json_bytes
 from tile_assets._src.storage.keyed import Storage
 from tile_assets._src.tables.feature_calls import FeatureFault, inputs_of, run_feature
@@ -25,7 +24,7 @@ from tile_assets._src.utils.hashing import digest
 
 MOST_FILES, MOST_CONFIGS = 8, 128
 _MOST_CHOICES = 257
-"""That covers the sample's configs, and shows if a `choice_id` takes more than one byte."""
+"""One more than a byte can number, so that the sample shows if `choices` has wider ids."""
 
 _SINGLE_PRECISION = {"rtol": 1e-4, "atol": 1e-6}
 _DOUBLE_PRECISION = {"rtol": 1e-5, "atol": 1e-12}
@@ -60,10 +59,12 @@ class Sample:
         return not differing_columns(feature, expected, _try(feature, frames))
 
 
-def choose_files(feature: Table, files: Mapping[str, FileMetadata]) -> list[str]:
+def choose_files(feature: Table, shard: Shard) -> list[str]:
     """Choose the files that have the most configs without being cut, and then the smallest."""
-    needs_configs = feature.per in ("config", "choice")
-    usable = [n for n, file in files.items() if not file.error and file.configs >= needs_configs]
+    if feature.is_curation and shard.split == "test":
+        return []
+    files, having_rows = shard.files, shard.scan(feature.name).select("file_id").unique().collect()
+    usable = sorted(having_rows["file_id"])
 
     def preference(name: str) -> tuple[bool, int]:
         return files[name].configs > MOST_CONFIGS, abs(files[name].configs - MOST_CONFIGS)
@@ -73,7 +74,7 @@ def choose_files(feature: Table, files: Mapping[str, FileMetadata]) -> list[str]
 
 def sample_frames(shard: Shard, feature: Table) -> dict[str, str]:
     """Take a sample from a shard that has the feature's rows. Raises if they are not dependable."""
-    file_ids, frames = choose_files(feature, shard.files), {}
+    file_ids, frames = choose_files(feature, shard), {}
     for name, table in inputs_of(shard, feature, file_ids).items():
         if shard.tables[name].per == "config":
             table = table.filter(pl.col("config_id") < MOST_CONFIGS)

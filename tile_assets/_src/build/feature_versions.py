@@ -20,6 +20,7 @@ from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.tables.costs import BY_NAME
 from tile_assets._src.tables.inputs import Shard
 from tile_assets._src.tables.table import Table
+from tile_assets._src.tables.user_models import UserModel
 from tile_assets._src.utils.hashing import digest
 
 _BEFORE_RUNS: dict[tuple[str, str], str | None] = {}
@@ -68,7 +69,7 @@ class FeatureVersions:
     def record_sample(self, shard: Shard, name: str) -> None:
         """Check a feature on a shard that has just been built, unless it has as large a sample."""
         feature, storage, kind = shard.tables[name], self.latest.storage, shard.kind.name
-        file_ids = choose_files(feature, shard.files)
+        file_ids = choose_files(feature, shard)
         stored = Sample.load(storage, name, feature.version, kind)
         if stored and len(stored.file_ids) >= len(file_ids):
             self._note_side_effects(name)
@@ -122,7 +123,7 @@ class FeatureVersions:
         return ""
 
 
-def note_side_effects(feature: Table, before: Fingerprint) -> list[str]:
+def note_side_effects(feature: Table | UserModel, before: Fingerprint) -> list[str]:
     """Remember the values that a feature has changed by running. Returns the files it wrote."""
     after = fingerprint_of(feature)
     changed = changed_names(before, after)
@@ -136,7 +137,7 @@ def first_version(feature: Table, fingerprint: Fingerprint) -> str:
     return f"{feature.version}+{digest(fingerprint)[:12]}".lstrip("+")
 
 
-def fingerprint_before_runs(feature: Table) -> Fingerprint:
+def fingerprint_before_runs(feature: Table | UserModel) -> Fingerprint:
     """Return a feature's fingerprint, without the changes that it has made by running."""
     fingerprint = fingerprint_of(feature)
     first = {name: _BEFORE_RUNS.get((name, now), now) for name, now in fingerprint.items()}

@@ -32,6 +32,7 @@ from tile_assets._src.build import bytecode
 from tile_assets._src.snapshots.stored_file import hash_of
 from tile_assets._src.storage.local_path import LocalPath
 from tile_assets._src.tables.table import Table
+from tile_assets._src.tables.user_models import UserModel
 from tile_assets._src.utils.hashing import digest
 from tile_assets._src.utils.user_code import is_user_file, source_file
 
@@ -40,7 +41,7 @@ Fingerprint = Mapping[str, str | None]
 
 OWN_CODE, FILE = "its code", "the file "
 _LARGE_COLUMNS = {name: f"its use of {name}" for name in ("layouts", "choices")}
-"""A fingerprint has this entry if the feature's code or values name that column."""
+"""A fingerprint has these entries for the columns that the feature's code or values name."""
 
 _PLAIN = (Number, type(None), type(...), np.generic, np.dtype, range, pl.DataType)
 _CONTAINERS = (list, tuple, dict, set, frozenset, str, Number, Enum)
@@ -52,7 +53,7 @@ _FILE_NAME = re.compile(r"[^\n\0]{1,500}\.(?!pyc?$|ipynb$)[A-Za-z]\w{0,9}")
 _PICKLE_START = re.compile(rb"\x80[\x04\x05]\x95")
 
 
-def fingerprint_of(feature: Table) -> dict[str, str]:
+def fingerprint_of(feature: Table | UserModel) -> dict[str, str]:
     assert feature.function
     return _Walk(feature.function).fingerprint(feature)
 
@@ -80,10 +81,10 @@ class _Walk:
         self._texts: set[str] = set()
         self._folders = {os.getcwd(), self._home}
 
-    def fingerprint(self, feature: Table) -> dict[str, str]:
+    def fingerprint(self, feature: Table | UserModel) -> dict[str, str]:
         self._digest(self._function)
         own = self._found.pop(inspect.unwrap(self._function).__qualname__, [])
-        found = {OWN_CODE: digest(feature.per, feature.inputs, feature.version, own)}
+        found = {OWN_CODE: digest(*feature.declaration, own)}
         found |= {name: digest(digests) for name, digests in self._found.items()}
         for column, entry in _LARGE_COLUMNS.items():
             if any(column in text for text in self._texts):
@@ -137,7 +138,7 @@ class _Walk:
             yield from (each for operation in bytecode.operations(value) for each in operation)
         elif isinstance(value, ModuleType | type):
             yield value.__name__
-        elif isinstance(value, Table):
+        elif isinstance(value, Table | UserModel):
             yield value.version, value.function
         elif isinstance(value, pl.Expr | pl.Series | pl.DataFrame | pl.LazyFrame):
             yield from _polars_parts(value)

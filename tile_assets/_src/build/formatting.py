@@ -1,9 +1,7 @@
 """Format build results, plans and the status as text."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-
-from tabulate import tabulate
 
 from tile_assets._src.build.outcome import Outcome
 from tile_assets._src.build.pipeline import Pipeline
@@ -12,16 +10,11 @@ from tile_assets._src.build.status import SplitStatus
 from tile_assets._src.errors import format_list, plural
 from tile_assets._src.read.output import warnings_of
 from tile_assets._src.schema.collections import SPLITS
+from tile_assets._src.snapshots.provenance import BASELINE
 from tile_assets._src.snapshots.store import FORMAT_VERSION
 from tile_assets._src.tables.file import NO_SKIPPED_FILES
+from tile_assets._src.utils.display import TextTable
 from tile_assets._src.utils.sizes import format_size
-
-
-def text_table(headers: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> str:
-    """Format rows as aligned text. `align` has an l or an r for each column."""
-    sides = ["left" if side == "l" else "right" for side in align]
-    rows = list(rows)
-    return tabulate(rows, headers, colalign=sides, disable_numparse=True) if rows else ""
 
 
 def settings_lines(pipeline: Pipeline) -> Iterator[str]:
@@ -58,7 +51,7 @@ def summary_lines(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
         (name, f"{rows:,}", format_size(size), f"{min(rebuilt, shards)} of {shards}")
         for name, (rows, size, rebuilt, shards) in lines.items()
     ]
-    yield text_table(("Table", "Rows", "Size", "Shards rebuilt"), rows, "lrrr") + "\n"
+    yield from (TextTable.of(("Table", "Rows", "Size", "Shards rebuilt"), rows, "lrrr"), "")
     for collection, outcome in outcomes.items():
         for check, findings in warnings_of(outcome.snapshot, collection).items():
             if check is NO_SKIPPED_FILES:
@@ -109,6 +102,19 @@ def format_lines(pipeline: Pipeline) -> Iterator[str]:
         )
 
 
+def curation_line(collection: str, name: str, counts: Mapping[str, Mapping[str, int]]) -> str:
+    parts = [
+        f"{each['dropped']:,} of {plural(each['configs'], 'config')} in {split}"
+        for split, each in counts.items()
+        if split != "test"
+    ]
+    return f"{collection} is curated by {name}, which drops {' and '.join(parts) or 'nothing'}."
+
+
+def _model_flag(entry: Mapping[str, Any]) -> str:
+    return f" --model {name}" if (name := entry.get("model", BASELINE)) != BASELINE else ""
+
+
 def status_lines(
     pipeline: Pipeline, status: Mapping[str, Any], found: Sequence[SplitStatus]
 ) -> Iterator[str]:
@@ -128,20 +134,22 @@ def status_lines(
         for table, splits in collection["tables"].items()
         if (size := sum(entry["bytes"] for entry in splits.values()))
     ]
-    table = text_table(("Rows in", *SPLITS, "Size"), rows, "lrrrr")
-    yield f"{table}\n" if rows else "Nothing is built. Run `tile-assets build`."
+    table = TextTable.of(("Rows in", *SPLITS, "Size"), rows, "lrrrr")
+    yield from (table, "") if rows else ["Nothing is built. Run `tile-assets build`."]
     if status["synthetic"] and pipeline.source.folders and not pipeline.source.synthetic_id:
         yield "The tables hold synthetic data. The next build replaces them all."
     for name, collection in status["collections"].items():
         if lacking := pipeline.lacking_features(pipeline.store.latest(), name):
-            yield f"{name} has the features {format_list(lacking)}, so a build needs their project."
+            yield f"{name} has {format_list(lacking)}, so a build needs their project."
+        if curation := collection["curation"]:
+            yield curation_line(name, curation["name"], curation["splits"])
         for split in collection["missing_from_source"]:
             yield f"{name} {split} is built, but the source has no files for it."
         for check, ids in collection["failed_checks"].items():
             yield f"{name} fails {check}: {format_list(ids, 2)}"
     behind = [
         f"The {kind} {each['path']}, from snapshot {each['snapshot'] or 'unknown'}, is behind "
-        f"{format_list(each['behind'], 3)}. Run `tile-assets {command}`."
+        f"{format_list(each['behind'], 3)}. Run `tile-assets {command}{_model_flag(each)}`."
         for kind, command in (("model", "train"), ("export", "export"))
         for each in status[f"{kind}s"]
         if each["behind"] and not each.get("replaced")

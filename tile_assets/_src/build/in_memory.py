@@ -14,11 +14,17 @@ from tile_assets._src.kinds import KINDS
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.schema.choices import Choices
 from tile_assets._src.schema.settings import Settings
+from tile_assets._src.sources.hlo.module import file_id_of
 from tile_assets._src.sources.npz import BadFileError
 from tile_assets._src.tables.costs import with_built_in
 from tile_assets._src.tables.feature_calls import call_feature
 from tile_assets._src.tables.inputs import Graphs, Shard
-from tile_assets._src.tables.registry import check_names, in_build_order, tables_of
+from tile_assets._src.tables.registry import (
+    check_names,
+    in_build_order,
+    require_features,
+    tables_of,
+)
 from tile_assets._src.tables.table import Table, with_inputs
 from tile_assets._src.tables.user_features import with_columns
 
@@ -28,6 +34,8 @@ if TYPE_CHECKING:
 
 class Program(NamedTuple):
     name: str
+    """What errors call it."""
+    file_id: str
     arrays: Mapping[str, Any]
     kind: Kind
 
@@ -51,7 +59,19 @@ def as_program(module: object, position: int = 0) -> Program:
             f"{name} has both config_feat and node_config_feat. Remove one, so that it is either "
             "for tile or for layout."
         )
-    return Program(str(name), arrays, kinds[0])
+    try:
+        arrays = arrays if isinstance(arrays, dict) else dict(arrays)  # An open npz file is lazy.
+        file_id = file_id_of(str(getattr(module, "name", "module")), arrays, kinds[0].name)
+    except ValueError as error:
+        raise _unusable(name, kinds[0], error) from None
+    return Program(str(name), file_id, arrays, kinds[0])
+
+
+def _unusable(name: str, kind: Kind, error: Exception) -> TileAssetsError:
+    return TileAssetsError(
+        f"{name} cannot be used: {error}. Give it the arrays of an official {kind.name} file. "
+        "Only the runtimes may be left out."
+    )
 
 
 def _has_rows(array: object) -> bool:
@@ -68,6 +88,7 @@ def checked_features(
                 f"{each.title} is for {each.kinds[0]} collections, and {program.name} has "
                 f"{program.kind.name} configs. Leave it out of features."
             )
+    require_features(features)
     check_names(features)
     return in_build_order(program.kind, with_built_in(features, built_in))
 
@@ -102,10 +123,7 @@ def _read(program: Program, shard: Shard) -> None:
         np.savez(
             content, **{key: program.arrays[key] for key in kind.arrays if key in program.arrays}
         )
-        metadata, graph = read_npz(program.name, content, kind, False, sink)
-    except (BadFileError, ValueError) as error:
-        raise TileAssetsError(
-            f"{program.name} cannot be used: {error}. Give it the arrays of an official "
-            f"{kind.name} file. Only the runtimes may be left out."
-        ) from None
-    shard.files, shard.graphs = {program.name: metadata}, Graphs(kind, {program.name: graph})
+        metadata, graph = read_npz(program.file_id, content, kind, False, sink)
+    except BadFileError as error:
+        raise _unusable(program.name, kind, error) from None
+    shard.files, shard.graphs = {program.file_id: metadata}, Graphs(kind, {program.file_id: graph})

@@ -49,7 +49,7 @@ class Pipeline:
         built = latest.collections
         # A built-in feature that the output has is kept up to date, since its code is always here.
         stored = [] if prunes else [f["name"] for each in latest.features.values() for f in each]
-        versions = FeatureVersions(with_built_in(options.features, stored), latest, runs_samples)
+        versions = FeatureVersions(with_built_in(options.own_tables, stored), latest, runs_samples)
         root = resolve_uri(
             options.source
             or os.environ.get("TILE_ASSETS_SOURCE")
@@ -68,7 +68,7 @@ class Pipeline:
 
     @property
     def features(self) -> tuple[Table, ...]:
-        """The project's features, with their current versions."""
+        """The project's features and curation, with their current versions."""
         return self.versions.current
 
     def save_settings(self) -> None:
@@ -176,12 +176,32 @@ class Pipeline:
         lacking = {name: None for c in collections for name in self.lacking_features(snapshot, c)}
         if lacking:
             raise TileAssetsError(
-                f"{self.store.root} has features that this build lacks: {format_list(lacking)}. So "
-                "nothing was changed. Build with the project that has them, through "
-                "`--project module:name`, TILE_ASSETS_PROJECT or Project(features=...). To drop "
-                "their columns, use ",
+                f"{self.store.root} has features or a curation that this build lacks: "
+                f"{format_list(lacking)}. So nothing was changed. Build with the project that has "
+                "them, through `--project module:name`, TILE_ASSETS_PROJECT or "
+                "Project(features=..., curation=...). To drop them, use ",
                 Option("prune", True),
                 " once.",
+            )
+
+    def require_built_with_this_code(self, snapshot: Snapshot, collection: str) -> None:
+        """Refuse to train on tables that are behind the project's features or curation."""
+        kind, behind = kind_of(collection).name, set()
+        for split in snapshot.splits(collection):
+            manifest = snapshot.manifest(collection, split)
+            versions = manifest.versions(["training"])
+            joined = manifest.with_inputs(["training"])
+            for each in (each for each in self.features if kind in each.kinds):
+                is_unused = (each.joined or each.is_curation) and each.name not in joined
+                if versions.get(each.name) != each.version or is_unused:
+                    behind.add(each.name)
+        if behind:
+            raise TileAssetsError(
+                f"The tables of {collection} are behind the project's code: "
+                f"{format_list(sorted(behind))} is new or has changed. Nothing was trained. Build "
+                "the tables first, or train on them as they are with ",
+                Option("snapshot", snapshot.number),
+                ".",
             )
 
     def has_good_file(self) -> bool:

@@ -243,14 +243,16 @@ class _CollectionBuild:
     def _record_samples(self, finished: Sequence[tuple[ShardTask, ShardResult]]) -> None:
         """Check each user's feature that has just run, on its shard with the most files."""
 
-        def preference(done: tuple[ShardTask, ShardResult]) -> tuple[int, int]:
+        def preference(name: str, done: tuple[ShardTask, ShardResult]) -> tuple[bool, int, int]:
             task, result = done
             files = result.parts.get("file") or task.parts["file"][0]
-            return -files.rows, task.size
+            is_unfit = task.split == "test" or not result.parts[name].rows  # A curation skips test.
+            return is_unfit, -files.rows, task.size
 
         for name in (each.name for each in self.pipeline.features if each.name not in BY_NAME):
             if made := [(task, result) for task, result in finished if name in result.parts]:
-                shard = finished_shard(self.lease.writer, *min(made, key=preference))
+                chosen = min(made, key=partial(preference, name))
+                shard = finished_shard(self.lease.writer, *chosen)
                 self.pipeline.versions.record_sample(shard, name)
 
     def _retire_changed_features(self, finished: Sequence[tuple[ShardTask, ShardResult]]) -> None:

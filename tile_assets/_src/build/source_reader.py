@@ -12,6 +12,7 @@ from tile_assets._src.schema.graph import FileMetadata, Graph
 from tile_assets._src.sources.discovery import SourceFile, prefetch_files
 from tile_assets._src.sources.npz import BadFileError, NpzFile
 from tile_assets._src.tables.config import is_implausible
+from tile_assets._src.tables.noise import noise_and_spread
 
 STREAMING_MEMORY = 250 * 10**6
 """The memory that a file with streamed configs needs, however many it has."""
@@ -40,20 +41,26 @@ def read_npz(
     """Read and validate an npz archive. The metadata lacks its hash and its size."""
     archive = NpzFile(content)
     graph = read_graph(archive, kind, measured=measured)
-    distinct = kind.read_configs(file_id, archive, graph, sink)
+    pairs = kind.read_configs(file_id, archive, graph, sink)
     runtime = graph.config_runtime
     labelled = bool(len(runtime) and runtime[0])
+    noise = spread = None
+    if labelled and pairs.size:
+        divisors = kind.divisors({name: getattr(graph, name) for name in kind.measurements})
+        noise, spread = noise_and_spread(runtime / divisors, pairs)
     return FileMetadata(
         hash=None,
         size=0,
         nodes=len(graph.node_opcode),
         edges=len(graph.edge_index),
         configs=len(runtime),
-        distinct_configs=distinct,
+        distinct_configs=len(runtime) - pairs.shape[1],
         labelled=labelled,
         graph_hash=_graph_hash(graph),
         opcodes=sum(1 << opcode for opcode in set(graph.node_opcode.tolist())),
         implausible=labelled and is_implausible(runtime),
+        noise=noise,
+        spread=spread,
     ), graph
 
 

@@ -6,13 +6,20 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tile_assets._src.build.feature_versions import fingerprint_before_runs
+from tile_assets._src.build.fingerprint import OWN_CODE, Fingerprint, changed_names
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.planner import SplitPlan
 from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.split_state import SplitState
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.migrations.stores import needs_migration
-from tile_assets._src.read.output import stored_tables, warnings_of
+from tile_assets._src.read.output import (
+    dropped_configs,
+    stored_features,
+    stored_tables,
+    warnings_of,
+)
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.snapshots.cache import Cache
 from tile_assets._src.snapshots.provenance import Provenance, model_series, provenances
@@ -20,7 +27,7 @@ from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.store import Store
 from tile_assets._src.snapshots.stored_file import fresh_hash
 from tile_assets._src.storage.uri import StoragePath, resolve_uri
-from tile_assets._src.tables.table import Tables
+from tile_assets._src.tables.table import Tables, curation_among
 from tile_assets._src.utils.prefetch import prefetch
 
 
@@ -86,7 +93,7 @@ def status_of(pipeline: Pipeline, latest: Snapshot, found: Sequence[SplitStatus]
             name: _collection(latest, name, [f for f in found if f.state.collection == name])
             for name in names
         },
-        **_models(pipeline.store, latest),
+        **_models(pipeline, latest),
         "exports": list(_exports(pipeline.store, latest)),
     }
 
@@ -107,12 +114,15 @@ def _collection(snapshot: Snapshot, name: str, found: Sequence[SplitStatus]) -> 
             }
         for check, names in each.state.cache.failures.items():
             failed.setdefault(check, []).extend(names)
-    warnings, bad = {}, bad_files(found)
+    warnings, dropped, bad = {}, {}, bad_files(found)
+    curation = curation_among(features := stored_features(snapshot, name))
     with suppress(TileAssetsError):  # Damage is among the reasons above.
         warnings = {check.name: f for check, f in warnings_of(snapshot, name, bad).items() if f}
+        dropped = dropped_configs(snapshot, name)
     return {
         "tables": tables,
-        "features": [each["name"] for each in snapshot.features.get(name, ())],
+        "features": [each.name for each in features if not each.is_curation],
+        "curation": curation and {"name": curation.name, "splits": dropped},
         "bad_files": {key: file.error for key, file in bad.items()},
         "missing_from_source": [each.state.split for each in found if not each.in_source],
         "failed_checks": failed,
@@ -120,15 +130,24 @@ def _collection(snapshot: Snapshot, name: str, found: Sequence[SplitStatus]) -> 
     }
 
 
-def _models(store: Store, latest: Snapshot) -> dict[str, list[dict[str, Any]]]:
+def _models(pipeline: Pipeline, latest: Snapshot) -> dict[str, list[dict[str, Any]]]:
     """Describe the stored models and predictions.
 
     The newest current version of each comes first.
     """
-    shown, others = [], []
+    shown, others, store = [], [], pipeline.store
+    code = {each.name: fingerprint_before_runs(each) for each in pipeline.options.models}
+
+    def entry_of(path: StoragePath, made: Provenance) -> dict[str, Any]:
+        entry = _product(store, latest, path, made)
+        entry["model"] = made.model
+        if made.model in code and is_of_other_code(made, code[made.model]):
+            entry["behind"].append(OWN_CODE)
+        return entry
+
     for _, series in sorted(model_series(store.storage).items()):
         entries = [
-            _product(store, latest, path, made)
+            entry_of(path, made)
             for _, made in series
             if (path := store.storage.path(made.path)).exists()
         ]
@@ -136,6 +155,11 @@ def _models(store: Store, latest: Snapshot) -> dict[str, list[dict[str, Any]]]:
         shown += entries[-1:]
         others += entries[:-1]
     return {"models": shown, "other_models": others}
+
+
+def is_of_other_code(made: Provenance, fingerprint: Fingerprint) -> bool:
+    """Whether a file of a user's model was made before its code changed."""
+    return bool(changed_names(json.loads(made.recipe), fingerprint))
 
 
 def _exports(store: Store, latest: Snapshot) -> Iterator[dict[str, Any]]:

@@ -58,6 +58,7 @@ if TYPE_CHECKING:
 def export(
     to: str,
     snapshot: "Snapshot",
+    scope: flags.ProjectScope,
     collections: tuple[str, ...],
     splits: tuple[str, ...],
     records: str,
@@ -77,7 +78,7 @@ def export(
     from tile_assets._src.storage.uri import resolve_uri
     from tile_assets._src.tfrecord.exporter import export_split
 
-    chosen = _chosen(snapshot, collections, splits)
+    chosen = _chosen(snapshot, scope, collections, splits)
     with open_engine(Options(**engine_options)) as runner:
         for collection, split in chosen:
             name = f"{collection}/{split}"
@@ -109,7 +110,10 @@ def export(
 
 
 def _chosen(
-    snapshot: "Snapshot", collections: tuple[str, ...], splits: tuple[str, ...]
+    snapshot: "Snapshot",
+    scope: flags.ProjectScope,
+    collections: tuple[str, ...],
+    splits: tuple[str, ...],
 ) -> list[tuple[str, str]]:
     """Choose what to export.
 
@@ -117,7 +121,7 @@ def _chosen(
     """
     chosen = []
     ready = [name for name in snapshot.collections if snapshot.splits(name, "training")]
-    for collection in dict.fromkeys(collections or flags.in_project(ready) or [TILE_XLA]):
+    for collection in dict.fromkeys(collections or scope.collections(ready) or [TILE_XLA]):
         built = snapshot.splits(collection, "training")
         if not built:
             raise snapshot.not_built(collection, "training", None)

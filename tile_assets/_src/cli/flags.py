@@ -1,9 +1,10 @@
 """Options that several commands share."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -17,7 +18,10 @@ from tile_assets._src.options import (
     takes_list,
     value_type,
 )
-from tile_assets._src.schema.collections import TILE_XLA, Collection
+from tile_assets._src.schema.collections import SPLITS, TILE_XLA, Collection
+
+if TYPE_CHECKING:
+    from tile_assets._src.snapshots.snapshot import Snapshot
 
 Command = Callable[..., None]
 
@@ -95,7 +99,22 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 verbose = click.option("--verbose", is_flag=True, help="Show details and warnings.")
 
 
-_PROJECT_COLLECTIONS = "tile_assets.collections"
+def scored_configs(command: Command) -> Command:
+    """Add the flags that say what is scored."""
+    listed = "Score only the configs that it lists for each graph."
+    for flag in (
+        click.option("--configs", metavar="FILE.json", help=listed),
+        click.option("--collection", type=COLLECTION, help="[default: what the ids say]"),
+        click.option(
+            "--split",
+            type=click.Choice(SPLITS),
+            default="valid",
+            show_default=True,
+            help="The split.",
+        ),
+    ):
+        command = flag(command)
+    return command
 
 
 def with_project(*names: str) -> Callable[[Command], Command]:
@@ -111,7 +130,7 @@ def with_project(*names: str) -> Callable[[Command], Command]:
                 value = given.pop(name)
                 if context.get_parameter_source(name) != click.core.ParameterSource.DEFAULT:
                     overrides[name] = value
-            built_in = given.pop("built_in", ())
+            built_in, overrides["curation"] = given.pop("built_in", ()), given.pop("curation", None)
             command(project=load_project(project, built_in, **overrides), **given)
 
         return _project(option_flags("out", *names)(run))
@@ -120,24 +139,41 @@ def with_project(*names: str) -> Callable[[Command], Command]:
 
 
 def with_snapshot(command: Command) -> Command:
-    """Give a command that only reads the `snapshot` that its flags choose."""
+    """Give a command that only reads the `snapshot` that its flags choose.
+
+    A command with the parameter `scope` also gets its `ProjectScope`.
+    """
 
     @wraps(command)
     def run(out: Any, project: str | None, snapshot: str | None, **given: Any) -> None:
         from tile_assets._src.read.output import open_snapshot
 
+        options = Options()
         if project or (not out and os.environ.get("TILE_ASSETS_PROJECT")):
             from tile_assets._src.project import load_project
 
             options = read_variables(load_project(project), ["out", "collections"])
-            out = out or options.out
-            click.get_current_context().meta[_PROJECT_COLLECTIONS] = options.collections
-        command(snapshot=open_snapshot(out, snapshot), **given)
+        if "scope" in inspect.signature(command).parameters:
+            given["scope"] = ProjectScope(options, snapshot not in (None, "latest"))
+        command(snapshot=open_snapshot(out or options.out, snapshot), **given)
 
     return option_flags("out")(_project(snapshot(run)))
 
 
-def in_project(collections: Iterable[str]) -> list[str]:
-    """Keep the collections that the project of a `with_snapshot` command names, if it names any."""
-    named = click.get_current_context().meta.get(_PROJECT_COLLECTIONS)
-    return [name for name in collections if not named or name in named]
+class ProjectScope(NamedTuple):
+    project: Options
+    """Empty if the command has none."""
+    is_snapshot_chosen: bool
+
+    def collections(self, among: Iterable[str]) -> list[str]:
+        """Keep the collections that the project names, if it names any."""
+        named = self.project.collections
+        return [name for name in among if not named or name in named]
+
+    def require_current_tables(self, snapshot: "Snapshot", collection: str) -> None:
+        """Refuse to train on tables that are behind the project, unless a snapshot was named."""
+        from tile_assets._src.build.pipeline import Pipeline
+
+        if self.project.own_tables and not self.is_snapshot_chosen:
+            pipeline = Pipeline.open(Options(out=snapshot.root, features=self.project.own_tables))
+            pipeline.require_built_with_this_code(snapshot, collection)

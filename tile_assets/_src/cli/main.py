@@ -18,7 +18,7 @@ _COMMANDS = {
     "import": "importing",
     **dict.fromkeys(("build", "status", "peek", "show", "report")),
     **dict.fromkeys(("history", "tag", "diff", "gc"), "snapshots"),
-    **dict.fromkeys(("ui", "sync", "inspect", "export", "train", "submit", "score")),
+    **dict.fromkeys(("ui", "sync", "inspect", "export", "train", "submit", "score", "compare")),
 }
 
 

@@ -31,11 +31,11 @@ def peek(
 
     import polars as pl
 
-    from tile_assets._src.build.formatting import text_table
     from tile_assets._src.cli.terminal import echo
     from tile_assets._src.errors import TileAssetsError, suggest
     from tile_assets._src.read.scan import scan
-    from tile_assets._src.report.page import cell_text
+    from tile_assets._src.report.templates import cell_text
+    from tile_assets._src.utils.display import TextTable
 
     frame = scan(table, split, collection, snapshot.root, snapshot=snapshot.number or None)
     head = frame.head(rows).collect()
@@ -55,7 +55,7 @@ def peek(
             break
         shown[column.name] = cells
     align = "".join("l" if head.schema[name] == pl.String else "r" for name in shown)
-    echo(text_table(list(shown), zip(*shown.values(), strict=True), align))
+    echo(TextTable.of(list(shown), zip(*shown.values(), strict=True), align))
     synthetic = " of synthetic data" if snapshot.is_synthetic else ""
     hint = ". Choose others with --columns" if len(shown) < len(known) else ""
     echo(

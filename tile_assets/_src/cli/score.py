@@ -3,7 +3,6 @@ from typing import TYPE_CHECKING
 import click
 
 from tile_assets._src.cli import flags
-from tile_assets._src.schema.collections import SPLITS
 
 if TYPE_CHECKING:
     from tile_assets._src.snapshots.snapshot import Snapshot
@@ -12,13 +11,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("predictions")
 @flags.with_snapshot
-@click.option(
-    "--split", type=click.Choice(SPLITS), default="valid", show_default=True, help="The split."
-)
-@click.option("--collection", type=flags.COLLECTION, help="[default: what the ids say]")
-@click.option(
-    "--configs", metavar="FILE.json", help="Score only the configs that it lists for each graph."
-)
+@flags.scored_configs
 @flags.as_json
 def score(
     predictions: str,

@@ -9,6 +9,7 @@ from tile_assets._src.cli.terminal import echo, echo_note, quiet
 
 if TYPE_CHECKING:
     from tile_assets._src.evaluation.baseline.train_config import TrainConfig
+    from tile_assets._src.evaluation.stored_model import StoredModel
     from tile_assets._src.snapshots.snapshot import Snapshot
 
 
@@ -24,6 +25,13 @@ def _parameter(text: str) -> tuple[str, Any]:
 @click.command()
 @flags.with_snapshot
 @flags.collections
+@click.option(
+    "--model",
+    "models",
+    metavar="NAME",
+    multiple=True,
+    help="One of the project's models. May be repeated. [default: baseline]",
+)
 @click.option(
     "--param",
     "params",
@@ -48,22 +56,36 @@ def _parameter(text: str) -> tuple[str, Any]:
 @flags.verbose
 def train(
     snapshot: "Snapshot",
+    scope: flags.ProjectScope,
     collections: tuple[str, ...],
+    models: tuple[str, ...],
     params: tuple[tuple[str, Any], ...],
     rounds: int | None,
     early_stopping: int | None,
     folds: int | None,
     verbose: bool,
 ) -> None:
-    """Train a baseline ranker, and score it on valid."""
+    """Train the baseline or a model of yours, and score it on valid."""
     from tile_assets._src.errors import TileAssetsError
-    from tile_assets._src.evaluation.baseline.model_store import trainable
     from tile_assets._src.evaluation.baseline.train_config import TrainConfig
+    from tile_assets._src.evaluation.project_models import models_for, stored_model, trainable
     from tile_assets._src.schema.collections import TILE_XLA
+    from tile_assets._src.snapshots.provenance import BASELINE
+    from tile_assets._src.utils.arguments import check_choice
 
     quiet(verbose)
-    names = list(dict.fromkeys(collections)) or flags.in_project(trainable(snapshot)) or [TILE_XLA]
-    for name in names:
+    known = [BASELINE, *(each.name for each in scope.project.models)]
+    models = tuple(check_choice("model", name, known) for name in models) or (BASELINE,)
+    is_tuned = params or rounds or early_stopping
+    if (is_tuned and BASELINE not in models) or (folds and models != (BASELINE,)):
+        raise click.UsageError(
+            "--param, --rounds, --early-stopping and --folds are for the baseline."
+        )
+    names = list(dict.fromkeys(collections)) or scope.collections(trainable(snapshot)) or [TILE_XLA]
+    pairs = [(name, model) for name in names for model in models]
+    pairs = [(n, model) for n, model in pairs if model in models_for(scope.project, n)] or pairs
+    for name in dict(pairs):
+        scope.require_current_tables(snapshot, name)
         snapshot.table(name, "training", "train")
         if name not in trainable(snapshot):
             raise TileAssetsError(
@@ -71,11 +93,11 @@ def train(
                 "Run `tile-assets build` on files with real runtimes."
             )
     config = TrainConfig.checked(dict(params), rounds, early_stopping)
-    for name in names:
+    for name, model in pairs:
         if folds:
             _cross_validate(snapshot, name, config, folds)
         else:
-            _train_and_store(snapshot, name, config)
+            _train_and_store(stored_model(scope.project, model, snapshot, name, echo_note, config))
 
 
 def _cross_validate(snapshot: "Snapshot", collection: str, config: "TrainConfig", k: int) -> None:
@@ -86,6 +108,7 @@ def _cross_validate(snapshot: "Snapshot", collection: str, config: "TrainConfig"
     from tile_assets._src.evaluation.folds import folds
     from tile_assets._src.evaluation.scores import (
         WITHOUT_IMPLAUSIBLE,
+        curated_note,
         implausible_note,
         mean_scores,
         score,
@@ -99,11 +122,13 @@ def _cross_validate(snapshot: "Snapshot", collection: str, config: "TrainConfig"
     }
     scores: dict[str, pl.DataFrame] = {}
     implausible: list[str] = []
+    dropped: list[int] = []
     for fold in tqdm(folds(k, **where), collection, leave=False, unit="fold", disable=None):
         model = baseline.train(files=fold.train, **vars(config), **where)
         found = score(model.predict(files=fold.valid), files=fold.valid, **where)
         scores[f"fold {len(scores) + 1}"] = found.by_graph
         implausible += found.implausible.get(collection, ())
+        dropped += found.curated.values()
     scores["all"] = pl.concat(scores.values())
     if implausible:
         scores[WITHOUT_IMPLAUSIBLE] = scores["all"].remove(pl.col("file_id").is_in(implausible))
@@ -111,30 +136,36 @@ def _cross_validate(snapshot: "Snapshot", collection: str, config: "TrainConfig"
     echo(score_table(title, {name: mean_scores(rows) for name, rows in scores.items()}) + "\n")
     if implausible:
         echo(implausible_note(implausible) + "\n")
+    if dropped:
+        echo(curated_note(collection, sum(dropped)) + "\n")
 
 
-def _train_and_store(snapshot: "Snapshot", collection: str, config: "TrainConfig") -> None:
-    from tile_assets._src.evaluation.baseline.model_store import ModelStore
+def _train_and_store(model: "StoredModel") -> None:
+    from tile_assets._src.evaluation.baseline.stored_baseline import StoredBaseline
     from tile_assets._src.evaluation.scores import (
         WITHOUT_IMPLAUSIBLE,
         implausible_note,
         score_table,
     )
 
-    models = ModelStore(snapshot, collection, echo_note, config)
-    models.model()
-    for split in models.splits:
-        models.predictions(split)
-    if scores := models.scores():
-        title = f"{collection} valid{' (synthetic)' * snapshot.is_synthetic}"
-        echo(score_table(title, {name: each.overall for name, each in scores.items()}))
-        if implausible := scores["LightGBM"].implausible.get(collection):
+    snapshot, collection = model.snapshot, model.collection
+    kept = []
+    if isinstance(model, StoredBaseline):
+        kept.append(f"The model of snapshot {snapshot.number} is {model.ranker()}")
+    paths = {split: model.predictions(split) for split in model.splits}
+    kept += [f"Its predictions for {split} are {path}" for split, path in paths.items()]
+    if ours := model.scores():
+        scores = {model.title: ours} | model.simple_scores()
+        place = f"{collection} valid{' (synthetic)' * snapshot.is_synthetic}"
+        echo(score_table(place, {name: each.overall for name, each in scores.items()}))
+        if implausible := ours.implausible.get(collection):
             echo(f"\n{implausible_note(implausible)}\n")
             rows = {name: each.without_implausible for name, each in scores.items()}
             echo(score_table(WITHOUT_IMPLAUSIBLE, rows))
+        for note in ours._notes:
+            echo(f"\n{note}")
     else:
         echo(f"{collection} has no labels in valid to score against.")
-    if snapshot.storage.is_writable():
-        echo(f"The model of snapshot {snapshot.number} is {models.ranker()}\n")
-    else:
-        echo("Models and predictions cannot be kept in a read-only output.\n")
+    if not snapshot.storage.is_writable():
+        kept = ["Models and predictions cannot be kept in a read-only output."]
+    echo("\n".join(kept) + "\n")

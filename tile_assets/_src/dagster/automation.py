@@ -54,10 +54,12 @@ class Tick:
 
     def __post_init__(self) -> None:
         self.instance = self.context.instance
-        self.runs = active_runs(self.instance, self.names.steps(self.defined))
+        project = project_of(self.context, self.names)
+        models = [each.name for each in project.project.models]
+        self.runs = active_runs(self.instance, self.names.steps(self.defined, models))
         # Sensors look every few seconds, which is too often to run users' features.
         is_schedule = isinstance(self.context, dg.ScheduleEvaluationContext)
-        self.pipeline = project_of(self.context, self.names).open(runs_samples=is_schedule)
+        self.pipeline = project.open(runs_samples=is_schedule)
         self.latest, options = self.pipeline.store.latest(), self.pipeline.options
         self.pipeline.require_safe_build(self.latest.collections)
         self.collections = [c for c in self.defined if c in (options.collections or self.defined)]

@@ -80,7 +80,7 @@ def definitions_for(names: Names, options: Options, automation: Automation) -> d
     for name, tables in declared.items():
         files, built = file_assets(names, name), table_assets(names, name, tables)
         exports.append(tfrecord_asset(names, name, follows=automation.sensors))
-        assets += [files, built, model_assets(names, name, tables)]
+        assets += [files, built, *model_assets(names, options, name, tables)]
         table_jobs[name] = _job(names.tables_job(name), built, "Every table of the chosen splits.")
         file_jobs.append(_job(names.files(name), files, "Validates and converts the chosen files."))
     return dg.Definitions(
@@ -107,13 +107,13 @@ def _declared(options: Options) -> dict[str, Tables]:
     The output adds its own collections, and the features' columns.
     """
     with suppress(TileAssetsError, OSError):  # If it cannot be opened, each run says why.
-        stored = read_variables(Options(out=options.out, features=options.features))
+        stored = read_variables(Options(out=options.out, features=options.own_tables))
         pipeline = Pipeline.open(stored, runs_samples=False)
         latest = pipeline.store.latest()
         names = options.collections or in_order(*OFFICIAL, *latest.collections)
         return {name: pipeline.tables(latest, name) for name in names}
     names = options.collections or OFFICIAL
-    return {name: tables_of(kind_of(name), options.features) for name in names}
+    return {name: tables_of(kind_of(name), options.own_tables) for name in names}
 
 
 def _job(name: str, assets: dg.AssetsDefinition, description: str) -> Job:

@@ -7,7 +7,7 @@ import dagster as dg
 from pydantic import Field, create_model
 
 from tile_assets._src.dagster.automation import Automation
-from tile_assets._src.options import FIELDS, describe_option, takes_list, value_type
+from tile_assets._src.options import CODE_OPTIONS, FIELDS, describe_option, takes_list, value_type
 
 
 def _option_attribute(name: str) -> tuple[Any, Any]:
@@ -18,9 +18,10 @@ def _option_attribute(name: str) -> tuple[Any, Any]:
 
 
 def _attributes() -> dict[str, Any]:
-    attributes = {name: _option_attribute(name) for name in FIELDS}
+    attributes = {name: _option_attribute(name) for name in FIELDS if name not in CODE_OPTIONS}
     attributes["features"] = list[str], Field([], description="Built-in features, by name.")
     for name, description in (
+        ("curation", "A built-in curation, by name."),
         ("project", "A Project, as module:name. The other attributes override it."),
         ("key_prefix", "Goes before every key and name."),
     ):

@@ -70,8 +70,10 @@ def version_tags(
     if code_version:
         tags["dagster/code_version"] = code_version
     for key, record in inputs:
-        name = key.to_user_string()
-        tags[f"dagster/input_data_version/{name}"] = "INITIAL"
+        name, event = key.to_user_string(), record and record.asset_materialization
+        # Dagster compares an unpartitioned input by this version, and others by the event alone.
+        known = event.tags if event and event.tags and not event.partition else {}
+        tags[f"dagster/input_data_version/{name}"] = known.get(DATA_VERSION_TAG, "INITIAL")
         tags[f"dagster/input_event_pointer/{name}"] = str(record.storage_id) if record else "NULL"
     return tags
 
@@ -161,7 +163,8 @@ def idle_upstreams(
     for name in collections:
         notes[names.key(name, "converted_npz")] = "No file yet. A split converts its own files."
         for table in () if name in present else pipeline.tables(latest, name).values():
-            if table.joined or table.has_labels or table.name in ("config", "choice"):
+            is_input = table.joined or table.has_labels or table.name in ("config", "choice")
+            if is_input or pipeline.options.models:
                 notes[names.key(name, table.name)] = f"The source has no files for {name}."
     for record in instance.get_asset_records(list(notes)):
         if record.asset_entry.last_materialization:

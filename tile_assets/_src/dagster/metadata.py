@@ -10,10 +10,11 @@ import polars as pl
 
 from tile_assets._src.build.outcome import Outcome
 from tile_assets._src.dagster.naming import Names
+from tile_assets._src.read.output import dropped_configs, stored_features
 from tile_assets._src.report.charts import markdown_image
 from tile_assets._src.report.profile import profile
 from tile_assets._src.snapshots.snapshot import Snapshot
-from tile_assets._src.tables.table import Table
+from tile_assets._src.tables.table import Table, curation_among
 from tile_assets._src.utils.sizes import format_size
 
 LISTED = 1000
@@ -70,6 +71,10 @@ def partition_metadata(
                 {reason: names[:LISTED] for reason, names in reasons.items()}
             ),
         }
+    curation = curation_among(stored_features(snapshot, collection))
+    if curation and table in (curation.name, "training"):
+        counts = dropped_configs(snapshot, collection).get(split, {})
+        metadata |= {"curation": curation.name, "configs_dropped": counts.get("dropped", 0)}
     if settings := stored[split].settings:
         metadata["settings"] = ", ".join(f"{name}: {value}" for name, value in settings.items())
     if len(shown.preview):

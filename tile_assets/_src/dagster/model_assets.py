@@ -1,223 +1,207 @@
-"""The `model` group. Its code is imported only when a step runs, since LightGBM is optional."""
+"""The `model` group: the baseline, users' models, their comparison and the submission."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import dagster as dg
-import polars as pl
 
-from tile_assets._src.dagster.events import DATA_VERSION_TAG, NO_DATA, History, version_tags
-from tile_assets._src.dagster.metadata import table_value
-from tile_assets._src.dagster.naming import Names
+from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.dagster.model_events import BASELINE_ASSETS, ModelEvents, inputs_of
+from tile_assets._src.dagster.naming import Names, model_step
+from tile_assets._src.dagster.resources import REMEMBERED
 from tile_assets._src.dagster.steps import RETRIES, open_step
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.evaluation.scores import WITHOUT_IMPLAUSIBLE, implausible_note
-from tile_assets._src.parquet.polars_io import scan_parquet
-from tile_assets._src.report.charts import Chart, markdown_image
+from tile_assets._src.evaluation.baseline.stored_baseline import StoredBaseline
+from tile_assets._src.evaluation.baseline.train_config import TrainConfig
+from tile_assets._src.evaluation.project_models import (
+    code_version,
+    models_for,
+    models_to_submit,
+    stored_model,
+    trainable,
+)
+from tile_assets._src.evaluation.submission import write_submission
+from tile_assets._src.kinds import kind_of
+from tile_assets._src.options import Options, read_variables
+from tile_assets._src.read.output import open_snapshot
+from tile_assets._src.snapshots.provenance import BASELINE
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.storage.uri import resolve_uri
 from tile_assets._src.tables.table import Tables
 
-if TYPE_CHECKING:
-    from tile_assets._src.evaluation.baseline.model_store import ModelStore
-
-Metadata = dict[str, Any]
-
-
-def _ranker(baseline: "ModelStore") -> Metadata:
-    rows = baseline.model().importances()
-    bars = {name: round(1000 * share) for name, share in rows.head(12).rows() if share}
-    return {
-        "path": dg.MetadataValue.path(str(baseline.ranker())),
-        "features": len(rows),
-        "recipe": vars(baseline.config),
-        "feature_importances": table_value(
-            rows.head(30).with_columns(pl.col("share_of_gain").round(4))
-        ),
-        "plot": dg.MetadataValue.md(
-            markdown_image(Chart("Feature importance, in thousandths of the gain", bars).svg())
-        ),
-    }
+_DESCRIPTIONS = {
+    "ranker": "A seeded LightGBM ranker, trained on train alone. It needs the `model` extra.",
+    "predictions": "A prediction for every config of valid and test, where lower is faster.",
+    "scores": "The ranker's scores on valid, beside a random ranking and the compiler's default.",
+    "comparison": "The current models, ranked on valid with 95% intervals. It trains nothing.",
+}
+_PARAMETERS = {
+    "params": "LightGBM's parameters.",
+    "rounds": "The most trees.",
+    "early_stopping": "Hold some programs out, and stop after this many rounds with no gain.",
+}
+_SNAPSHOT = {
+    "snapshot": dg.Field(
+        dg.Any,
+        "latest",
+        description="A number or a tag. `latest` is refused if it is behind the project's code.",
+    )
+}
 
 
-def _predictions(baseline: "ModelStore") -> Metadata:
-    metadata: Metadata = {}
-    for split in baseline.splits:
-        rows = scan_parquet(path := baseline.predictions(split))
-        metadata[f"{split}_path"] = dg.MetadataValue.path(str(path))
-        metadata[f"{split}_rows"] = rows.select(pl.len()).collect().item()
-        metadata["preview"] = table_value(rows.head(5).collect())
-    metadata["dagster/row_count"] = sum(metadata[f"{split}_rows"] for split in baseline.splits)
-    return metadata
-
-
-def _scores(baseline: "ModelStore") -> Metadata:
-    if not (scores := baseline.scores()):
-        return {"note": "There are no labels in valid to score against."}
-    rows = pl.DataFrame([{"ranking": name, **found.overall} for name, found in scores.items()])
-    (summary,) = scores["LightGBM"]._summaries().values()
-    ours = {name: value for name, value in summary["overall"].items() if value is not None}
-    if implausible := summary["implausible_graphs"]:
-        ours["note"] = implausible_note(implausible)
-        ours[WITHOUT_IMPLAUSIBLE] = table_value(pl.DataFrame([summary["without_implausible"]]))
-    return {
-        **ours,
-        "comparison": table_value(rows.with_columns(pl.col(pl.Float64).round(4))),
-        "worst_graphs": table_value(pl.DataFrame(summary["worst_graphs"])),
-    }
-
-
-_METADATA = {"ranker": _ranker, "predictions": _predictions, "scores": _scores}
-
-
-def _metadata(baseline: "ModelStore", asset: str) -> Metadata:
-    synthetic = {"data": "synthetic"} if baseline.snapshot.is_synthetic else {}
-    return _METADATA[asset](baseline) | synthetic | {"snapshot": baseline.snapshot.number}
-
-
-def _data_version(baseline: "ModelStore", asset: str) -> str | None:
-    return baseline.stored_version(() if asset == "ranker" else baseline.splits)
-
-
-def _event(names: Names, baseline: "ModelStore", asset: str) -> dg.AssetMaterialization:
-    metadata = _metadata(baseline, asset)
-    tags = version_tags(baseline.snapshot, _data_version(baseline, asset) or NO_DATA)
-    return dg.AssetMaterialization(names.key(baseline.collection, asset), None, metadata, tags=tags)
-
-
-def _also_made(
-    names: Names, baseline: "ModelStore", selected: Sequence[str] = ()
-) -> Iterator[dg.AssetMaterialization]:
-    """Yield events for the stale upstream assets that a selected asset had to make."""
-    for asset in ("ranker", "predictions"):
-        if asset not in selected and any(name.startswith(asset) for name in baseline.written):
-            yield _event(names, baseline, asset)
-
-
-def unreported_models(
-    names: Names, history: History, snapshot: Snapshot, collection: str
-) -> Iterator[dg.AssetMaterialization]:
-    """Yield events for a current model that the instance does not show. Nothing is trained."""
-    from tile_assets._src.evaluation.baseline.model_store import ModelStore
-
-    baseline = ModelStore(snapshot, collection)
-    with suppress(TileAssetsError):  # Its tables are not built, or LightGBM is not installed.
-        for asset in _METADATA:
-            shown = history.tags(names.key(collection, asset)).get(DATA_VERSION_TAG)
-            if _data_version(baseline, asset) not in (None, shown):
-                yield _event(names, baseline, asset)
-
-
-class RankerConfig(dg.Config):
-    """With all three null, the ranker is trained as it was last time."""
-
-    params: dict[str, Any] | None = None
-    """LightGBM's parameters."""
-    rounds: int | None = None
-    """The most trees."""
-    early_stopping: int | None = None
-    """Hold some programs out, and stop when they have ranked no better for this many rounds."""
-
-
-def model_assets(names: Names, collection: str, tables: Tables) -> dg.AssetsDefinition:
-    def only(table: str, *splits: str) -> dg.AssetDep:
-        mapping = dg.SpecificPartitionsPartitionMapping(splits)
-        return dg.AssetDep(names.key(collection, table), partition_mapping=mapping)
-
-    def spec(name: str, description: str, *deps: dg.AssetDep | dg.AssetKey) -> dg.AssetSpec:
+def model_assets(
+    names: Names, options: Options, collection: str, tables: Tables
+) -> list[dg.AssetsDefinition]:
+    def spec(asset: str, description: str, kind: str, version: str = "1") -> dg.AssetSpec:
+        inputs = inputs_of(asset, tables, models_for(options, collection))
         return dg.AssetSpec(
-            names.key(collection, name),
+            names.key(collection, asset),
             description=description,
-            deps=deps,
+            deps=[_dependency(names.key(collection, name), each) for name, each in inputs.items()],
             group_name=names.of("model"),
-            kinds={"lightgbm"},
+            kinds={kind},
+            code_version=version,
         )
 
-    joined = [name for name, table in tables.items() if table.joined]
-    specs = [
-        spec(
-            "ranker",
-            "A seeded LightGBM ranker, trained on train alone. It needs the `model` extra.",
-            *(only(table, "train") for table in ("training", "column_stats")),
-        ),
-        spec(
-            "predictions",
-            "A prediction for every config of valid and test, where lower is faster.",
-            names.key(collection, "ranker"),
-            *(only(table, "valid", "test") for table in ("config", *joined)),
-        ),
-        spec(
-            "scores",
-            "The ranker's scores on valid, beside a random ranking and the compiler's default.",
-            names.key(collection, "predictions"),
-        ),
-    ]
+    baseline = [spec(asset, _DESCRIPTIONS[asset], "lightgbm") for asset in BASELINE_ASSETS]
+    config = _parameter_fields(options, collection) | _SNAPSHOT
+    assets = [_step(names, collection, "ranker", BASELINE, baseline, config)]
+    for model in options.models:
+        if kind_of(collection).name in model.kinds:
+            specs = [spec(model.name, model.description, "python", code_version(model))]
+            step = model_step(model.name)
+            assets.append(_step(names, collection, step, model.name, specs, _SNAPSHOT))
+    specs = [spec("comparison", _DESCRIPTIONS["comparison"], "python")]
+    return [*assets, _step(names, collection, "comparison", None, specs, _SNAPSHOT)]
+
+
+def _dependency(key: dg.AssetKey, splits: Sequence[str]) -> dg.AssetDep:
+    mapping = dg.SpecificPartitionsPartitionMapping(splits) if splits else None
+    return dg.AssetDep(key, partition_mapping=mapping)
+
+
+def _parameter_fields(options: Options, collection: str) -> dict[str, dg.Field]:
+    note = (
+        f" If all three are `{REMEMBERED}`, the ranker is trained as it was last time, which its "
+        "metadata shows. Otherwise those that are left get their defaults."
+    )
+    try:
+        latest = open_snapshot(read_variables(options, ["out"]).out, None)
+        last = vars(StoredBaseline(latest, collection).config)
+    except (TileAssetsError, OSError):  # If it cannot be opened, each run says why.
+        last = vars(TrainConfig())
+    return {
+        name: dg.Field(
+            dg.Any,
+            REMEMBERED,
+            description=f"{text}{note} When this code location was loaded, it was {last[name]}.",
+        )
+        for name, text in _PARAMETERS.items()
+    }
+
+
+def _step(
+    names: Names,
+    collection: str,
+    name: str,
+    model_name: str | None,
+    specs: Sequence[dg.AssetSpec],
+    config: dict[str, dg.Field],
+) -> dg.AssetsDefinition:
+    """Define the step of one model, or with no `model_name` of the comparison."""
 
     @dg.multi_asset(
-        name=names.of(f"{collection}__ranker"),
+        name=names.of(f"{collection}__{name}"),
         specs=specs,
-        can_subset=True,
+        can_subset=len(specs) > 1,
+        config_schema=config,
         retry_policy=RETRIES,
         required_resource_keys={names.warehouse},
     )
-    def step(context: dg.AssetExecutionContext, config: RankerConfig) -> Iterator[Any]:
-        from tile_assets._src.evaluation.baseline.model_store import ModelStore, trainable
-        from tile_assets._src.evaluation.baseline.train_config import TrainConfig
-
+    def step(context: dg.AssetExecutionContext) -> Iterator[Any]:
         selected = [each.key.path[-1] for each in specs if each.key in context.selected_asset_keys]
+        given = context.op_execution_context.op_config
         with open_step(context, names) as pipeline:
-            snapshot, given = pipeline.store.latest(), list(config.model_dump().values())
-            requested = TrainConfig.checked(*given) if given != [None] * len(given) else None
-            baseline = ModelStore(snapshot, collection, pipeline.reporter.note, requested)
-            is_trainable = collection in snapshot.collections and collection in trainable(snapshot)
-            for asset in selected:
-                metadata, version = {"note": f"{collection} has no labelled train split."}, None
-                if is_trainable:
-                    metadata, version = _metadata(baseline, asset), _data_version(baseline, asset)
-                    yield from _also_made(names, baseline, selected)
-                    baseline.written.clear()
-                yield dg.MaterializeResult(
-                    asset_key=names.key(collection, asset),
-                    metadata=metadata,
-                    data_version=dg.DataVersion(version) if version else None,
+            snapshot = _snapshot(pipeline, given["snapshot"], [collection])
+            if collection not in trainable(snapshot):
+                note = {"note": f"{collection} has no labelled train split."}
+                for asset in selected:
+                    yield dg.MaterializeResult(
+                        asset_key=names.key(collection, asset), metadata=note
+                    )
+                return
+            events, model = _events(context, names, pipeline, snapshot, collection), None
+            if model_name:
+                say, requested = pipeline.reporter.note, _requested(given)
+                model = stored_model(
+                    pipeline.options, model_name, snapshot, collection, say, requested
                 )
+                say(f"The parameters of {model_name}: {model.parameters}")
+            for asset in selected:
+                yield from events.made_current(asset, model, selected)
 
     return step
 
 
-class SubmissionConfig(dg.Config):
-    to: str | None = None
-    """The CSV file to write. Null means one beside the models."""
+def _requested(config: dict[str, Any]) -> TrainConfig | None:
+    given = [None if config.get(name) == REMEMBERED else config.get(name) for name in _PARAMETERS]
+    return None if given == [None] * len(given) else TrainConfig.checked(*given)
+
+
+def _snapshot(pipeline: Pipeline, name: object, collections: Sequence[str]) -> Snapshot:
+    snapshot = pipeline.store.snapshot(name)
+    for collection in collections if name in (None, "latest") else ():
+        pipeline.require_built_with_this_code(snapshot, collection)
+    return snapshot
+
+
+def _events(
+    context: dg.AssetExecutionContext,
+    names: Names,
+    pipeline: Pipeline,
+    snapshot: Snapshot,
+    collection: str,
+) -> ModelEvents:
+    tables = pipeline.tables(snapshot, collection)
+    return ModelEvents(names, context.instance, pipeline.options, snapshot, collection, tables)
 
 
 def submission_asset(names: Names, collections: Sequence[str]) -> dg.AssetsDefinition:
+    to = "The CSV file to write. Null means one beside the models."
+    config = {
+        "to": dg.Field(dg.Noneable(str), None, description=to),
+        "model": dg.Field(str, BASELINE, description="The model. It is trained if it is stale."),
+    }
+
     @dg.asset(
         key=names.key("submission"),
         deps=[names.key(collection, "predictions") for collection in collections],
         group_name=names.of("model"),
         kinds={"csv"},
+        config_schema=config | _SNAPSHOT,
         retry_policy=RETRIES,
         required_resource_keys={names.warehouse},
     )
-    def submission(context: dg.AssetExecutionContext, config: SubmissionConfig) -> Iterator[Any]:
+    def submission(context: dg.AssetExecutionContext) -> Iterator[Any]:
         """The best configs of each test graph, in the form that Kaggle asks for."""
-        from tile_assets._src.evaluation.baseline.model_store import ModelStore, submittable
-        from tile_assets._src.evaluation.submission import write_submission
-
-        with open_step(context, names) as opened:
-            snapshot = opened.store.latest()
-            path = resolve_uri(config.to or snapshot.storage.path("models/submission.csv"))
-            baselines = [ModelStore(snapshot, name) for name in submittable(snapshot, collections)]
-            files = [baseline.predictions("test") for baseline in baselines]
-            for baseline in baselines:
-                yield from _also_made(names, baseline)
+        given = context.op_execution_context.op_config
+        with open_step(context, names) as pipeline:
+            snapshot = _snapshot(pipeline, given["snapshot"], collections)
+            path = resolve_uri(given["to"] or snapshot.storage.path("models/submission.csv"))
+            project = replace(pipeline.options, collections=collections)
+            models = models_to_submit(project, given["model"], snapshot, pipeline.reporter.note)
+            files = [model.predictions("test") for model in models]
+            for model in models:
+                events = _events(context, names, pipeline, snapshot, model.collection)
+                yield from events.also_made(model)
             written = write_submission(files, path, out=snapshot.root, snapshot=snapshot.number)
-            opened.reporter.note(repr(written))
+            pipeline.reporter.note(repr(written))
         yield dg.MaterializeResult(
             metadata={
                 "dagster/row_count": sum(written.graphs.values()),
                 "path": dg.MetadataValue.path(str(path)),
+                "model": given["model"],
                 "snapshot": snapshot.number,
                 "graphs": written.graphs,
                 "lacking": ", ".join(written.lacking) or "nothing",

@@ -15,6 +15,11 @@ from tile_assets._src.utils.arguments import as_tuple
 SPLIT_PARTITIONS = dg.StaticPartitionsDefinition(list(SPLITS))
 
 
+def model_step(model: str) -> str:
+    """Return what follows the collection in the name of the step of a user's model."""
+    return f"model_{model}"
+
+
 @dataclass(frozen=True)
 class Names:
     """The default is that of `tile_assets.definitions`, which has a code location to itself."""
@@ -44,8 +49,8 @@ class Names:
         """Add the prefix to the name of a group, an op, a job, a sensor or a schedule."""
         return "_".join((*self.prefix, name)).replace("-", "_")
 
-    def steps(self, collections: Iterable[str]) -> set[str]:
-        kinds = ("files", "tables", "ranker", "tfrecords")
+    def steps(self, collections: Iterable[str], models: Iterable[str]) -> set[str]:
+        kinds = ("files", "tables", "ranker", "comparison", "tfrecords", *map(model_step, models))
         ops = {self.of(f"{collection}__{kind}") for collection in collections for kind in kinds}
         return {*ops, self.key("submission").to_python_identifier()}
 

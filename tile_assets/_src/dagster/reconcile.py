@@ -16,7 +16,7 @@ from tile_assets._src.dagster.automation import Tick
 from tile_assets._src.dagster.events import DATA_VERSION_TAG, NO_DATA, History, out_id
 from tile_assets._src.dagster.file_assets import FILE_ASSETS, file_event
 from tile_assets._src.dagster.liveness import OUT_TAG
-from tile_assets._src.dagster.model_assets import unreported_models
+from tile_assets._src.dagster.model_events import ModelEvents
 from tile_assets._src.dagster.partitions import partition_changes
 from tile_assets._src.dagster.table_events import CHECK_RESULTS_TAG, TableEvents
 from tile_assets._src.schema.collections import SPLITS
@@ -165,8 +165,10 @@ def _compare_tables(tick: Tick, collection: str, cursor: Cursor) -> Gap:
     if events := list(_unreported_tables(tick, tables, statuses)):
         return Gap(events)
     # A check result points at a stored materialization, so it follows one tick later.
+    options, defined = tick.pipeline.options, tick.tables(collection)
+    models = ModelEvents(tick.names, tick.instance, options, snapshot, collection, defined)
     return Gap(
-        events=list(unreported_models(tick.names, history, snapshot, collection)),
+        events=list(models.unreported()),
         runs=_check_run(tick, tables, cursor.setdefault(f"{collection}/check_results", {})),
     )
 

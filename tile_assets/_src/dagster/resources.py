@@ -21,10 +21,10 @@ from tile_assets._src.options import (
 from tile_assets._src.schema.settings import Settings
 
 # The Launchpad hides a null, and a number would be stale once another build changed it.
-_REMEMBERED = "remembered"
+REMEMBERED = "remembered"
 _REMEMBERED_NOTE = (
     " A new value applies to every collection and split, unless the project has its own. "
-    f"`{_REMEMBERED}` keeps the present one."
+    f"`{REMEMBERED}` keeps the present one."
 )
 
 
@@ -83,7 +83,7 @@ def _config_fields(options: Options, resource: str) -> dict[str, dg.Field]:
         if declared.metadata["resource"] == resource:
             default, description = _as_config(getattr(options, name)), describe_option(name)
             if name == "source" or hasattr(Settings, name):
-                default = _REMEMBERED if default is None else default
+                default = REMEMBERED if default is None else default
                 description += _REMEMBERED_NOTE
             config[name] = dg.Field(dg.Any, default, description=description)
     return config
@@ -102,4 +102,4 @@ def _from_config(value: Any) -> Any:
         return dg.EnvVar(str(value["env"]))
     if isinstance(value, list):
         return tuple(map(_from_config, value))
-    return None if value == _REMEMBERED else value
+    return None if value == REMEMBERED else value

@@ -4,11 +4,10 @@ from __future__ import annotations  # So that `help` shows them as they are writ
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from networkx.utils import UnionFind
 
 from tile_assets._src.errors import TileAssetsError, plural
 from tile_assets._src.read.output import open_snapshot
@@ -18,6 +17,7 @@ from tile_assets._src.snapshots.lineage import require_one_version
 from tile_assets._src.storage.uri import Location
 from tile_assets._src.utils.arguments import as_tuple, check_int
 
+Groups = Callable[[str], object] | Mapping[str, object]
 _MOST_UNEVEN = 1.5
 """How much larger than it need be a fold may get, for the sake of keeping every file."""
 
@@ -37,6 +37,7 @@ def folds(
     collection: str | Sequence[str] = "tile_xla",
     out: Location | None = None,
     *,
+    groups: Groups | None = None,
     seed: int = 0,
     snapshot: int | str | None = None,
 ) -> list[Fold]:
@@ -45,6 +46,8 @@ def folds(
     No program is on both sides of a fold, and neither are identical graphs. Within that, the
     folds have about as many files each. Where shared graphs tie too many programs together for
     that, a fold's `train` leaves out the graphs that its `valid` has.
+
+    `groups` is a function or a mapping from a file's id to its group, in place of its program.
     """
     k, seed, opened = check_int("k", k, 2), check_int("seed", seed, 0), open_snapshot(out, snapshot)
     shards = []
@@ -55,25 +58,47 @@ def folds(
     places = [shard.place for shard in shards if "training" in opened.manifest(*shard.place).tables]
     for name in {name for name, _ in places}:
         require_one_version(opened, [each for each in places if each[0] == name], ["training"])
-    return group_k_fold(shards, k, seed)
+    return group_k_fold(shards, k, seed, groups)
 
 
-def programs_of(shards: Sequence[StoredShard]) -> dict[str, list[tuple[str, str]]]:
+def programs_of(
+    shards: Sequence[StoredShard], groups: Groups | None = None
+) -> dict[str, list[tuple[str, str]]]:
     """Return each program's files, with the hashes of their graphs."""
     programs = defaultdict(list)
     for shard in shards:
         listed = shard.listed()
         for file_id, metadata in shard.metadata().items():
-            programs[listed[file_id]["program"] or file_id].append((file_id, metadata.graph_hash))
+            program = listed[file_id]["program"] or file_id
+            name = program if groups is None else _group_of(file_id, groups)
+            programs[name].append((file_id, metadata.graph_hash))
     return dict(sorted(programs.items()))
 
 
-def group_k_fold(shards: Sequence[StoredShard], k: int, seed: int) -> list[Fold]:
-    programs = programs_of(shards)
+def _group_of(file_id: str, groups: Groups) -> str:
+    group = None
+    if callable(groups):
+        group = groups(file_id)
+    elif isinstance(groups, Mapping):
+        group = groups.get(file_id)
+    if group is None:
+        raise TileAssetsError(
+            f"groups gives no group for {file_id}. Pass a function or a dict that has one for each "
+            "file id of train and valid."
+        )
+    return str(group)
+
+
+def group_k_fold(
+    shards: Sequence[StoredShard], k: int, seed: int, groups: Groups | None = None
+) -> list[Fold]:
+    from networkx.utils import UnionFind  # Slow to import, and Dagster's definitions import this.
+
+    programs, noun = programs_of(shards, groups), "program" if groups is None else "group"
     if len(programs) < k:
         raise TileAssetsError(
-            f"{k} folds need as many programs, and {shards[0].collection} has "
-            f"{plural(len(programs), 'program')} in train and valid. Use fewer folds, or "
+            f"{k} folds need as many {noun}s, and {shards[0].collection} has "
+            f"{plural(len(programs), noun)} in train and valid. Use fewer folds, or "
             "another collection."
         )
     ids = {program: {name for name, _ in files} for program, files in programs.items()}

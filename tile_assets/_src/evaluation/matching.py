@@ -12,33 +12,43 @@ from tile_assets._src.errors import Option, TileAssetsError, format_list, plural
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.kinds.kind import ratios
 from tile_assets._src.parquet.arrow_io import file_rows, read_arrow, vector
+from tile_assets._src.read.output import curation_of
 from tile_assets._src.read.selection import Splits, StoredShard, named_splits, shards_of
 from tile_assets._src.schema.collections import SPLITS, TILE_XLA, Collection
+from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.tables.config import is_implausible
-from tile_assets._src.utils.numbers import Floats, Ints
+from tile_assets._src.utils.numbers import Flags, Floats, Ints
 
 
 class Measured(NamedTuple):
     labels: Floats
     runtimes: Ints
-    is_implausible: bool
-    """Whether the check `plausible_runtimes` has flagged the file."""
+    keep: Flags
+    """False for the configs that a curation drops."""
+    metadata: FileMetadata
 
     @property
-    def is_labelled(self) -> bool:
-        return bool(len(self.runtimes) and self.runtimes[0])
+    def is_scored(self) -> bool:
+        return bool(self.keep.any() and self.runtimes[0])
+
+    @property
+    def is_implausible(self) -> bool:
+        """Whether `plausible_runtimes` has flagged the file, and the kept configs still show it."""
+        return self.metadata.implausible and is_implausible(self.runtimes[self.keep])
 
 
 def measured_files(shards: Sequence[StoredShard]) -> dict[str, Measured]:
     """Return the chosen files that have configs."""
     found: dict[str, Measured] = {}
     for shard in shards:
-        kind = kind_of(shard.collection)
+        kind, metadata = kind_of(shard.collection), shard.metadata()
         rows = read_arrow(shard.file("config").verified(), ["file_id", *kind.measurements])
         columns = {name: vector(rows[name], np.int64) for name in kind.measurements}
-        runtimes = columns["config_runtime"]
-        labels = ratios(runtimes, kind.divisors(columns))
+        runtimes, keep = columns["config_runtime"], np.ones(len(rows), bool)
+        if curation := curation_of(shard.snapshot, *shard.place):
+            keep = vector(read_arrow(shard.file(curation).verified(), ["keep"])["keep"], bool)
+        labels = ratios(runtimes, kind.divisors(columns, keep))
         for file_id, at in file_rows(rows).items():
             if file_id in found and shard.has(file_id):
                 raise TileAssetsError(
@@ -46,8 +56,7 @@ def measured_files(shards: Sequence[StoredShard]) -> dict[str, Measured]:
                     "for. Name one split."
                 )
             if shard.has(file_id):
-                is_flagged = bool(runtimes[at.start]) and is_implausible(runtimes[at])
-                found[file_id] = Measured(labels[at], runtimes[at], is_flagged)
+                found[file_id] = Measured(labels[at], runtimes[at], keep[at], metadata[file_id])
     return found
 
 
@@ -125,10 +134,9 @@ def matched(
         if name in needed:
             found[name] = predictions = np.full(count, np.nan)
             predictions[ids[is_known]] = graphs[name]["prediction"].to_numpy()[is_known]
-            listed = needed[name]
-            if np.isnan(
-                predictions[slice(None if needs_all else 0) if listed is None else listed]
-            ).any():
+            listed, keep = needed[name], files[name].keep
+            is_missing = np.isnan(predictions[keep if listed is None else listed])
+            if is_missing.any() if needs_all or listed is not None else is_missing.all():
                 short.append(name)
     strays = [] if others_allowed else [name for name in graphs if name not in files]
     faults = (

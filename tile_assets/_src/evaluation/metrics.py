@@ -11,6 +11,10 @@ from tile_assets._src.utils.numbers import Floats, Ints
 HIGHER_IS_BETTER = ("kaggle_score", "kendall_tau")
 
 
+def direction(name: str) -> str:
+    return "higher is better" if name in HIGHER_IS_BETTER else "lower is better"
+
+
 def graph_scores(
     names: Sequence[str], labels: Floats, runtimes: Ints, predictions: Floats
 ) -> dict[str, float | None]:

@@ -4,11 +4,10 @@ from __future__ import annotations  # So that `help` shows them as they are writ
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
-from tabulate import tabulate
 
 from tile_assets._src.errors import Option, TileAssetsError, format_list, plural, printable
 from tile_assets._src.evaluation.listed_configs import Listed, listed_among, read_listed
@@ -16,16 +15,28 @@ from tile_assets._src.evaluation.matching import Measured, by_collection, matche
 from tile_assets._src.evaluation.metrics import HIGHER_IS_BETTER, graph_scores
 from tile_assets._src.evaluation.predictions import Predictions, read_predictions
 from tile_assets._src.kinds import kind_of
-from tile_assets._src.read.output import open_snapshot
-from tile_assets._src.read.selection import FileIds, Splits, file_ids, named_splits, select
+from tile_assets._src.read.output import curation_of, open_snapshot, stored_features
+from tile_assets._src.read.selection import (
+    FileIds,
+    Splits,
+    StoredShard,
+    file_ids,
+    named_splits,
+    select,
+)
+from tile_assets._src.snapshots.lineage import require_one_version
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.storage.uri import Location
 from tile_assets._src.tables.file import program_of
+from tile_assets._src.tables.noise import is_mostly_noise
+from tile_assets._src.tables.table import curation_among
+from tile_assets._src.utils.display import TextTable, as_html
 from tile_assets._src.utils.numbers import Floats, Ints
 
 WITHOUT_IMPLAUSIBLE = "without implausible"
 _WORST = 5
 _KEYS = ("collection", "file_id", "program")
+_NOISE = ("noise", "spread")
 _PAPERS_SCORES = ("kendall_tau", "top_1_slowdown", "top_10_slowdown", "top_100_slowdown")
 
 
@@ -34,10 +45,12 @@ class Scores:
     """Every score is worked out for each graph, and then averaged. Slowdowns are fractions."""
 
     by_graph: pl.DataFrame
-    """`collection`, `file_id`, `program`, and a column for each score."""
+    """`collection`, `file_id`, `program`, a column for each score, and `noise` and `spread`."""
     snapshot: int
     implausible: Mapping[str, Sequence[str]]
     """By collection, the scored graphs whose runtimes `plausible_runtimes` has flagged."""
+    curated: Mapping[str, int]
+    """For each collection that has a curation, how many configs of these graphs it drops."""
     _place: str
     _names: Mapping[str, Sequence[str]]
     """Each collection's scores."""
@@ -91,6 +104,8 @@ class Scores:
                 "overall": mean_scores(graphs),
                 "implausible_graphs": list(self.implausible.get(collection, ())),
                 "without_implausible": mean_scores(plausible.select(graphs.columns)),
+                "curated": collection in self.curated,
+                "dropped_configs": self.curated.get(collection, 0),
                 "partly_ranked_graphs": self._partly_ranked[collection],
                 "by_program": {row.pop("program"): row for row in programs.to_dicts()},
                 "worst_graphs": worst.drop("program").head(_WORST).to_dicts(),
@@ -99,6 +114,9 @@ class Scores:
 
     def __repr__(self) -> str:
         return printable("\n\n".join(self._paragraphs()))
+
+    def _repr_html_(self) -> str:
+        return as_html(self._paragraphs())
 
     def _paragraphs(self) -> Iterator[str]:
         for name, found in self._summaries().items():
@@ -123,25 +141,28 @@ def implausible_note(names: Sequence[str]) -> str:
 
 
 def _means() -> list[pl.Expr]:
-    return [pl.len().alias("graphs"), pl.exclude(_KEYS).mean()]
+    return [pl.len().alias("graphs"), pl.exclude(*_KEYS, *_NOISE).mean()]
 
 
 def mean_scores(by_graph: pl.DataFrame) -> dict[str, Any]:
     return by_graph.select(_means()).row(0, named=True)
 
 
-def score_table(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> str:
-    def cell(name: str, value: float | None) -> str:
-        style = ".1%" if name.endswith("slowdown") else "," if name == "graphs" else ".3f"
-        if style == ".1%" and 0 < (value or 0) < 0.0005:
-            style = ".4%"
-        return "-" if value is None else format(value, style)
-
+def score_table(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> TextTable:
     names = list(next(iter(rows.values())))
-    headers = [name.replace("top_", "top-").replace("_", " ") for name in names]
-    lines = [(label, *(cell(name, row[name]) for name in names)) for label, row in rows.items()]
-    sides = ["left", *["right"] * len(names)]
-    return tabulate(lines, (title, *headers), colalign=sides, disable_numparse=True)
+    lines = [(label, *(score_text(n, row[n]) for n in names)) for label, row in rows.items()]
+    return TextTable.of((title, *map(score_title, names)), lines, "l" + "r" * len(names))
+
+
+def score_title(name: str) -> str:
+    return name.replace("top_", "top-").replace("_", " ")
+
+
+def score_text(name: str, value: float | None, sign: str = "") -> str:
+    style = ".1%" if name.endswith("slowdown") else "," if name == "graphs" else ".3f"
+    if style == ".1%" and 0 < abs(value or 0) < 0.0005:
+        style = ".4%"
+    return "-" if value is None else format(value, sign + style)
 
 
 def score(
@@ -183,29 +204,42 @@ def score(
             ".",
         )
     for name, own in groups.items():
-        every = measured_files([shard for shard in shards if shard.collection == name])
-        labelled = {file_id: each for file_id, each in every.items() if each.is_labelled}
+        chosen = [shard for shard in shards if shard.collection == name]
+        _require_one_curation(chosen)
+        every = measured_files(chosen)
+        labelled = {file_id: each for file_id, each in every.items() if each.is_scored}
         if not labelled:
             raise TileAssetsError(
-                f"{name} {place} has no labels, because its runtimes are placeholders. "
-                "Score predictions for valid or train instead."
+                f"{name} {place} has no labels, because its runtimes are placeholders or a "
+                "curation drops them all. Score predictions for valid or train instead."
             )
         needed: Mapping[str, Ints | None] = dict.fromkeys(labelled)
         if listed:
-            needed = listed_among(listed, labelled)
+            found_ids = listed_among(listed, labelled).items()
+            kept = {file_id: ids[labelled[file_id].keep[ids]] for file_id, ids in found_ids}
+            needed = {file_id: ids for file_id, ids in kept.items() if len(ids)}
             notes += _unscored(listed, labelled, needed)
         is_part = ids is not None or bool(listed)
         found = matched(own, name, place, every, needed, others_allowed=is_part)
-        rankings[name] = [_at(configs, n, every[n], found[n]) for n, configs in needed.items()]
+        rankings[name] = [Ranking(n, every[n], found[n], ids) for n, ids in needed.items()]
     return scores_of(opened, place, rankings, _PAPERS_SCORES if listed else None, notes)
 
 
-def _at(
-    configs: Ints | None, file_id: str, measured: Measured, predictions: Floats
-) -> tuple[str, Measured, Floats]:
-    rows = slice(None) if configs is None else configs
-    chosen = measured._replace(labels=measured.labels[rows], runtimes=measured.runtimes[rows])
-    return file_id, chosen, predictions[rows]
+class Ranking(NamedTuple):
+    """One graph, with a prediction for each of its configs, or NaN."""
+
+    file_id: str
+    measured: Measured
+    predictions: Floats
+    listed: Ints | None = None
+    """The configs to score, if not all that are kept."""
+
+
+def _require_one_curation(shards: Sequence[StoredShard]) -> None:
+    snapshot, places = shards[0].snapshot, dict.fromkeys(shard.place for shard in shards)
+    for place in places:
+        if curation := curation_of(snapshot, *place):
+            require_one_version(snapshot, [place], [curation])
 
 
 def _unscored(
@@ -220,7 +254,7 @@ def _unscored(
 def scores_of(
     snapshot: Snapshot,
     place: str,
-    rankings: Mapping[str, Iterable[tuple[str, Measured, Floats]]],
+    rankings: Mapping[str, Iterable[Ranking]],
     chosen: Sequence[str] | None = None,
     notes: Sequence[str] = (),
 ) -> Scores:
@@ -228,19 +262,42 @@ def scores_of(
     names = {collection: chosen or kind_of(collection).scores for collection in rankings}
     rows, partial = [], dict.fromkeys(rankings, 0)
     implausible: dict[str, list[str]] = {}
+    noisy: list[str] = []
+    curated = {
+        collection: 0
+        for collection in rankings
+        if curation_among(stored_features(snapshot, collection))
+    }
     for collection, graphs in rankings.items():
-        for file_id, measured, predictions in graphs:
-            partial[collection] += bool(np.isnan(predictions).any())
+        for file_id, measured, predictions, listed in graphs:
+            configs = measured.keep if listed is None else listed
+            partial[collection] += bool(np.isnan(predictions[configs]).any())
             if measured.is_implausible:
                 implausible.setdefault(collection, []).append(file_id)
+            if is_mostly_noise(measured.metadata):
+                noisy.append(file_id)
+            if collection in curated:
+                curated[collection] += int((~measured.keep).sum())
             keys = collection, file_id, program_of(file_id, kind_of(collection))
-            scores = graph_scores(
-                names[collection], measured.labels, measured.runtimes, predictions
-            )
-            rows.append(dict(zip(_KEYS, keys, strict=True)) | scores)
+            arrays = measured.labels[configs], measured.runtimes[configs], predictions[configs]
+            noise = measured.metadata.noise, measured.metadata.spread
+            row = dict(zip((*_KEYS, *_NOISE), (*keys, *noise), strict=True))
+            rows.append(row | graph_scores(names[collection], *arrays))
     schema: dict[str, pl.DataType] = dict.fromkeys(_KEYS, pl.String())
-    schema |= {name: pl.Float64() for each in names.values() for name in each}
+    schema |= {name: pl.Float64() for each in (*names.values(), _NOISE) for name in each}
     place += " (synthetic)" * snapshot.is_synthetic
-    return Scores(
-        pl.from_dicts(rows, schema), snapshot.number, implausible, place, names, partial, notes
+    notes = [*notes, *(curated_note(name, count) for name, count in curated.items())]
+    if noisy:
+        notes.append(
+            f"The runtimes of {plural(len(noisy), 'graph')} differ mostly by noise, so scores on "
+            f"them are mostly chance: {format_list(noisy)}."
+        )
+    by_graph = pl.from_dicts(rows, schema)
+    return Scores(by_graph, snapshot.number, implausible, curated, place, names, partial, notes)
+
+
+def curated_note(collection: str, dropped: int) -> str:
+    return (
+        f"{collection} is curated, with {plural(dropped, 'config')} of these graphs dropped. So "
+        "the scores are not comparable with published figures."
     )

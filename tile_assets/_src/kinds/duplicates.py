@@ -28,8 +28,10 @@ def short_rows(rows: Array) -> NDArray[np.uint64]:
     return padded.view(np.uint64)
 
 
-def count_distinct(rows: Array) -> int:
-    return len(rows) - len(_sort_duplicates(rows)[1])
+def duplicate_pairs(rows: Array) -> Ints:
+    """Return two rows of positions. A group of n equal rows gives a chain of n - 1 pairs."""
+    order, repeats = _sort_duplicates(rows)
+    return np.stack([order[repeats], order[repeats + 1]])
 
 
 def group_duplicates(rows: Array) -> Ints:

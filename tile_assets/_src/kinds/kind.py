@@ -14,7 +14,7 @@ from tile_assets._src.schema.columns import Column
 from tile_assets._src.schema.graph import Graph
 from tile_assets._src.schema.names import NODE_FEATURES
 from tile_assets._src.sources.npz import NpzFile
-from tile_assets._src.utils.numbers import Arrays, Ints
+from tile_assets._src.utils.numbers import Arrays, Flags, Ints
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -79,8 +79,8 @@ class Kind(ABC):
         """Add this kind's arrays, validated. Absent runtimes become placeholders."""
 
     @abstractmethod
-    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> int:
-        """Return the number of distinct configs. A kind that streams passes its rows to `sink`."""
+    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> Ints:
+        """Return the configs' `duplicate_pairs`. A kind that streams passes rows to `sink`."""
 
     def file_values(self, graph: Graph) -> dict[str, Any]:
         return {}
@@ -97,12 +97,15 @@ class Kind(ABC):
         """Number one file's `config` rows from 0, so that only identical configs share a number."""
 
     @abstractmethod
-    def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
-        """Return what the runtimes of a shard's `config` rows are divided by."""
+    def divisors(self, measurements: Mapping[str, Ints], keep: Flags | None = None) -> Ints:
+        """Return what the runtimes of a shard's `config` rows are divided by.
 
-    def labels(self, config: pl.DataFrame) -> pl.Series:
+        `keep` marks the configs that a curation keeps.
+        """
+
+    def labels(self, config: pl.DataFrame, keep: Flags) -> pl.Series:
         measurements = {name: config[name].to_numpy() for name in self.measurements}
-        labels = ratios(measurements["config_runtime"], self.divisors(measurements))
+        labels = ratios(measurements["config_runtime"], self.divisors(measurements, keep))
         return pl.Series("label", labels, nan_to_null=True)
 
     @abstractmethod

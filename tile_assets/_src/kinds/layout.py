@@ -27,7 +27,7 @@ from tile_assets._src.sources.validation import (
     read_vector,
     require_nodes,
 )
-from tile_assets._src.utils.numbers import Arrays, Ints
+from tile_assets._src.utils.numbers import Arrays, Flags, Ints
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -93,7 +93,7 @@ class Layout(Kind):
             node_splits=_splits(archive, nodes),
         )
 
-    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> int:
+    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> Ints:
         blocks = stream_layouts(archive, graph)
         return write_layouts(file_id, graph.config_runtime, graph.node_config_ids, blocks, sink)
 
@@ -110,9 +110,10 @@ class Layout(Kind):
     def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
         return group_duplicates(digest_rows(each for rows in batches for each in rows["choices"]))
 
-    def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
+    def divisors(self, measurements: Mapping[str, Ints], keep: Flags | None = None) -> Ints:
         runtimes = measurements["config_runtime"]
-        return np.full_like(runtimes, runtimes.min() if len(runtimes) else 0)
+        kept = runtimes[keep] if keep is not None and keep.any() else runtimes
+        return np.full_like(runtimes, kept.min() if len(kept) else 0)
 
     def features(
         self, node: Callable[[Sequence[str]], pl.DataFrame], choices: Callable[[], Choices]

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tile_assets._src.kinds.duplicates import count_distinct, short_rows
+from tile_assets._src.kinds.duplicates import duplicate_pairs, short_rows
 from tile_assets._src.kinds.kind import Sink
 from tile_assets._src.schema.choices import Choices, as_binary
 from tile_assets._src.schema.columns import as_columns
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 def write_layouts(
     file_id: str, runtimes: Ints, node_ids: Ints, blocks: Iterable[NDArray[Any]], sink: Sink
-) -> int:
-    """Pass a file's rows to `sink`, and return how many of its configs are distinct."""
+) -> Ints:
+    """Pass a file's rows to `sink`, and return the `duplicate_pairs` of its configs."""
     identities: list[NDArray[Any]] = []
     counts = [len(runtimes)]
     columns = {"file_id": repeated([file_id], counts), "config_id": positions(counts)}
@@ -41,7 +41,7 @@ def write_layouts(
     with encode_layouts(blocks, len(runtimes), len(node_ids)) as (choices, codes):
         tables = {"config": config_rows(codes), "choice": _choice_rows(file_id, node_ids, choices)}
         sink(tables, choices)
-    return count_distinct(np.concatenate(identities)) if identities else 0
+    return duplicate_pairs(np.concatenate(identities)) if identities else np.zeros((2, 0), np.int64)
 
 
 def _choice_rows(file_id: str, node_ids: Ints, choices: Choices) -> Iterator["pa.Table"]:

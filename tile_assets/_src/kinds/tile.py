@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tile_assets._src.kinds.duplicates import count_distinct, group_duplicates
+from tile_assets._src.kinds.duplicates import duplicate_pairs, group_duplicates
 from tile_assets._src.kinds.kind import SHARED_ARRAYS, Kind, NpzArray, Scale, Sink
 from tile_assets._src.schema.choices import Choices
 from tile_assets._src.schema.columns import (
@@ -31,7 +31,7 @@ from tile_assets._src.sources.validation import (
     read_vector,
     require_positive,
 )
-from tile_assets._src.utils.numbers import Arrays, Ints
+from tile_assets._src.utils.numbers import Arrays, Flags, Ints
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -99,8 +99,8 @@ class Tile(Kind):
             config_runtime_normalizers=normalizers,
         )
 
-    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> int:
-        return count_distinct(graph.config_feat)
+    def read_configs(self, file_id: str, archive: NpzFile, graph: Graph, sink: Sink) -> Ints:
+        return duplicate_pairs(graph.config_feat)
 
     def config_values(self, graphs: Sequence[Graph]) -> list[pl.Series]:
         runtimes = np.concatenate([graph.config_runtime for graph in graphs])
@@ -111,7 +111,7 @@ class Tile(Kind):
     def config_groups(self, batches: Iterable[pl.DataFrame]) -> Ints:
         return group_duplicates(feature_matrix(pl.concat(batches), CONFIG_FEATURES))
 
-    def divisors(self, measurements: Mapping[str, Ints]) -> Ints:
+    def divisors(self, measurements: Mapping[str, Ints], keep: Flags | None = None) -> Ints:
         return measurements[_NORMALIZERS]
 
     def features(

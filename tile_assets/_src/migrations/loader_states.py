@@ -1,4 +1,4 @@
-"""Loader states that d63c20b saved."""
+"""Loader states from the releases of formats 1 and 2."""
 
 from collections.abc import Mapping
 from typing import Any

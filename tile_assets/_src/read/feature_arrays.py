@@ -19,7 +19,8 @@ _LARGEST = np.finfo(np.float32).max
 def names_by_per(features: Iterable[Table]) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     for each in features:
-        if each.values:  # It has no columns if no file has ever had a row for it.
+        # A feature has no columns if no file has ever had a row for it.
+        if each.values and not each.is_curation:
             names.setdefault(each.per, []).append(each.name)
     return names
 
@@ -28,7 +29,7 @@ def extra_columns(features: Iterable[Table]) -> dict[str, list[str]]:
     """Return the names along the last axis of each array of `EXTRAS`."""
     columns: dict[str, list[str]] = {}
     for each in features:
-        for column in each.values:
+        for column in () if each.is_curation else each.values:
             columns.setdefault(EXTRAS[each.per], []).append(column.name)
     return columns
 

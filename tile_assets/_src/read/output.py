@@ -14,7 +14,7 @@ from tile_assets._src.storage.uri import Location, resolve_uri
 from tile_assets._src.tables.checks import Findings, WarningCheck
 from tile_assets._src.tables.file import NO_SKIPPED_FILES
 from tile_assets._src.tables.registry import tables_of
-from tile_assets._src.tables.table import Table
+from tile_assets._src.tables.table import Table, curation_among
 from tile_assets._src.tables.user_features import from_record
 
 
@@ -66,4 +66,24 @@ def warnings_of(
         for split in snapshot.splits(collection)
         for file_id, error in snapshot.manifest(collection, split).left_out.items()
     } | {key: str(file.error) for key, file in (bad or {}).items()}
+    return found
+
+
+def curation_of(snapshot: Snapshot, collection: str, split: str) -> str | None:
+    """Return the name of the table that curates a split. Raises if it is behind its inputs."""
+    curation = curation_among(stored_features(snapshot, collection))
+    if not curation or split == "test":
+        return None
+    snapshot.require_joinable(collection, [curation.name], split)
+    return curation.name
+
+
+def dropped_configs(snapshot: Snapshot, collection: str) -> dict[str, dict[str, int]]:
+    """Return each curated split's number of `configs`, and how many are `dropped`."""
+    curation, found = curation_among(stored_features(snapshot, collection)), {}
+    if not curation:
+        return {}
+    for split in snapshot.splits(collection, curation.name):
+        summaries = snapshot.summaries(collection, curation.name, split)
+        found[split] = {key: sum(each[key] for each in summaries) for key in ("configs", "dropped")}
     return found

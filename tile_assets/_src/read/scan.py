@@ -28,7 +28,7 @@ from tile_assets._src.snapshots.sharding import Sharding
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile
 from tile_assets._src.storage.uri import Location
-from tile_assets._src.tables.training import NOT_FEATURES
+from tile_assets._src.tables.training import not_features
 from tile_assets._src.utils.arguments import check_choice
 from tile_assets._src.utils.prefetch import AT_ONCE, prefetch
 
@@ -90,7 +90,8 @@ def feature_names(
     if not opened.splits(collection, name):
         raise opened.not_built(collection, name, None)
     columns = (c for c in declared[name].values if c.dtype.is_numeric() and not c.measured)
-    return [c.name for c in columns if c.name not in (*NOT_FEATURES, *_POINTERS)]
+    others = (*not_features(declared[name].schema.names()), *_POINTERS)
+    return [] if declared[name].is_curation else [c.name for c in columns if c.name not in others]
 
 
 def scan_table(snapshot: Snapshot, collection: str, table: str, split: str) -> pl.LazyFrame:

@@ -29,10 +29,10 @@ from tile_assets._src.read.subgraphs import segment_sizes, within_hops
 from tile_assets._src.schema.choices import Choices, Codes
 from tile_assets._src.schema.names import LAYOUT_SLOTS, NODE_FEATURES, OPCODE_IDS
 from tile_assets._src.snapshots.stored_file import StoredFile
-from tile_assets._src.tables.sampling import fastest_of_each
-from tile_assets._src.utils.arguments import check_int
+from tile_assets._src.tables.sampling import candidates_of
+from tile_assets._src.utils.arguments import as_tuple, check_int
 from tile_assets._src.utils.hashing import digest
-from tile_assets._src.utils.numbers import Arrays
+from tile_assets._src.utils.numbers import Arrays, Flags, Ints
 
 _VERSION = 4
 """Raise it when the same tables would give other records."""
@@ -48,6 +48,8 @@ class ShardArrays:
     dedupe: bool = False
     features: FeatureNames = field(default_factory=dict)
     segment_nodes: int | None = None
+    curation: str | None = None
+    """The name of its table."""
 
     def cached(
         self,
@@ -77,10 +79,21 @@ class ShardArrays:
 
     @cached_property
     def candidates(self) -> CachedArrays:
-        """The configs that can be drawn, in id order, and their ids from fastest to slowest."""
+        """The configs that can be drawn, in id order, and their ids from fastest to slowest.
+
+        `always` has the ids that are in every draw.
+        """
+        tables = ("node", *self.kind.config_tables, *as_tuple(self.curation))
         names = ("config_id", "label", "by_label")
-        tables = ("node", *self.kind.config_tables)
         return self.cached(_candidates, tables, self.dedupe, per_config=names)
+
+    @cached_property
+    def curated(self) -> CachedArrays | None:
+        """Each config's `keep`, `weight` and `always`, and its `measured` among the kept ones."""
+        if not self.curation:
+            return None
+        tables, names = ("node", "config", self.curation), ("measured", "keep", "weight", "always")
+        return self.cached(_curated, tables, per_config=names)
 
     @cached_property
     def graph_extras(self) -> CachedArrays | None:
@@ -208,25 +221,43 @@ def _config_extras(shard: ShardArrays) -> Records:
         yield file_id, matrices.of_file(file_id)
 
 
-def _configs(shard: ShardArrays) -> Records:
+def _measured(shard: ShardArrays, keep: Flags | None = None) -> Iterator[tuple[str, slice, Ints]]:
+    """Yield each file's rows of `config`, with their runtimes, divisors and ranks."""
     kind = shard.kind
     rows = shard.read("config", ["file_id", *kind.measurements])
     measurements = {name: vector(rows[name], np.int64) for name in kind.measurements}
-    measured = np.column_stack([measurements["config_runtime"], kind.divisors(measurements)])
+    measured = np.column_stack([measurements["config_runtime"], kind.divisors(measurements, keep)])
     fits_32_bits = not measured.size or 0 <= measured.min() <= measured.max() < 2**32
-    places, sizes = file_rows(rows), None
-    if not kind.has_config_nodes:
-        sizes = matrix_of(shard.read("config", kind.config_names), kind.config_names)
+    places = file_rows(rows)
     for file_id in shard.file_ids():
         place = places.get(file_id, slice(0, 0))
-        ranks = np.unique(ratios(*measured[place].T), return_inverse=True)[1]
-        ranked = np.column_stack([measured[place], ranks])
+        labels = ratios(*measured[place].T)
+        ranked = labels if keep is None else np.where(keep[place], labels, np.inf)
+        values = np.column_stack([measured[place], np.unique(ranked, return_inverse=True)[1]])
+        yield file_id, place, values.astype(np.uint32) if fits_32_bits else values
+
+
+def _configs(shard: ShardArrays) -> Records:
+    kind, sizes = shard.kind, None
+    if not kind.has_config_nodes:
+        sizes = matrix_of(shard.read("config", kind.config_names), kind.config_names)
+    for file_id, place, measured in _measured(shard):
         coded = (
-            coded_layouts(*_choices_and_codes(shard, len(ranks)), len(ranks))
+            coded_layouts(*_choices_and_codes(shard, len(measured)), len(measured))
             if sizes is None
             else coded_rows(sizes[place], kind.choice_width)
         )
-        yield file_id, coded | {"measured": ranked.astype(np.uint32) if fits_32_bits else ranked}
+        yield file_id, coded | {"measured": measured}
+
+
+def _curated(shard: ShardArrays) -> Records:
+    assert shard.curation
+    rows = shard.read(shard.curation)
+    columns = {name: vector(rows[name], bool) for name in ("keep", "always")}
+    columns["weight"] = vector(rows["weight"], np.float32)
+    for file_id, place, measured in _measured(shard, columns["keep"]):
+        own = {name: values[place] for name, values in columns.items()}
+        yield file_id, own | {"measured": measured}
 
 
 def _choices_and_codes(shard: ShardArrays, configs: int) -> tuple[Choices, Iterator[Codes]]:
@@ -247,18 +278,19 @@ def _choice_ids(shard: ShardArrays) -> Records:
 
 
 def _candidates(shard: ShardArrays) -> Records:
-    for file_id in shard.file_ids():
-        measured, digests = [], []
-        for record in shard.configs.read_in_parts(file_id):
-            measured.append(record["measured"].copy())
-            digests += [_config_digests(record)] if shard.dedupe else []
-        labels = ratios(*np.concatenate(measured).T[:2])
-        ids = np.arange(len(labels))
-        if shard.dedupe and len(labels):
-            ids = fastest_of_each(group_duplicates(np.concatenate(digests)), labels)
-        ids = ids.astype(np.int32)
-        order = np.argsort(labels[ids], kind="stable")
-        yield file_id, {"config_id": ids, "label": labels[ids], "by_label": ids[order]}
+    for file_id, _, measured in _measured(shard):
+        keep, always, groups = np.ones(len(measured), bool), np.zeros(len(measured), bool), None
+        if shard.curated:
+            curated = shard.curated.read(file_id)
+            measured, keep, always = curated["measured"], curated["keep"], curated["always"]
+        if shard.dedupe and len(measured):
+            digests = map(_config_digests, shard.configs.read_in_parts(file_id))
+            groups = group_duplicates(np.concatenate(list(digests)))
+        labels = ratios(*measured.T[:2])
+        ids = candidates_of(labels, groups, keep, always).astype(np.int32)
+        by_label = ids[np.argsort(labels[ids], kind="stable")]
+        drawn: Arrays = {"config_id": ids, "label": labels[ids], "by_label": by_label}
+        yield file_id, drawn | {"always": np.flatnonzero(always)}
 
 
 def _config_digests(record: Mapping[str, NDArray[Any]]) -> NDArray[np.uint64]:

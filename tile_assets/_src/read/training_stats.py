@@ -15,7 +15,7 @@ from tile_assets._src.tables.statistics import (
     describe_columns,
     moments_by_file,
 )
-from tile_assets._src.tables.training import NOT_FEATURES, per_graph_columns
+from tile_assets._src.tables.training import not_features, per_graph_columns
 
 
 def training_stats(
@@ -32,7 +32,8 @@ def training_stats(
         per_graph = per_graph_columns(stored_tables(snapshot, collection).values())
         parts = [each for shard in shards for each in _moments_of(shard, names, per_graph)]
         stats = describe_columns(names, parts)
-    return {name: each for name, each in stats.items() if name not in NOT_FEATURES}
+    others = not_features(list(stats))
+    return {name: each for name, each in stats.items() if name not in others}
 
 
 def _moments_of(

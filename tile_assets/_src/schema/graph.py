@@ -46,6 +46,10 @@ class FileMetadata(NamedTuple):
     """Bit i is set when the graph has opcode i."""
     unconventional: bool = False
     implausible: bool = False
+    noise: float | None = None
+    """How far the labels of identical configs differ. None if it has no two, or no labels."""
+    spread: float | None = None
+    """How far all of its labels differ, if it has a `noise`."""
 
     @property
     def identity(self) -> tuple[str | None, str | None]:

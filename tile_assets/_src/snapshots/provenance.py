@@ -8,6 +8,8 @@ from typing import Self
 from tile_assets._src.snapshots.lineage import Lineage
 from tile_assets._src.storage.keyed import Storage
 
+BASELINE = "baseline"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance(Lineage):
@@ -24,6 +26,12 @@ class Provenance(Lineage):
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
+
+    @property
+    def model(self) -> str:
+        """The model that it belongs to. A user's file is named `<what>.<model>.<suffix>`."""
+        _, *middle, _ = self.name.split(".")
+        return middle[0] if middle else BASELINE
 
     @classmethod
     def from_json(cls, content: bytes | None) -> Self | None:

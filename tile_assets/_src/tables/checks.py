@@ -99,7 +99,8 @@ def checks_of(table: Table) -> list[Check]:
     # `choice` may not fit in memory, and `numbered_in_order` checks its keys.
     if table.key and table.name != "choice":
         usual.append(unique_keys)
-    if table.per in _ROWS and not (table.per == "edge" and table.is_feature):  # It has no repeats.
+    # A feature has a repeated edge only once, so it has fewer rows than the source has edges.
+    if table.per in _ROWS and not (table.per == "edge" and table.is_feature):
         usual.append(row_counts)
     return [*usual, *table.checks]
 

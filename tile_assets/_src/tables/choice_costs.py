@@ -19,8 +19,9 @@ COLUMNS = tuple(f"choice_{role}_{name}" for role, name in product(ROLES, _MEASUR
 def choice_costs(node: pl.DataFrame, edge: pl.DataFrame, choice: pl.DataFrame) -> pl.DataFrame:
     """What each layout of each configurable node costs in padding.
 
-    These are the terms that `layout_costs` adds up. TENSOR is `output`, `input` or `kernel`. The
-    columns of a tensor that `layout_costs` does not count, such as a reshape's kernel, are 0.
+    `layout_costs` has their totals and means for a config. TENSOR is `output`, `input` or
+    `kernel`. The columns of a tensor that `layout_costs` does not count, such as a reshape's
+    kernel, are 0.
 
     choice_TENSOR_bytes: The tensor's padded bytes in this layout.
     choice_TENSOR_waste: The share of those bytes that is padding.

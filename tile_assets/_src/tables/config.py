@@ -5,30 +5,31 @@ from tile_assets._src.schema.columns import CONFIG_ID, FILE_ID
 from tile_assets._src.schema.runs import positions, repeated
 from tile_assets._src.tables.checks import WarningCheck, each_file
 from tile_assets._src.tables.inputs import Graphs
+from tile_assets._src.tables.noise import SPREAD_EXCEEDS_NOISE
 from tile_assets._src.tables.table import table
 from tile_assets._src.utils.numbers import Ints
 
-_IMPLAUSIBLE_GAP = 50
+IMPLAUSIBLE_GAP = 50
 _PLAUSIBLE = WarningCheck(
     "plausible_runtimes",
-    f"Among a file's sorted runtimes, none is over {_IMPLAUSIBLE_GAP} times the one before.",
+    f"Among a file's sorted runtimes, none is over {IMPLAUSIBLE_GAP} times the one before.",
     "with implausible runtimes",
     each_file(lambda file: file.implausible),
 )
 
 
 def is_implausible(runtime: Ints) -> bool:
-    if runtime.max() / _IMPLAUSIBLE_GAP <= runtime.min():
+    if runtime.max() / IMPLAUSIBLE_GAP <= runtime.min():
         return False
     ordered = np.sort(runtime)
-    return bool((ordered[1:] / _IMPLAUSIBLE_GAP > ordered[:-1]).any())
+    return bool((ordered[1:] / IMPLAUSIBLE_GAP > ordered[:-1]).any())
 
 
 @table(
     per="config",
     columns=lambda kind, _: (FILE_ID, CONFIG_ID, *kind.config_columns),
     version=1,
-    warnings=[_PLAUSIBLE],
+    warnings=[_PLAUSIBLE, SPREAD_EXCEEDS_NOISE],
 )
 def config(graphs: Graphs) -> pl.DataFrame:
     """One row for each compiler configuration."""

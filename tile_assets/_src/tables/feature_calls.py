@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import traceback
 from collections.abc import Mapping
 
 import polars as pl
@@ -11,8 +10,11 @@ from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.kinds.layout_rows import with_layouts
 from tile_assets._src.schema.runs import runs
 from tile_assets._src.tables.inputs import Shard
-from tile_assets._src.tables.table import Table
+from tile_assets._src.tables.table import KEYS, Table
 from tile_assets._src.tables.user_features import DTYPES, KEY_TABLES
+from tile_assets._src.utils.user_code import describe_error
+
+_UNCURATED = {"keep": True, "weight": 1.0, "always": False}
 
 
 class FeatureFault(Exception):
@@ -32,10 +34,14 @@ def call_feature(shard: Shard, feature: Table, *, even_without_rows: bool = Fals
         keys = keys.unique(maintain_order=True)
     if keys.is_empty() and not even_without_rows:
         return feature.schema.to_frame()
+    if feature.is_curation and shard.split == "test":
+        return _curated(keys.with_columns(keep=True), [])
     files = runs(keys)[0].to_list() or list(shard.files)
     try:
         rows = _result(shard, feature, files)
-        return _in_order(_typed(shard, feature, rows), keys)
+        if not feature.is_curation:
+            _require_good_columns(shard, feature, rows)
+        return _in_order(_typed(feature, rows), keys)
     except FeatureFault as fault:
         names, outcome = fault.files or files, ""
         if shard.split:
@@ -47,10 +53,14 @@ def call_feature(shard: Shard, feature: Table, *, even_without_rows: bool = Fals
 
 
 def inputs_of(shard: Shard, feature: Table, files: list[str] | None) -> dict[str, pl.LazyFrame]:
-    """Return what a feature is given of these files: its input tables, without runtimes."""
+    """Return what a feature is given of these files: its input tables.
+
+    Only a curation is given runtimes.
+    """
     frames = {}
     for name in feature.inputs:
-        rows = shard.scan(name).drop(c.name for c in shard.tables[name].columns if c.measured)
+        measured = [column.name for column in shard.tables[name].columns if column.measured]
+        rows = shard.scan(name).drop(() if feature.is_curation else measured)
         if name == "config" and shard.kind.has_config_nodes:
             # A lazy frame reads a column only if it is selected.
             unused = () if _is_lazy(feature, name) else feature.unused_columns
@@ -74,17 +84,39 @@ def run_feature(
         result = result.collect() if isinstance(result, pl.LazyFrame) else result
     except (Exception, SystemExit, pl.exceptions.PanicException) as error:
         # As text, which survives the way back from a worker.
-        frames_in = traceback.extract_tb(error.__traceback__)[2:]
-        own = [at for at in frames_in if "site-packages" not in at.filename] or frames_in
-        where = "".join(f" in {at.name} ({at.filename}, line {at.lineno})" for at in own[-1:])
-        summary = str(error).strip().split("\n\n")[0].rstrip(".")
-        what = f"raised {type(error).__name__}{where}: {summary}"
-        raise FeatureFault(what, "Fix it", files) from error
+        raise FeatureFault(f"raised {describe_error(error)}", "Fix it", files) from error
     if not isinstance(result, pl.DataFrame):
         raise FeatureFault(
             f"returned a {type(result).__name__}", "Return a Polars DataFrame", files
         )
-    return result
+    return _curated(result, files) if feature.is_curation else result
+
+
+def _curated(rows: pl.DataFrame, files: list[str] | None) -> pl.DataFrame:
+    """Validate a curation's rows, and add the columns that it has left out."""
+    keys, given = KEYS["config"], set(rows.columns) - set(KEYS["config"])
+    if not (given and given <= _UNCURATED.keys() and set(keys) <= set(rows.columns)):
+        raise FeatureFault(
+            f"returned the columns {format_list(rows.columns)}",
+            "Return file_id, config_id, and any of keep, weight and always",
+            files,
+        )
+    for name in given:
+        dtype, wanted = rows.schema[name], "numbers" if name == "weight" else "booleans"
+        if not (dtype.is_numeric() if name == "weight" else dtype == pl.Boolean):
+            raise FeatureFault(f"returned {name} as {dtype}", f"Return {wanted}", files)
+    rows = rows.with_columns(**{n: value for n, value in _UNCURATED.items() if n not in given})
+    weight = pl.col("weight").cast(pl.Float32)
+    is_valid = weight.is_finite() & (weight >= 0)
+    is_valid &= pl.col("keep").is_not_null() & pl.col("always").is_not_null()
+    if len(wrong := rows.filter(~is_valid.fill_null(False))):
+        values = ", ".join(f"{name} {wrong[name][0]}" for name in ("config_id", *sorted(given)))
+        raise FeatureFault(
+            f"returned {values}",
+            "Return no null, and a weight that is finite and at least 0",
+            [str(wrong["file_id"][0])],
+        )
+    return rows.select(*keys, "keep", weight, always=pl.col("always") & pl.col("keep"))
 
 
 def _result(shard: Shard, feature: Table, files: list[str]) -> pl.DataFrame:
@@ -98,12 +130,12 @@ def _result(shard: Shard, feature: Table, files: list[str]) -> pl.DataFrame:
         raise
 
 
-def _typed(shard: Shard, feature: Table, rows: pl.DataFrame) -> pl.DataFrame:
+def _require_good_columns(shard: Shard, feature: Table, rows: pl.DataFrame) -> None:
     names = [name for name in rows.columns if name not in feature.key]
     if not names or not set(feature.key) <= set(rows.columns):
         raise FeatureFault(
             f"returned the columns {format_list(rows.columns)}",
-            f"Return {' and '.join(feature.key)}, and at least one numeric column",
+            f"Return the keys {', '.join(feature.key)}, and at least one numeric column",
         )
     if feature.values and set(names) != (known := {column.name for column in feature.values}):
         raise FeatureFault(
@@ -132,9 +164,14 @@ def _typed(shard: Shard, feature: Table, rows: pl.DataFrame) -> pl.DataFrame:
                 f"returned {name!r}, a name in use in {taken[name.lower()]}", "Rename it"
             )
         taken[name.lower()] = feature.name
-    schema = dict(feature.schema) | {
-        name: _storable(rows.schema[name]) for name in names if not feature.values
-    }
+
+
+def _typed(feature: Table, rows: pl.DataFrame) -> pl.DataFrame:
+    schema = dict(feature.schema)
+    if not feature.values:
+        schema |= {
+            name: _storable(rows.schema[name]) for name in rows.columns if name not in schema
+        }
     return pl.DataFrame([_cast(rows[name], dtype) for name, dtype in schema.items()])
 
 
@@ -170,7 +207,7 @@ def _in_order(rows: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
             key = ", ".join(f"{name} {value!r}" for name, value in wrong.row(0, named=True).items())
             raise FeatureFault(
                 f"{fault} the row of {key}",
-                f"Return one row for each {' and '.join(keys.columns)} that it is given, with "
+                f"Return one row for each key ({', '.join(keys.columns)}) that it is given, with "
                 "null where it has no value",
                 sorted(set(wrong["file_id"]) & set(keys["file_id"])),
             )

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from tile_assets._src.kinds import KINDS
 from tile_assets._src.schema.names import CONFIG_FEATURES, LAYOUT_SLOTS, NODE_FEATURES, OPCODES
-from tile_assets._src.tables.costs import BY_NAME
+from tile_assets._src.tables.costs import ALL_COSTS
 from tile_assets._src.tables.registry import BUILT_IN, tables_of
 from tile_assets._src.tables.table import Table, Tables
 
@@ -58,7 +58,7 @@ def reference() -> str:
         is_shared = len(having) == len(KINDS) and len(schemas) == 1
         for kind, tables in list(having.items())[: 1 if is_shared else None]:
             lines += _section(f"`{name}`" + f", {kind}" * (not is_shared), tables[name], tables)
-    lines += [line for feature in BY_NAME.values() for line in _feature_section(feature)]
+    lines += [line for feature, _ in ALL_COSTS for line in _feature_section(feature)]
     lines.append(
         "\n## Names\n\nIn array order, from 0. "
         "An opcode's column is `opcode_<name>`, with `_` for `-`."

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
+from typing import Protocol
 
 from tile_assets._src.errors import TileAssetsError, suggest
 from tile_assets._src.kinds import KINDS
@@ -43,7 +44,22 @@ _OTHER_ASSETS = (
     "ranker",
     "predictions",
     "scores",
+    "baseline",
+    "comparison",
 )
+
+
+class Named(Protocol):
+    """A feature, a curation or a model."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def kinds(self) -> tuple[str, ...]: ...
 
 
 def tables_of(kind: Kind, features: Sequence[Table] = ()) -> dict[str, Table]:
@@ -71,19 +87,20 @@ def in_build_order(kind: Kind, features: Sequence[Table]) -> list[Table]:
     """Return a kind's features as they were listed, except that each follows those it takes."""
     features = [feature for feature in features if kind.name in feature.kinds]
     named, built_in = {feature.name: feature for feature in features}, _built_in(kind)
-    allowed = [*(name for name, table in built_in.items() if not table.has_labels), *named]
+    allowed = [name for name, table in (built_in | named).items() if not table.has_labels]
     for feature in features:
         for name in set(feature.inputs) - set(allowed):
             others = [each for each in allowed if each != feature.name]
             why = (
-                "which holds labels, and no feature may see those."
-                if name in built_in or name == "examples"
+                "which is made from labels, and no feature may see those."
+                if name in built_in or name in named or name == "examples"
                 else f"which is no table or feature of {kind.name} collections."
                 + suggest(name, others)
             )
             raise TileAssetsError(
                 f"{feature.title} takes {name}, {why} Name its parameters after "
-                f"{', '.join(others)}, or add to the project's features, or set its kinds."
+                f"{', '.join(others)}, or list it among the features even if it is built in, or "
+                "set the kinds."
             )
     graph = {f.name: [name for name in f.inputs if name in named] for f in features}
     try:
@@ -101,14 +118,10 @@ def in_build_order(kind: Kind, features: Sequence[Table]) -> list[Table]:
     return [named[name] for name in dict.fromkeys(n for f in named for n in after_inputs(f))]
 
 
-def check_names(features: Iterable[object]) -> None:
-    """Refuse what is not a feature, or has a name that is taken."""
+def check_names(declared: Iterable[Named]) -> None:
+    """Refuse a name that is taken."""
     taken = {(kind, name) for kind in KINDS for name in (*BUILT_IN, *_OTHER_ASSETS)}
-    for each in features:
-        if not (isinstance(each, Table) and each.is_feature):
-            raise TileAssetsError(
-                f'{each!r} is not a feature. Write @tile_assets.feature(per="graph") above it.'
-            )
+    for each in declared:
         # Some file systems ignore case.
         if (names := {(kind, each.name.lower()) for kind in each.kinds}) & taken:
             raise TileAssetsError(
@@ -117,7 +130,12 @@ def check_names(features: Iterable[object]) -> None:
         taken |= names
 
 
-def check_features(features: Sequence[Table]) -> None:
-    check_names(features)
-    for kind in KINDS.values():
-        in_build_order(kind, features)
+def require_features(features: Iterable[object]) -> None:
+    for each in features:
+        if isinstance(each, Table) and each.is_curation:
+            raise TileAssetsError(f"{each.title} is not a feature. Pass it as curation=.")
+        if not (isinstance(each, Table) and each.is_feature):
+            raise TileAssetsError(
+                f'{each!r} is not a feature. Write @tile_assets.feature(per="graph") above your '
+                "function, or take a built-in one from tile_assets.features."
+            )

@@ -61,6 +61,8 @@ class Table:
     """JSON to keep beside each shard's rows, for those who need no more than that."""
     origin: str = field(default="", compare=False)
     """For a feature, where its function is."""
+    is_curation: bool = False
+    """A curation is built like a feature. It sees runtimes, and its columns are never features."""
     unused_columns: tuple[str, ...] = field(default=(), compare=False)
     """For a feature, those of `config`'s large columns that its code does not name."""
     changes: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -93,14 +95,23 @@ class Table:
 
     @property
     def has_labels(self) -> bool:
-        return self.joins or bool(self.whole_split)
+        return self.joins or bool(self.whole_split) or self.is_curation
 
     @property
     def title(self) -> str:
-        return f"The feature {self.name} ({self.origin})"
+        return f"The {self.noun} {self.name} ({self.origin})"
+
+    @property
+    def noun(self) -> str:
+        return "curation" if self.is_curation else "feature" if self.is_feature else "table"
+
+    @property
+    def declaration(self) -> tuple[object, ...]:
+        """What a fingerprint covers besides the function."""
+        return self.per, self.inputs, self.version
 
     def __repr__(self) -> str:
-        return f"<{'feature' if self.is_feature else 'table'} {self.name}, per {self.per}>"
+        return f"<{self.noun} {self.name}, per {self.per}>"
 
     def __call__(self, *frames: Any, **named: Any) -> Any:
         """Call the function itself, so that a user can try it on their own frames."""
@@ -109,7 +120,7 @@ class Table:
 
     def resolved(self, kind: Kind, earlier: Tables) -> "Table":
         columns = self.declared(kind, earlier) if callable(self.declared) else self.declared
-        joined = [name for name, table in earlier.items() if table.joined and self.joins]
+        joined = [n for n, t in earlier.items() if self.joins and (t.joined or t.is_curation)]
         own = [name for name in self.inputs if name in earlier]  # Tile has no `choice`.
         return replace(self, columns=tuple(columns), inputs=(*own, *joined))
 
@@ -146,6 +157,10 @@ def table(
         )
 
     return declare
+
+
+def curation_among(tables: Iterable[Table]) -> Table | None:
+    return next((each for each in tables if each.is_curation), None)
 
 
 def with_inputs(tables: Tables, names: Iterable[str]) -> dict[str, Table]:

@@ -1,6 +1,7 @@
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,20 @@ from tile_assets._src.schema.runs import owners, runs
 from tile_assets._src.tables.checks import files_where, miscounted, per_row
 from tile_assets._src.tables.column_stats import training_moments
 from tile_assets._src.tables.inputs import Shard
-from tile_assets._src.tables.sampling import draw, fastest_of_each
-from tile_assets._src.tables.table import Table, Tables, table
-from tile_assets._src.utils.numbers import Floats, Ints, offsets
+from tile_assets._src.tables.sampling import candidates_of, draw
+from tile_assets._src.tables.table import Table, Tables, curation_among, table
+from tile_assets._src.utils.numbers import Flags, Floats, Ints, offsets
 
-NOT_FEATURES = ("file_id", "config_id", "label")
 _LABEL_BINS = (0, 0.5, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 5, 10, 20)
+
+
+def not_features(columns: Sequence[str]) -> tuple[str, ...]:
+    """Return the names that are no features, given the columns of `training` or their statistics.
+
+    A curation's `weight` follows `label`. Any other column of that name is a user's feature.
+    """
+    is_curated = ("label", "weight") in pairwise(columns)
+    return ("file_id", "config_id", "label", *["weight"] * is_curated)
 
 
 def _columns(kind: Kind, earlier: Tables) -> list[Column]:
@@ -31,7 +40,9 @@ def _columns(kind: Kind, earlier: Tables) -> list[Column]:
     joined = [
         column for each in earlier.values() if each.joined for column in _joined_columns(each)
     ]
-    return [*copied("config", FILE_ID, CONFIG_ID), label, *kind.feature_columns, *joined]
+    curation = curation_among(earlier.values())
+    weight = copied(curation.name, curation.values[1]) if curation else []
+    return [*copied("config", FILE_ID, CONFIG_ID), label, *weight, *kind.feature_columns, *joined]
 
 
 def _joined_columns(joined: Table) -> list[Column]:
@@ -49,7 +60,21 @@ def every_file_present(shard: Shard, _: Table, rows: pl.DataFrame) -> list[str]:
         available = file.distinct_configs if shard.settings.dedupe else file.configs
         return min(available, shard.settings.max_configs or available)
 
-    return miscounted(shard, rows, expected)
+    curation = _curation_rows(shard)
+    if curation is None:
+        return miscounted(shard, rows, expected)
+    allowed = curation.group_by("file_id").agg(pl.col("keep", "always").sum())
+    counts = allowed.join(rows.group_by("file_id").len(), "file_id", "full", coalesce=True)
+    drawn = pl.col("keep").clip(upper_bound=shard.settings.max_configs or None)
+    most = pl.max_horizontal(drawn, "always")
+    # The number of distinct configs among the kept ones is not recorded.
+    least = pl.max_horizontal(drawn.sign(), "always") if shard.settings.dedupe else most
+    return files_where(counts.fill_null(0), ~pl.col("len").is_between(least, most))
+
+
+def _curation_rows(shard: Shard) -> pl.DataFrame | None:
+    curation = curation_among(shard.tables.values())
+    return shard.read(curation.name) if curation else None
 
 
 def labels_valid(shard: Shard, _: Table, rows: pl.DataFrame) -> list[str]:
@@ -103,13 +128,17 @@ def config_rows(shard: Shard) -> Iterator[pl.DataFrame]:
     """Yield the keys, label and other columns of the chosen configs, in batches."""
     kind = shard.kind
     config = shard.read("config", ["file_id", "config_id", *kind.measurements])
-    own = config["file_id", "config_id"].hstack([kind.labels(config)])
+    curation, own = _curation_rows(shard), config["file_id", "config_id"]
+    keep, always = np.ones(len(own), bool), np.zeros(len(own), bool)
+    if curation is not None:
+        _, weight, _ = _values(curation, own, 2)
+        keep, always = curation["keep"].to_numpy(), curation["always"].to_numpy()
+        own = own.hstack([weight])
+    own = own.hstack([kind.labels(config, keep)])
     for each in _joined(shard, "config"):
         own = own.hstack(_values(shard.read(each.name), own, 2))
-    chosen, features = (
-        _chosen(shard, own),
-        kind.features(partial(shard.read, "node"), shard.choices),
-    )
+    chosen = _chosen(shard, own, keep, always)
+    features = kind.features(partial(shard.read, "node"), shard.choices)
     of_choices = _choice_columns(shard)
     for rows in shard.configs(chosen):
         places, chosen = chosen[: len(rows)], chosen[len(rows) :]
@@ -131,15 +160,16 @@ def _summed(shard: Shard, of_choices: dict[str, Floats], config: pl.DataFrame) -
     return [pl.Series(name, values) for name, values in zip(of_choices, sums, strict=True)]
 
 
-def _chosen(shard: Shard, own: pl.DataFrame) -> Ints:
+def _chosen(shard: Shard, own: pl.DataFrame, keep: Flags, always: Flags) -> Ints:
     settings, (files, counts) = shard.settings, runs(own)
-    chosen = [np.zeros(0, np.int64)]
+    chosen, labels = [np.zeros(0, np.int64)], own["label"].to_numpy()
     for file_id, start, count in zip(files, offsets(counts), counts, strict=False):
-        candidates: Ints = np.arange(count)
+        rows, groups = slice(start, start + count), None
         if settings.dedupe:
-            groups = shard.kind.config_groups(shard.configs(start + candidates))
-            candidates = fastest_of_each(groups, own["label"].slice(start, count).to_numpy())
-        chosen.append(start + draw(candidates, settings.max_configs, settings.seed, file_id))
+            groups = shard.kind.config_groups(shard.configs(start + np.arange(count)))
+        ids = candidates_of(labels[rows], groups, keep[rows], always[rows])
+        drawn = draw(ids, always[rows][ids], settings.max_configs, settings.seed, file_id)
+        chosen.append(start + drawn)
     return np.concatenate(chosen)
 
 

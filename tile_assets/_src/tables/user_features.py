@@ -12,7 +12,7 @@ import polars as pl
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import KINDS
-from tile_assets._src.schema.columns import CONFIG_ID, FILE_ID, INT32, Column
+from tile_assets._src.schema.columns import BOOLEAN, CONFIG_ID, FILE_ID, FLOAT32, INT32, Column
 from tile_assets._src.tables.table import KEYS, Table
 from tile_assets._src.utils.arguments import as_tuple, check_choice
 
@@ -35,6 +35,11 @@ KEY_TABLES = {
 """What a feature can be per, and the table that has its keys."""
 _JOINED = ("graph", "config", "choice")
 """Such features reach `training`. A choice's columns are summed over the config's nodes."""
+CURATION_COLUMNS = (
+    Column("keep", BOOLEAN, "False for a config that is dropped."),
+    Column("weight", FLOAT32, "How much the config counts in training. Never a feature."),
+    Column("always", BOOLEAN, "True for a kept config that is in every draw."),
+)
 _KEY_COLUMNS = {
     column.name: replace(column, sources=())
     for column in (
@@ -72,43 +77,65 @@ def feature(
             f"{', '.join(list(KEY_TABLES)[1:])} in place of graph."
         )
     possible = ("layout",) if per == "choice" else tuple(KINDS)
-    chosen = tuple(check_choice("kind", kind, KINDS) for kind in as_tuple(kinds)) or possible
+    chosen = checked_kinds(kinds) or possible
 
     def declare(function: Callable[..., Any]) -> Table:
-        name, inner = getattr(function, "__name__", ""), inspect.unwrap(function)
-        if not (inspect.isfunction(inner) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
-            raise TileAssetsError(
-                f"{function!r} cannot be a feature. Define a function with `def`, and a name of "
-                "ASCII letters, digits and underscores that starts with a letter."
-            )
-        parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        table = Table(
-            name,
-            (inspect.getdoc(function) or f"A feature of each {per}.").split("\n\n")[0],
-            per,
-            "" if version is None else str(version),
-            tuple(each.name for each in named if each.default is each.empty),
-            function,
-            kinds=chosen,
-            joined=per in _JOINED,
-            origin=f"{inner.__code__.co_filename}, line {inner.__code__.co_firstlineno}",
-        )
+        table = users_table(function, "feature", per, chosen, version)
         if not set(chosen) <= set(possible):
             raise TileAssetsError(
                 f"{table.title} is per choice, and only layout collections have choices. Leave "
                 'out kinds, or use per="config" for tile.'
             )
-        if table.is_base:
-            raise TileAssetsError(f"{table.title} takes no table. Give it one, such as node.")
-        return with_columns(table, {})
+        return with_columns(replace(table, joined=per in _JOINED), {})
 
     return declare
+
+
+def users_table(
+    function: Callable[..., Any], noun: str, per: str, kinds: tuple[str, ...], version: object
+) -> Table:
+    """Declare a user's function as a table, whose inputs are the function's parameters."""
+    name, origin = name_and_origin(function, noun)
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    table = Table(
+        name,
+        (inspect.getdoc(function) or f"A {noun} of each {per}.").split("\n\n")[0],
+        per,
+        "" if version is None else str(version),
+        tuple(each.name for each in named if each.default is each.empty),
+        function,
+        kinds=kinds,
+        origin=origin,
+        is_curation=noun == "curation",
+    )
+    if table.is_base:
+        raise TileAssetsError(
+            f"{table.title} takes no table. Give it one, such as {KEY_TABLES[per]}."
+        )
+    return table
+
+
+def name_and_origin(function: Callable[..., Any], noun: str) -> tuple[str, str]:
+    """Return the name of a user's function, which must suit an asset, and where it is defined."""
+    name, inner = getattr(function, "__name__", ""), inspect.unwrap(function)
+    if not (inspect.isfunction(inner) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
+        raise TileAssetsError(
+            f"{function!r} cannot be a {noun}. Define a function with `def`, and a name of "
+            "ASCII letters, digits and underscores that starts with a letter."
+        )
+    return name, f"{inner.__code__.co_filename}, line {inner.__code__.co_firstlineno}"
+
+
+def checked_kinds(kinds: object) -> tuple[str, ...]:
+    return tuple(check_choice("kind", kind, KINDS) for kind in as_tuple(kinds))
 
 
 def with_columns(table: Table, dtypes: Mapping[str, object]) -> Table:
     """Return a feature with its columns, which are known only once it has run."""
     keys = [_KEY_COLUMNS[name] for name in KEYS[table.per]]
+    if table.is_curation:
+        return replace(table, columns=(*keys, *CURATION_COLUMNS))
     values = [Column(name, DTYPES[str(dtype)], table.description) for name, dtype in dtypes.items()]
     return replace(table, columns=(*keys, *values))
 
@@ -117,12 +144,15 @@ def to_record(table: Table) -> dict[str, Any]:
     """Return what a snapshot stores about a feature. It is data, and names no code."""
     fields = {name: getattr(table, name) for name in ("description", "per", "version")}
     columns = {column.name: str(column.dtype) for column in table.values}
-    return {"name": table.name, **fields, "inputs": list(table.inputs), "columns": columns}
+    record = {"name": table.name, **fields, "inputs": list(table.inputs), "columns": columns}
+    return record | {"curation": True} if table.is_curation else record
 
 
 def from_record(record: Mapping[str, Any]) -> Table:
     fields = (record[name] for name in ("name", "description", "per", "version"))
     name, description, per, version = fields
     table = Table(name, description, per, version, tuple(record["inputs"]), None)
-    table = replace(table, joined=per in _JOINED, origin="recorded in the output")
+    is_curation, origin = "curation" in record, "recorded in the output"
+    is_joined = per in _JOINED and not is_curation
+    table = replace(table, joined=is_joined, is_curation=is_curation, origin=origin)
     return with_columns(table, record["columns"])

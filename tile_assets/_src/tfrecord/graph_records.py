@@ -20,6 +20,7 @@ from tile_assets._src.read.shard_arrays import graph_records
 from tile_assets._src.schema.runs import runs
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Table
+from tile_assets._src.tables.training import not_features
 from tile_assets._src.tfrecord.description import KEPT, NULLS, ROUNDED, Feature
 from tile_assets._src.tfrecord.example import MAX_BYTES
 from tile_assets._src.tfrecord.framing import frame
@@ -52,6 +53,8 @@ def features(kind: Kind, extras: Sequence[Table], columns: Sequence[str]) -> dic
         "label": Feature("float64", (None,), note=f"{NULLS} {KEPT}"),
         **arrays,
     }
+    if "weight" in not_features(columns):
+        described["weight"] = Feature("float32", (None,))
     if names := _users_columns(kind, columns):
         described["features"] = Feature(
             "float32", (None, len(names)), tuple(names), f"{ROUNDED} {NULLS}"
@@ -65,7 +68,7 @@ def features(kind: Kind, extras: Sequence[Table], columns: Sequence[str]) -> dic
 
 
 def _users_columns(kind: Kind, columns: Sequence[str]) -> list[str]:
-    built_in = tables_of(kind)["training"].schema
+    built_in = {*tables_of(kind)["training"].schema, *not_features(columns)}
     return [name for name in columns if name not in built_in]
 
 
@@ -94,10 +97,9 @@ def frames(
     wanted = _good_files(files)[start:stop]
     is_wanted = pl.col("file_id").is_in(wanted["file_id"].to_list())
     nodes, edges = (scan_parquet(files[t]).filter(is_wanted).collect() for t in ("node", "edge"))
-    names = _users_columns(kind, scan_parquet(files["training"]).collect_schema().names())
-    sample = read_parquet(files["training"], ["file_id", "config_id", "label", *names]).filter(
-        is_wanted
-    )
+    columns = scan_parquet(files["training"]).collect_schema().names()
+    names, others = _users_columns(kind, columns), not_features(columns)
+    sample = read_parquet(files["training"], [*others, *names]).filter(is_wanted)
     graphs = dict(graph_records(nodes.to_arrow(), edges.to_arrow()))
     configs, samples = _by_file(_sampled_configs(files, sample)), _by_file(sample)
     matrices = FeatureMatrices(names_by_per(_own(extras)), lambda name: read_arrow(files[name]))
@@ -114,6 +116,8 @@ def frames(
             "config_id": config["config_id"].to_numpy(),
             "label": sampled["label"].to_numpy(),
         }
+        if "weight" in others:
+            record["weight"] = sampled["weight"].to_numpy()
         if names:
             record["features"] = as_float32(sampled[names])
         record |= matrices.of_file(file_id, graphs[file_id])

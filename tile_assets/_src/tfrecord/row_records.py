@@ -13,7 +13,7 @@ from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.parquet.polars_io import scan_parquet
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Table
-from tile_assets._src.tables.training import NOT_FEATURES
+from tile_assets._src.tables.training import not_features
 from tile_assets._src.tfrecord import example
 from tile_assets._src.tfrecord.description import KEPT, NULLS, ROUNDED, Feature, side_key
 from tile_assets._src.tfrecord.framing import frame_rows
@@ -31,13 +31,15 @@ def tables(extras: Sequence[Table]) -> tuple[str, ...]:
 
 
 def features(kind: Kind, extras: Sequence[Table], columns: Sequence[str]) -> dict[str, Feature]:
-    names = tuple(name for name in columns if name not in NOT_FEATURES)
+    others = not_features(columns)
+    names, weight = tuple(columns[len(others) :]), {"weight": Feature("float32", ())}
     note = f"{ROUNDED} So are integers. A number beyond float32 becomes the largest finite one."
     return {
         "features": Feature("float32", (len(names),), names, note),
         "label": Feature("float64", (), note=f"{NULLS} {KEPT}", exact_key=_EXACT_LABEL),
         "file_id": Feature("string", ()),
         "config_id": Feature("int64", ()),
+        **(weight if "weight" in others else {}),
     }
 
 
@@ -55,7 +57,9 @@ def frames(
 
 
 def _batch_frames(kind: Kind, rows: pl.DataFrame) -> Iterator[NDArray[np.uint8]]:
-    names, own = rows.columns[len(NOT_FEATURES) :], len(kind.feature_columns)
+    others = not_features(rows.columns)
+    names, own = rows.columns[len(others) :], len(kind.feature_columns)
+    weights = _float32_bytes(rows[["weight"]]) if "weight" in others else None
     per_graph = {c.name for t in tables_of(kind).values() if t.per == "graph" for c in t.values}
     shared = own + len(list(takewhile(per_graph.__contains__, names[own:])))
     file_ids, graph_of = rows["file_id"], rows["file_id"].rle_id().to_numpy()
@@ -89,6 +93,8 @@ def _batch_frames(kind: Kind, rows: pl.DataFrame) -> Iterator[NDArray[np.uint8]]
             example.value_head(_EXACT_LABEL, example.BYTES, 8),
             exact[run],
         ]
+        if weights is not None:
+            parts += [example.value_head("weight", example.FLOATS, 4), weights[run]]
         size = sum(len(part) if isinstance(part, bytes) else part.shape[1] for part in parts)
         yield frame_rows(end - first, [example.example_head(size) + parts[0], *parts[1:]])
 

@@ -12,6 +12,7 @@ from tile_assets._src.errors import TileAssetsError
 Array = NDArray[Any]
 Arrays = dict[str, Array]
 Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 DType = np.dtype[Any]
 

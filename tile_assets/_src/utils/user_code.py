@@ -3,6 +3,7 @@
 import site
 import sys
 import sysconfig
+import traceback
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -32,3 +33,12 @@ def user_modules() -> dict[Path, ModuleType]:
     """Return the user's modules that are loaded, by file."""
     files = {source_file(module): module for module in list(sys.modules.values())}
     return {Path(name): module for name, module in files.items() if name and is_user_file(name)}
+
+
+def describe_error(error: BaseException) -> str:
+    """Return an error's type, the last place in the user's code that it passed, and its summary."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [at for at in frames if is_user_file(at.filename)] or frames
+    where = "".join(f" in {at.name} ({at.filename}, line {at.lineno})" for at in own[-1:])
+    summary = str(error).strip().split("\n\n")[0].rstrip(".")
+    return f"{type(error).__name__}{where}: {summary}"

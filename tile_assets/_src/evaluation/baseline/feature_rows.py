@@ -15,7 +15,7 @@ from tile_assets._src.read.examples import example_batches, example_tables
 from tile_assets._src.read.selection import StoredShard
 from tile_assets._src.tables.costs import COSTS
 from tile_assets._src.tables.registry import tables_of
-from tile_assets._src.tables.training import config_rows, graph_rows
+from tile_assets._src.tables.training import config_rows, graph_rows, not_features
 
 _KEYS = ["file_id", "config_id"]
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -37,7 +37,8 @@ def labelled_rows(shard: StoredShard, features: Sequence[str]) -> pl.DataFrame:
     path = shard.file("training").verified()
     stored = scan_parquet(path).collect_schema()
     require_columns(shard, features, stored)
-    rows = read_parquet(path, [*_KEYS, "label", *(name for name in features if name in stored)])
+    others = not_features(stored.names())
+    rows = read_parquet(path, [*others, *(name for name in features if name in stored)])
     rows = _chosen(shard, rows).drop_nulls("label")
     if rows.is_empty() or set(features) <= set(stored):
         return rows
@@ -74,8 +75,8 @@ def program_matrix(
     # The graph's one row is broadcast, which is far quicker than a join.
     values = np.empty((len(configs), len(features)), np.float32)
     for rows, names in ((graph, of_graph), (configs, of_configs)):
-        places = [at for at, name in enumerate(features) if name in names]
-        values[:, places] = matrix(rows, [features[at] for at in places])
+        if places := [at for at, name in enumerate(features) if name in names]:
+            values[:, places] = matrix(rows, [features[at] for at in places])
     return values
 
 

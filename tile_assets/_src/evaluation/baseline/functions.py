@@ -2,15 +2,15 @@
 
 from __future__ import annotations  # So that `help` shows them as they are written.
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import polars as pl
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.evaluation.baseline.model import Model
-from tile_assets._src.evaluation.baseline.model_store import ModelStore
 from tile_assets._src.evaluation.baseline.ranker import fit
+from tile_assets._src.evaluation.baseline.stored_baseline import StoredBaseline
 from tile_assets._src.evaluation.baseline.train_config import ROUNDS, TrainConfig
 from tile_assets._src.read.output import open_snapshot
 from tile_assets._src.read.selection import FileIds, Splits, file_ids
@@ -22,6 +22,7 @@ def train(
     out: Location | None = None,
     *,
     files: FileIds | None = None,
+    columns: Sequence[str] | None = None,
     params: Mapping[str, Any] | None = None,
     rounds: int = ROUNDS,
     early_stopping: int | None = None,
@@ -34,6 +35,8 @@ def train(
         collection: The collection.
         out: The folder of the tables.
         files: The ids of the files to learn from, from whichever split has them. By default train.
+        columns: The features to learn from. By default the built-in costs, and every column of
+            `training` that is not constant.
         params: LightGBM's parameters, over our defaults.
         rounds: The most trees.
         early_stopping: Stop after this many rounds in which held-out files rank no better.
@@ -44,7 +47,7 @@ def train(
     opened = open_snapshot(out, snapshot)
     if stop_on is not None and early_stopping is None:
         raise TileAssetsError("stop_on is only for early stopping. Pass early_stopping too.")
-    booster, lineage = fit(opened, collection, config, file_ids(files), file_ids(stop_on))
+    booster, lineage = fit(opened, collection, config, file_ids(files), file_ids(stop_on), columns)
     pinned = None if snapshot is None else opened.reference
     return Model(booster, collection, opened.root, pinned, lineage)
 
@@ -58,4 +61,6 @@ def predict(
     snapshot: int | str | None = None,
 ) -> pl.DataFrame:
     """Predict with the output's stored model. It is trained first if it is missing or stale."""
-    return ModelStore(open_snapshot(out, snapshot), collection).model().predict(split, files=files)
+    return (
+        StoredBaseline(open_snapshot(out, snapshot), collection).model().predict(split, files=files)
+    )

@@ -31,6 +31,7 @@ from tile_assets._src.read.selection import FileIds, Splits, StoredShard, file_i
 from tile_assets._src.snapshots.lineage import Lineage, require_one_version
 from tile_assets._src.storage.uri import Location, resolve_uri
 from tile_assets._src.tables.table import Table
+from tile_assets._src.utils.display import TextTable, as_html
 from tile_assets._src.utils.hashing import bytes_hash
 from tile_assets._src.utils.numbers import Floats
 
@@ -63,6 +64,10 @@ class Model:
         trees, features = self.booster.num_trees(), self.booster.num_feature()
         origin = self.collection + (f", snapshot {self.snapshot}" if self.snapshot else "")
         return f"<Model of {origin}: {plural(trees, 'tree')} over {features:,} features>"
+
+    def _repr_html_(self) -> str:
+        rows = [(name, f"{share:.1%}") for name, share in self.importances().head(10).rows()]
+        return as_html([repr(self)[1:-1], TextTable.of(("Feature", "Share of gain"), rows, "lr")])
 
     def predict(
         self,
@@ -178,9 +183,9 @@ def load(
     if not is_whole or (header and bytes_hash(text[header.end() :].encode()) != header[2]):
         raise TileAssetsError(f"{path} is not a model, or is damaged. {way_out}")
     booster = lightgbm.Booster(model_str=text)
-    if is_format_1_ranker(booster):
+    if not header and is_format_1_ranker(booster):
         booster = negate_leaves(booster)
-    elif not any(name.startswith("cost_") for name in booster.feature_name()):
+    elif not (header or any(name.startswith("cost_") for name in booster.feature_name())):
         raise TileAssetsError(f"{path} is a LightGBM model that is not the baseline. {way_out}")
     collection = header[1] if header else collection_of_unnamed(resolve_uri(path))
     if snapshot is not None:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tile_assets._src.errors import TileAssetsError, format_list, import_extra
+from tile_assets._src.errors import TileAssetsError, format_list, import_extra, suggest
 from tile_assets._src.evaluation.baseline.feature_rows import (
     computed_versions,
     labelled_rows,
@@ -28,6 +28,7 @@ from tile_assets._src.schema.runs import runs
 from tile_assets._src.snapshots.lineage import Lineage, require_one_version
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.tables.costs import COSTS
+from tile_assets._src.utils.arguments import as_tuple
 from tile_assets._src.utils.numbers import Floats
 
 _LARGEST_GROUP = 10_000  # LightGBM's limit.
@@ -39,6 +40,8 @@ _HELD_OUT = 5
 class _LabelledRows:
     matrices: list[NDArray[np.float32]] = field(default_factory=list)
     relevance_labels: list[NDArray[Any]] = field(default_factory=list)
+    weights: list[NDArray[Any]] = field(default_factory=list)
+    """Empty without a curation."""
     labels: list[Floats] = field(default_factory=list)
     """One array for each graph."""
 
@@ -46,9 +49,9 @@ class _LabelledRows:
         counts = map(len, self.labels)
         groups = [min(_LARGEST_GROUP, n - at) for n in counts for at in range(0, n, _LARGEST_GROUP)]
         lightgbm = import_extra("lightgbm", "model")
-        return lightgbm.Dataset(
-            self.matrices, np.concatenate(self.relevance_labels), group=groups, **options
-        )
+        weights = np.concatenate(self.weights) if self.weights else None
+        relevance = np.concatenate(self.relevance_labels)
+        return lightgbm.Dataset(self.matrices, relevance, weight=weights, group=groups, **options)
 
 
 def fit(
@@ -57,6 +60,7 @@ def fit(
     config: TrainConfig,
     files: Sequence[str] | None = None,
     stop_on: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
 ) -> tuple[Any, Lineage]:
     """Train a booster whose lower predictions mean faster configs. Returns it with its lineage."""
     lightgbm, kind = import_extra("lightgbm", "model"), kind_of(collection)
@@ -69,6 +73,8 @@ def fit(
         *(n for n, row in stats.items() if not row.is_constant and n not in costs),
         *costs,
     ]
+    if columns is not None:
+        features = _checked_columns(columns, [*stats, *costs], collection)
     parameters = config.parameters(kind, seed, features)
     held: list[StoredShard] = []
     if config.early_stopping:
@@ -86,6 +92,18 @@ def fit(
     lineage = Lineage.of(snapshot, collection, read, features)
     versions = computed_versions(collection) | lineage.versions
     return negate_leaves(booster), replace(lineage, versions=versions)
+
+
+def _checked_columns(columns: object, known: Sequence[str], collection: str) -> list[str]:
+    names = list(dict.fromkeys(as_tuple(columns)))
+    if unknown := [str(name) for name in names if name not in known]:
+        raise TileAssetsError(
+            f"columns has {format_list(unknown)}, which is no feature of {collection}."
+            f"{suggest(unknown[0], known)} Choose from feature_names, and the built-in costs."
+        )
+    if not names:
+        raise TileAssetsError("columns is empty. Name at least one, as feature_names lists them.")
+    return names
 
 
 def negate_leaves(booster: Any) -> Any:
@@ -109,6 +127,8 @@ def _read(shards: Sequence[StoredShard], features: Sequence[str], seed: int) -> 
             rows = rows.sort("file_id", pl.Series(order))
             found.matrices.append(matrix(rows, features))
             found.relevance_labels.append(rows.select(relevance_label).to_numpy().ravel())
+            if "weight" in rows and "weight" not in features:  # It is a curation's.
+                found.weights.append(rows["weight"].to_numpy())
             found.labels += np.split(rows["label"].to_numpy(), np.cumsum(runs(rows)[1])[:-1])
     if not found.matrices:
         names = [f"{shard.split}/{name}" for shard in shards for name in shard.metadata()]

@@ -15,7 +15,7 @@ from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.schema.names import NODE_FEATURES
 from tile_assets._src.snapshots.cache import Cache
 from tile_assets._src.snapshots.lineage import require_one_version
-from tile_assets._src.tables.table import Table
+from tile_assets._src.tables.table import Table, curation_among
 from tile_assets._src.utils.hashing import digest
 from tile_assets._src.utils.numbers import Ints
 
@@ -42,7 +42,8 @@ class Graphs:
         self.columns |= extra_columns(features)
         names = [(entry.file_id, entry.collection, entry.split) for entry in entries]
         self.file_ids, self.collections, self.splits = np.array(names, object).T
-        self.candidates = np.array([_candidates(entry) for entry in entries], np.int64)
+        self.candidates, self.always = np.array([*map(_candidates, entries)], np.int64).T
+        """The number of configs that can be drawn, and of those that are in every draw."""
         self.labelled = np.array([entry.metadata.labelled for entry in entries], np.int64)
         by_segment = [_segment_sizes(entry) for entry in entries]
         self.segment_nodes = [sizes[:, 0] for sizes in by_segment]
@@ -54,8 +55,11 @@ class Graphs:
         return len(self.shards)
 
 
-def _candidates(entry: Entry) -> int:
-    return entry.metadata.distinct_configs if entry.arrays.dedupe else entry.metadata.configs
+def _candidates(entry: Entry) -> tuple[int, int]:
+    if entry.arrays.curation:
+        record = entry.arrays.candidates.read(entry.file_id)
+        return len(record["config_id"]), len(record["always"])
+    return entry.metadata.distinct_configs if entry.arrays.dedupe else entry.metadata.configs, 0
 
 
 def _segment_sizes(entry: Entry) -> Ints:
@@ -81,6 +85,7 @@ class GraphCatalog(Graphs):
         self.places = list(dict.fromkeys(shard.place for shard in shards))
         require_one_version(self.snapshot, self.places, self.tables)
         caches = {place: Cache(self.snapshot.storage, *place) for place in self.places}
+        by_per, curation = names_by_per(features), getattr(curation_among(features), "name", None)
         entries, contents = [], []
         for shard in shards:
             if not (metadata := shard.metadata()):
@@ -89,7 +94,7 @@ class GraphCatalog(Graphs):
             caches[shard.place].require_intact(files.values())
             content_ids = dict.fromkeys(file.content_id for file in files.values())
             contents.append([*shard.place, list(metadata), list(content_ids)])
-            arrays = ShardArrays(kind, files, hops, dedupe, names_by_per(features), segment_nodes)
+            arrays = ShardArrays(kind, files, hops, dedupe, by_per, segment_nodes, curation)
             entries += [Entry(arrays, name, *shard.place, each) for name, each in metadata.items()]
         if not entries:
             raise TileAssetsError(
@@ -109,7 +114,7 @@ def _features(shards: Sequence[StoredShard]) -> list[Table]:
         snapshot.require_joinable(collection, ["config", *(each.name for each in features)], split)
     if len({tuple((f.name, f.schema_id) for f in features) for features in found.values()}) > 1:
         raise TileAssetsError(
-            f"{format_list(found)} have different features, so their batches would differ. "
-            "Build them all with one project."
+            f"{format_list(found)} have different features or curations, so their batches would "
+            "differ. Build them all with one project."
         )
     return features

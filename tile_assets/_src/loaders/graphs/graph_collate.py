@@ -101,10 +101,13 @@ def _config_arrays(
     kind, mask = records.catalog.kind, config_ids >= 0
     shards = [records.catalog.shards[graph] for graph in graphs]
     taken = [row[:count] for row, count in zip(config_ids, mask.sum(1).tolist(), strict=True)]
-    measured = np.zeros((*mask.shape, 3), np.int64)
+    measured, weights = np.zeros((*mask.shape, 3), np.int64), np.zeros(mask.shape, np.float32)
 
     def coded(at: int) -> Arrays:
         record = as_coded(records.of_configs(shards[at].configs, graphs[at], taken[at]))
+        if cache := shards[at].curated:
+            record |= records.of_configs(cache, graphs[at], taken[at])
+            weights[at, : len(taken[at])] = record["weight"]
         measured[at, : len(taken[at])] = record["measured"]
         if (kept := joined.layout_indices[at]) is not None:
             record["codes"] = record["codes"][:, kept]
@@ -121,6 +124,7 @@ def _config_arrays(
         "config_runtime": runtimes.copy(),
         "label": ratios(runtimes, divisors),
         "label_rank": np.where(runtimes > 0, ranks, -1).astype(np.int32),
+        **({"weight": weights} if shards[0].curation else {}),
         kind.config_array: configs,
         **_config_extras(records, graphs, taken, mask, joined, scalers),
     }

@@ -23,7 +23,7 @@ from tile_assets._src.tables.statistics import (
     describe_column,
     matrix_moments,
 )
-from tile_assets._src.utils.numbers import Array, Arrays, Floats
+from tile_assets._src.utils.numbers import Array, Arrays, Flags, Floats
 
 _NEARLY = 1 - 2**-20
 _CONFIGS_AT_ONCE = 1024
@@ -100,16 +100,29 @@ def _with_row_count(rows: Array, weights: Floats | None = None) -> Floats:
 
 def _file_moments(shard: ShardArrays) -> Records:
     for file_id in shard.file_ids():
+        keep = shard.curated.read(file_id)["keep"] if shard.curated else None
         plain = {"node_feat": shard.graphs.read(file_id)["node_feat"]}
         for extras in filter(None, (shard.graph_extras, shard.config_extras)):
             plain |= extras.read(file_id)
+        if keep is not None and "config_extra" in plain:
+            plain["config_extra"] = plain["config_extra"][keep]
         choices = plain.pop("choice_extra", None)
         found = {name: _with_row_count(SignedLog()(rows)) for name, rows in plain.items()}
         if choices is not None:
-            uses = _choice_uses(shard.choice_ids.read_in_parts(file_id), len(choices))
-            found["choice_extra"] = _with_row_count(SignedLog()(choices), uses)
-        configs = np.vstack(list(_config_moments(shard.configs.read_in_parts(file_id), shard.kind)))
+            parts = _kept(shard.choice_ids.read_in_parts(file_id), "choice_id", keep)
+            uses = _choice_uses(parts, len(choices))
+            found["choice_extra"] = _with_row_count(SignedLog()(choices[uses > 0]), uses[uses > 0])
+        parts = _kept(shard.configs.read_in_parts(file_id), "codes", keep)
+        configs = np.vstack(list(_config_moments(parts, shard.kind)))
         yield file_id, found | {shard.kind.config_array: configs}
+
+
+def _kept(parts: Iterable[Arrays], name: str, keep: Flags | None) -> Iterator[Arrays]:
+    """Leave the dropped configs out of one array, which comes in consecutive parts."""
+    start = 0
+    for record in parts:
+        rows, start = slice(start, start + len(record[name])), start + len(record[name])
+        yield record if keep is None else record | {name: record[name][keep[rows]]}
 
 
 def _choice_uses(parts: Iterable[Arrays], choices: int) -> Floats:

@@ -73,6 +73,7 @@ class GraphSource(BatchSource):
         self.is_remote = snapshot.root.is_remote
         self.shuffles_within_batches = batching.shuffle_configs
         self._require_labels()
+        self._require_room_for_always()
         self._keys = keys_of(catalog.file_ids)
         chunk = batching.configs if batching.every_config else None
         self._entries = Entries(catalog, chunk, batching.graphs, batching.max_nodes)
@@ -96,11 +97,13 @@ class GraphSource(BatchSource):
         by_array = scalers(self.scaling, self.data) if self.scaling else {}
         remaining = entries.steps(order, epoch, rank, steps)
         # The other draws read each graph's labels, and so would delay the first batch.
-        at_once = _STEPS_PER_DRAW if batching.sampler == "uniform" and not batching.dedupe else 1
+        at_once = 1 if self._reads_candidates else _STEPS_PER_DRAW
         while drawn_steps := list(islice(remaining, at_once)):
             chosen = np.concatenate(drawn_steps)
             graphs = entries.graphs[chosen]
             ids = self._config_ids(graphs, entries.first_configs[chosen], keys[graphs])
+            if not batching.every_config:
+                self._add_always(graphs, ids, keys[graphs])
             for start, end in pairwise(accumulate(map(len, drawn_steps), initial=0)):
                 own = graphs[start:end]
                 segments = self._segments(own, keys[own])
@@ -125,9 +128,7 @@ class GraphSource(BatchSource):
         else:
             ids = SAMPLERS[self._batching.sampler](keys, counts, size)
         ids[ids >= counts[:, None]] = -1
-        if (
-            self._batching.dedupe or self._batching.sampler != "uniform"
-        ):  # These are positions among candidates.
+        if self._reads_candidates:  # These are positions among candidates.
             name = "config_id" if self._batching.sampler == "uniform" else "by_label"
             for graph, row in zip(graphs, ids, strict=True):
                 found = catalog.shards[graph].candidates.read(
@@ -136,6 +137,31 @@ class GraphSource(BatchSource):
                 # So that position does not reveal rank.
                 row[: len(found[name])] = np.sort(found[name])
         return ids
+
+    @property
+    def _reads_candidates(self) -> bool:
+        is_curated = bool(self.data.shards[0].curation)
+        return self._batching.dedupe or self._batching.sampler != "uniform" or is_curated
+
+    def _add_always(self, graphs: Ints, ids: Ints, keys: Keys) -> None:
+        """Put in the configs that a curation wants in every draw. Others make room at random."""
+        for at in np.flatnonzero(self.data.always[graphs]):
+            shard, file_id = self.data.shards[graphs[at]], self.data.file_ids[graphs[at]]
+            always, row = shard.candidates.read(file_id, ids[at, :0])["always"], ids[at]
+            others = row[(row >= 0) & ~np.isin(row, always)]
+            others = np.random.default_rng([keys[at], 1]).permutation(others)
+            chosen = np.sort(np.concatenate([always, others])[: len(row)])
+            row[:] = -1
+            row[: len(chosen)] = chosen
+
+    def _require_room_for_always(self) -> None:
+        catalog, fullest = self.data, self.data.always.argmax()
+        if catalog.always[fullest] > self._batching.configs and not self._batching.every_config:
+            raise TileAssetsError(
+                f"The curation puts {catalog.always[fullest]:,} configs of "
+                f"{catalog.file_ids[fullest]} into every draw, and configs is "
+                f"{self._batching.configs:,}. Raise configs, or mark fewer as always."
+            )
 
     def _sampled(self, sampler: Sampler, graph: int, key: np.uint64) -> Ints:
         file_id, row = self.data.file_ids[graph], np.full(self._batching.configs, -1)

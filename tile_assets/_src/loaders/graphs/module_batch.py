@@ -35,7 +35,8 @@ def to_batch(
 ) -> dict[str, Any]:
     """Return the batch that `GraphBatches` would give for these programs, without a build.
 
-    Each graph brings all of its configs, in order.
+    Each graph brings all of its configs, in order. Its `file_id` is the one that `Module.save`
+    would give it.
 
     Args:
         modules: Each is an `hlo.Module`, or a dict of the arrays of an npz file.
@@ -75,8 +76,10 @@ def to_batch(
         # So that all programs have their columns in one order.
         shard.frames |= {each.name: shard.frames[each.name][each.schema.names()] for each in made}
         tables = {name: shard.frames[name].to_arrow() for name in shard.frames}
-        arrays = ArraysInMemory(kind, {}, hops, False, names_by_per(made), segment_nodes, tables)
-        entries.append(Entry(arrays, program.name, collection, "", shard.files[program.name]))
+        arrays = ArraysInMemory(
+            kind, {}, hops, features=names_by_per(made), segment_nodes=segment_nodes, tables=tables
+        )
+        entries.append(Entry(arrays, program.file_id, collection, "", shard.files[program.file_id]))
     graphs = Graphs(entries, made)
     scaling = given_scaling(scale, graphs.columns)
     ids = np.arange(graphs.candidates.max())

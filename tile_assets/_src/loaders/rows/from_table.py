@@ -28,7 +28,7 @@ from tile_assets._src.read.training_stats import training_stats
 from tile_assets._src.snapshots.lineage import Lineage, Place, require_one_version
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.snapshots.stored_file import StoredFile
-from tile_assets._src.tables.training import NOT_FEATURES, per_graph_columns
+from tile_assets._src.tables.training import not_features, per_graph_columns
 from tile_assets._src.utils.arguments import as_tuple, check_choice
 from tile_assets._src.utils.numbers import Array
 
@@ -62,19 +62,24 @@ def table_arguments(
         shards = select(snapshot, [collection], split, ids, table)
         splits = list(dict.fromkeys(shard.split for shard in shards))
         files = [_part(shard, table) for shard in shards]
-    if options.get("columns") is not None:  # So that states of older formats keep their order.
+    if options.get("columns") is not None:
+        # A converted file has other row groups, so a state from before would not resume on it.
         named = [n for each in name_outputs(options["columns"]).values() for n in as_tuple(each)]
         files = [file.for_columns(named) for file in files]
     places = [(collection, name) for name in splits]
     require_one_version(snapshot, places, [table])
     filled, names = dict(options), column_names(files[0])
-    features = [name for name in names if name not in NOT_FEATURES]
+    others = not_features(names)
+    features = [name for name in names if name not in others]
     if filled.get("columns") is None:
         if table == "training":
             filled["columns"] = {"x": features, "y": "label"}
+            filled["columns"] |= {"weight": "weight"} if "weight" in others else {}
         elif "layout_index" in names:  # It is null for most nodes.
             filled.setdefault("dtype", {"layout_index": "float32"})
-        elif declared[table].is_feature:  # Any of them may have nulls.
+        elif (
+            declared[table].is_feature and not declared[table].is_curation
+        ):  # Any of them may have nulls.
             filled.setdefault("dtype", dict.fromkeys(features, "float64"))
     scaling = given_scaling(scale, {"training": features})
     if not scaling and (scale or drop_constant):

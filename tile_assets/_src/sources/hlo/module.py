@@ -153,10 +153,8 @@ class Module(_Pair):
         return self._save(folder, collection)[0]
 
     def _save(self, folder: StoragePath, collection: str) -> tuple[StoragePath, bool]:
-        kind = Collection(collection).kind
-        known = self.arrays if isinstance(self.arrays, _ProgramArrays) else _ProgramArrays()
-        is_unique = self.name == known.name_with_fingerprint
-        return npz_writer.save(self.name, known.program_id, is_unique, self.arrays, folder, kind)
+        kind, identity = Collection(collection).kind, _identity(self.name, self.arrays)
+        return npz_writer.save(self.name, *identity, self.arrays, folder, kind)
 
     def _node(self, node: object) -> int:
         names = self._nodes.names
@@ -169,6 +167,18 @@ class Module(_Pair):
             f"{self.name} has no node {node!r}.{suggest(name, names)} Its convolutions, dots and "
             f"reshapes are: {format_list(usual) or 'none'}."
         )
+
+
+def _identity(name: str, arrays: Mapping[str, Any]) -> tuple[str | None, bool]:
+    """Return the program's id if it is known, and whether the name alone tells it from others."""
+    known = arrays if isinstance(arrays, _ProgramArrays) else _ProgramArrays()
+    return known.program_id, name == known.name_with_fingerprint
+
+
+def file_id_of(name: str, arrays: Mapping[str, Any], kind: str) -> str:
+    """Return the id that `save` gives a module."""
+    saved = npz_writer.saved_arrays(name, arrays, kind)
+    return npz_writer.file_ids(name, *_identity(name, arrays), saved)[0]
 
 
 def _doubts(name: str, program: Program, nodes: Nodes) -> Iterator[str]:

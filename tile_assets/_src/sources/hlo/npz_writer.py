@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -53,13 +55,10 @@ def save(
         raise TileAssetsError(
             f"{name} has {other} configs. Choose a collection that starts with {other}_."
         )
-    arrays = {key: arrays[key] for key in (*_GRAPH, *_CONFIGS[kind])} | _extras(name, arrays)
-    stem = re.sub(r"\.{2,}", ".", re.sub(r"[^\w.-]", "_", name, flags=re.A)).strip(".")[-120:]
-    paths = [folder / f"{stem}.npz"] if is_unique else []
-    stem = (stem.rpartition("_")[0] if is_unique else stem).lstrip(".") or "module"
-    paths.append(folder / f"{stem}_{_hash(arrays, program_id)}.npz")
+    arrays = saved_arrays(name, arrays, kind)
+    paths = [folder / f"{each}.npz" for each in file_ids(name, program_id, is_unique, arrays)]
     # A file whose name covers its arrays alone stands for the first program that matches it.
-    unclaimed = folder / f"{stem}_{_hash(arrays, None)}.npz"
+    unclaimed = folder / f"{file_ids(name, None, is_unique, arrays)[-1]}.npz"
     is_stored = any(holds(path, arrays) for path in paths)
     if program_id and not is_stored and holds(unclaimed, arrays):
         claim = folder / f".{unclaimed.stem}.program"
@@ -73,7 +72,20 @@ def save(
     raise TileAssetsError(f"{path} is there already, with other content. Move it away.")
 
 
-def _extras(name: str, arrays: Arrays) -> Arrays:
+def saved_arrays(name: str, arrays: Mapping[str, Any], kind: str) -> Arrays:
+    """Return the official arrays of one kind, followed by those that the user has added."""
+    official = (key for key in (*_GRAPH, *_CONFIGS[kind]) if key in arrays)
+    return {key: np.asarray(arrays[key]) for key in official} | _extras(name, arrays)
+
+
+def file_ids(name: str, program_id: str | None, is_unique: bool, arrays: Arrays) -> list[str]:
+    """Return the ids that a module can have, with the preferred one first."""
+    stem = re.sub(r"\.{2,}", ".", re.sub(r"[^\w.-]", "_", name, flags=re.A)).strip(".")[-120:]
+    start = (stem.rpartition("_")[0] if is_unique else stem).lstrip(".") or "module"
+    return [*[stem] * is_unique, f"{start}_{_hash(arrays, program_id)}"]
+
+
+def _extras(name: str, arrays: Mapping[str, Any]) -> Arrays:
     """Return the arrays that the user has added, in the order of their keys."""
     extras = {}
     for key in sorted(arrays.keys() - OFFICIAL, key=str):
