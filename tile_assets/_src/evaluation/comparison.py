@@ -184,8 +184,8 @@ def _notes(scores: Mapping[str, Scores], programs: int, unscored: int) -> Iterat
         yield "One program is too few for an interval. Cross-validate, or add programs."
     elif programs < _FEW_PROGRAMS:
         yield (
-            f"{programs} programs are too few for the intervals to mean much: they miss the true "
-            "value more often than 1 time in 20. Cross-validate, to score more programs."
+            f"{programs} programs are too few for the intervals to mean much. Score more programs, "
+            "as cross-validation over train and valid does."
         )
     if unscored:
         yield f"Left out, as having only equal runtimes: {plural(unscored, 'graph')}."
