@@ -17,7 +17,8 @@ __all__ = ["Module", "from_jax", "read"]
 def read(path: Location) -> Iterator[Module]:
     """Yield the name and the arrays of each module in a file, whose kind is told by its content.
 
-    It may be HLO text, or a serialized `HloModuleProto`, `HloProto`, `TuningData` or
+    It may be HLO text, also within a log or a dump's other sections. Or it may be a serialized
+    `HloModuleProto`, `HloProto`, `HloSnapshot`, `HloUnoptimizedSnapshot`, `TuningData` or
     `ModuleTuningData`. The last two bring their configs and runtimes.
     """
     programs, warned = programs_of(resolve_local(path)), set[str]()

@@ -1,5 +1,8 @@
 """What the UI shows of models. Staleness is asked of the class that the UI uses."""
 
+import os
+from pathlib import Path
+
 import polars as pl
 import pytest
 from dagster._core.definitions.data_version import CachingStaleStatusResolver
@@ -43,10 +46,10 @@ def run(site, *assets, **config):
     return site.run("__ASSET_JOB", {}, [f"tile_xla/{name}" for name in assets], **ops)
 
 
-def unsynced(site):
+def unsynced(site, assets=tuple(f"tile_xla/{name}" for name in GROUP)):
     graph, context = site.defs.resolve_asset_graph(), LoadingContextForTest(site.instance)
     resolver = CachingStaleStatusResolver(site.instance, graph, context)
-    return [n for n in GROUP if resolver.get_status(key(f"tile_xla/{n}")).name == "STALE"]
+    return [k.path[-1] for k in map(key, assets) if resolver.get_status(k).name == "STALE"]
 
 
 def metadata(site, asset):
@@ -93,3 +96,28 @@ def test_training_on_an_old_feature_is_refused_unless_a_snapshot_is_named(built,
         assert "behind the project's code: scaled" in message
         assert "`snapshot: 1` in the Launchpad" in message
     assert run(built, "ranker", snapshot=1).success
+
+
+def test_a_file_that_a_model_reads_makes_it_unsynced_and_then_the_submission(
+    built, tmp_path, monkeypatch
+):
+    @ta.model
+    def tuned(collection, out):
+        Path("weights.bin").write_bytes(os.urandom(8))
+        rows = ta.scan("examples", ["valid", "test"], collection, out)
+        return rows.with_columns(prediction=int(Path("sign.txt").read_text()) * pl.col("config_id"))
+
+    def after_reloading():
+        built.define(**OPTIONS | {"models": [tuned]})
+        return unsynced(built, ["tile_xla/tuned", "submission"])
+
+    monkeypatch.chdir(tmp_path)
+    Path("sign.txt").write_text("1")
+    after_reloading()
+    ops = {"submission": {"config": {"model": "tuned"}}}
+    assert built.run("__ASSET_JOB", {}, ["submission"], ops=ops).success
+    assert after_reloading() == []
+    Path("sign.txt").write_text("-1")
+    assert after_reloading() == ["tuned"]
+    assert run(built, "tuned").success
+    assert after_reloading() == ["submission"]

@@ -74,7 +74,7 @@ def test_intervals_equal_scipys_bootstrap_over_programs(tables):
     assert ta.compare(models, out=out).table.equals(comparison.table)
 
 
-@pytest.mark.parametrize("programs", [7, 30])
+@pytest.mark.parametrize("programs", [2, 3, 5, 7, 30])
 def test_95_percent_of_intervals_cover_the_true_mean(programs):
     """A program's graphs are alike, so resampling graphs would cover it far less often."""
     random, trials = np.random.default_rng(1), 400
@@ -84,6 +84,13 @@ def test_95_percent_of_intervals_cover_the_true_mean(programs):
     )
     low, high = intervals(values, owner)
     assert 0.92 <= np.mean((low <= 0) & (high >= 0)) <= 0.98
+
+
+@pytest.mark.parametrize("programs", range(2, 7))
+def test_very_few_programs_get_students_interval(programs):
+    values = np.random.default_rng(programs).normal(size=programs)
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    assert intervals(values[:, None], np.arange(programs))[:, 0] == pytest.approx(expected, 1e-3)
 
 
 def test_few_programs_are_said_to_be_too_few(tables):
@@ -170,6 +177,16 @@ def test_an_ensemble_averages_ranks_within_each_graph(tables):
     ]:
         with pytest.raises(TileAssetsError, match=message):
             ta.ensemble(given, weights)
+
+
+def test_an_ensemble_takes_tile_submissions_and_keeps_collections_apart(tmp_path, out):
+    for name, best in (("a", "3;1"), ("b", "1;7")):
+        (tmp_path / name).write_text(f"ID,TopConfigs\ntile:xla:net,{best}\n")
+    blend = ta.ensemble([tmp_path / "a", tmp_path / "b"], out=out)
+    assert blend["config_id", "prediction"].rows() == [(1, 1.5), (3, 2), (7, 2.5)]
+    named = [frame(1.0, 2.0).with_columns(collection=pl.lit(f"layout_{c}_random")) for c in "ab"]
+    with pytest.raises(TileAssetsError, match="a is in several collections"):
+        ta.ensemble([*named, frame(1.0, 2.0)])
 
 
 def test_a_baseline_of_chosen_columns_is_saved_and_loaded(tables, tmp_path):

@@ -87,9 +87,14 @@ def test_training_on_tables_that_are_behind_the_code_needs_a_snapshot(project, m
     needs.extra("lightgbm")
     monkeypatch.setitem(FACTOR, "value", 2)
     for command in (["train"], ["train", "--model", "by_size"], ["submit", "--to", "s.csv"]):
-        assert "scaled is new or has changed" in (printed := invoke(*command, code=1))
+        assert "scaled is new, changed or removed" in (printed := invoke(*command, code=1))
         assert "--snapshot 1" in printed
         invoke(*command, "--snapshot", 1)
+
+
+def test_a_removed_feature_is_behind_too(project, source, out):
+    sys.modules["mine"].project = ta.Project(source, out, models=by_size)
+    assert "scaled is new, changed or removed" in invoke("train", "--model", "by_size", code=1)
 
 
 def test_a_wrong_declaration_is_refused(source, out):

@@ -13,7 +13,15 @@ import pytest
 from tests import needs
 from tests.building import assert_same_tables, build, flip_a_bit, run, status, tables
 from tests.invoking import invoke
-from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
+from tests.npz_files import (
+    graph_arrays,
+    layout_arrays,
+    layout_path,
+    save,
+    tile_arrays,
+    tile_path,
+    tile_source,
+)
 from tests.snapshots.crashing import at_every_step, seen
 from tile_assets import (
     Batches,
@@ -273,7 +281,10 @@ def test_format_2_layouts_are_converted_from_the_tables_and_nothing_becomes_stal
     resumed = GraphBatches("train", layout, out, graphs=1, configs=4)
     resumed.load_state_dict(state)
     assert all(map(np.array_equal, (batch["node_config_feat"] for batch in resumed), rest))
-    assert "Making" not in invoke("train", "--out", out, "--collection", layout, "--rounds", 2)
+    assert [each["behind"] for each in status(out, moved)["models"]] == [[], []]
+    (ranker,) = out.glob("_state/models/**/ranker.txt")
+    (predictions,) = out.glob("_state/models/**/predictions_valid.parquet")
+    assert baseline.load(ranker, out).predict().equals(pl.read_parquet(predictions))
     assert invoke(*export, "--collection", layout).count("already current") == 2
     assert build(moved, out, collections=layout).rebuilt == {}
     assert Project(out=out).status(verify=True)["damaged"] == []
@@ -375,3 +386,15 @@ def test_a_conversion_that_stops_before_the_plain_folders_is_finished(format_2, 
     assert "layouts" in tables(out)[f"{LAYOUT}/config/split=train"].columns
     converted(out)
     assert "choices" in tables(out)[f"{LAYOUT}/config/split=train"].columns
+
+
+@pytest.mark.slow
+def test_a_graph_with_an_uncalled_computation_gets_its_call_tree_once(source, out, tmp_path):
+    (tmp_path / "code").mkdir()
+    leftover = graph_arrays(["parameter", "negate"] * 2, [(1, 0), (3, 2)], [1, 3])
+    save(tile_path(tile_source(source, 1, 1), "leftover"), tile_arrays(**leftover))
+    command_of("d63c20b", tmp_path / "code")("build", "--source", source, "--out", out)
+    assert "call trees to find again (1): leftover" in repr(status(out))
+    assert build(source, out).rebuilt["tile_xla/computation"] == 1
+    rows = scan("computation", "train", out=out, files=["leftover"]).collect()
+    assert (rows["call_depth"].to_list(), build(source, out).rebuilt) == ([-1, 0], {})

@@ -62,6 +62,16 @@ CASES = {
         [0, 1, 2, 2],
         [2, 1, 0],
     ),
+    "the last of two that nothing calls is the entry": (
+        graph("parameter negate parameter negate", [(1, 0), (3, 2)], [1, 3]),
+        [0, 0, 1, 1],
+        [-1, 0],
+    ),
+    "calls from an uncalled one do not count": (
+        graph("add add call call", [(1, 0), (2, 1), (3, 0)], [0, 1, 2, 3]),
+        [0, 1, 2, 3],
+        [1, -1, -1, 0],
+    ),
     "the entry may come first": (
         graph("fusion parameter add parameter", [(0, 1), (0, 2), (2, 3)], [0, 2]),
         [0, 0, 1, 1],
@@ -71,7 +81,6 @@ CASES = {
 BROKEN = {
     "no root": (graph("parameter add", [(1, 0)], []), 1),
     "data crosses": (graph("parameter negate add", [(1, 0), (2, 0), (2, 1)], [1, 2]), 2),
-    "two entries": (graph("parameter negate parameter negate", [(1, 0), (3, 2)], [1, 3]), 3),
     "recursion": (graph("call call constant call", [(1, 0), (0, 2), (3, 1)], [1, 2], [2]), 3),
 }
 

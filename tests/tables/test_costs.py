@@ -178,7 +178,10 @@ def test_nonsense_gives_numbers_and_the_reference_explains_every_column(costs, n
     rows = costs(name, collection)
     assert tuple(rows.columns[2:]) == columns
     assert np.isfinite(rows[:, 2:].to_numpy()).all()
-    general = (re.sub("(convolution|dot|reshape)_[a-z]+", "OP_TENSOR", name) for name in columns)
+    general = (
+        re.sub("(convolution|dot|reshape|parameter|other)_[a-z]+", "OP_TENSOR", name)
+        for name in columns
+    )
     assert set(general) == set(re.findall(r"^(\w+): ", inspect.getdoc(feature.function), re.M))
 
 
@@ -218,5 +221,5 @@ def test_a_users_feature_cannot_take_a_built_in_name():
     def tile_costs(node):
         return node
 
-    with pytest.raises(ta.TileAssetsError, match="name of a built-in feature"):
+    with pytest.raises(ta.TileAssetsError, match="name of a built-in one"):
         ta.Project(features=[tile_costs])

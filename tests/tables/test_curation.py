@@ -264,7 +264,30 @@ def test_a_file_with_no_kept_config_is_not_scored(source, out):
     build(tile_source(source), out, curation=one_file, dedupe=True)
     assert drawn(GraphBatches(out=out, scale="minmax"))["train_001"] == []
     rows = ta.scan("examples", "train", out=out).with_columns(prediction=0)
-    assert ta.score(rows, "train", out=out).by_graph["file_id"].to_list() == ["train_000"]
+    scores = ta.score(rows, "train", out=out)
+    assert (scores.by_graph["file_id"].to_list(), scores.curated) == (
+        ["train_000"],
+        {"tile_xla": 24},
+    )
+    assert "drops all of their configs: train_001, train_002" in repr(scores)
+    with pytest.raises(TileAssetsError, match="drops every config that would be scored"):
+        ta.score(rows, "train", out=out, configs={"train_001": [0]})
+
+
+def test_a_feature_may_be_called_keep_and_not_weight(source, out):
+    @ta.feature(per="config")
+    def flags(config):
+        return config.select("file_id", "config_id", keep=1)
+
+    @ta.feature(per="config")
+    def masses(config):
+        return config.select("file_id", "config_id", weight=1)
+
+    build(tile_source(source), out, features=[flags, masses])
+    with pytest.raises(TileAssetsError, match=r"masses .* has a column called weight"):
+        build(source, out, features=[flags, masses], curation=slow_only)
+    build(source, out, features=[flags], curation=slow_only, prune=True, force=True)
+    assert "keep" in ta.feature_names(out=out)
 
 
 def test_noise_is_estimated_from_identical_configs(source, out):

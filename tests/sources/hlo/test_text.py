@@ -2,6 +2,7 @@
 
 import gzip
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -157,6 +158,50 @@ def test_a_stand_in_keeps_its_operands_and_callee(read, written):
     assert fed == ({"cut", "c"} if "calls" in written else {"cut"})
 
 
+@pytest.mark.parametrize(
+    ("instruction", "rejected", "accepted"),
+    [
+        (
+            'f32[4] custom-call(x), custom_call_target="a"',
+            "api_version=API_VERSION_UNSPECIFIED",
+            "",
+        ),
+        ('f32[4] custom-call(x), custom_call_target="a"', "schedule=SCHEDULE_NEW", ""),
+        ("(f32[2], s32[2]) topk(x), k=2", "is_stable=true", ""),
+        ("f32[4] exponential(x)", "result_accuracy={mode=newest}", ""),
+        ("f32[4] negate(x)", "sharding={wild devices=[2]0,1}", ""),
+        ("pred[4] compare(x, x)", "direction=NEAR", ", direction=EQ"),
+        ("f32[4] fusion(x), calls=body", "kind=kNew", ", kind=kLoop"),
+    ],
+)
+def test_a_rejected_value_is_left_out_with_one_warning(read, instruction, rejected, accepted):
+    def program(ending):
+        body = "body {\n p = f32[4] parameter(0)\n ROOT q = f32[4] negate(p)\n}\n"
+        lines = "\n".join(f"{name} = {instruction}{ending}" for name in ("y", "ROOT z"))
+        return f"{body}ENTRY main {{\n x = f32[4] parameter(0)\n{lines}\n}}"
+
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        ((_, found),), ((_, expected),) = read(program(f", {rejected}")), read(program(accepted))
+    (message,) = (str(each.message) for each in warned if "parser" in str(each.message))
+    assert f"the attribute {rejected.partition('=')[0]}," in message
+    np.testing.assert_equal(found, expected)
+
+
+def test_the_parsers_log_is_not_shown(read, capfd):
+    hlo_text._worker.cache_clear()  # A new process has this test's standard error.
+    assert len(read(PROGRAM.replace('/slice"', '/slice" stack_frame_id=3'))) == 1
+    assert capfd.readouterr().err == ""
+
+
+def test_a_parser_that_takes_too_long_is_stopped(read, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(hlo_text, "_SECONDS", -1)
+        hlo_text._worker.cache_clear()
+        with pytest.raises(TileAssetsError, match="parser was stopped"):
+            read(PROGRAM)
+    assert len(read(PROGRAM)) == 1
+
+
 def test_an_elided_constant_is_not_filled_and_a_target_may_be_any_bytes(read):
     (module,) = read(
         "ENTRY m { c = f32[1000000,1000000] constant({...})\n"
@@ -168,10 +213,9 @@ def test_an_elided_constant_is_not_filled_and_a_target_may_be_any_bytes(read):
 def test_show_finds_the_entry_beside_a_computation_that_nothing_calls(tmp_path):
     (tmp_path / "a").write_text(PROGRAM + "spare {\n ROOT s = f32[] parameter(0)\n}")
     shown = invoke("show", tmp_path / "a")
-    assert "3 computations\nOutput: node 7 %total" in shown
+    assert "3 computations\nOutput: node 8 %total" in shown
     assert "reduce calls computation 0 %sum" in shown
-    with pytest.warns(UserWarning, match="move ENTRY last"):
-        list(hlo.read(tmp_path / "a"))
+    assert "Uncalled: computation 1 %spare" in shown
 
 
 def proto(text):
@@ -186,7 +230,6 @@ def proto(text):
         (lambda: PROGRAM[:-30], "at line 14.*Check that it is whole"),
         (lambda: PROGRAM.partition("ENTRY")[0], "no ENTRY"),
         (lambda: proto(PROGRAM)[:200], "cut short"),
-        (lambda: "I0000 A log.\n" + PROGRAM, "before its HloModule at line 2"),
         (lambda: 'name: "a"\nentry_computation_name: "b"', "text or JSON form"),
         (lambda: PROGRAM.replace("reshape(cut)", "frob(cut), body=sum"), 'attribute "body"'),
         (lambda: PROGRAM.replace("reshape(cut)", "frob(cut), dimensions={0}"), "dimensions"),
@@ -233,11 +276,11 @@ def test_a_tuners_runs_keep_their_order_without_the_failed_ones(read):
 
 def test_candidates_are_checked_and_saved_under_names_of_their_own(read, source):
     (module,) = read(PROGRAM)
-    laid_out = module.with_layouts([{}, {"flat": [[0], [], [1, 0]], "%x": [[0, 1]]}], [30, 20])
+    laid_out = module.with_layouts([{}, {"flat": [[0], [1, 0]], "%x": [[0, 1]]}], [30, 20])
     ids = laid_out.arrays["node_config_ids"]
     assert [module.node_names[node] for node in ids] == ["x", "flat"]
     assert (laid_out.arrays["node_config_feat"][0] == -1).all()
-    assert laid_out.arrays["node_config_feat"][1, 1].tolist() == [0, *[-1] * 11, 1, 0, *[-1] * 4]
+    assert laid_out.arrays["node_config_feat"][1, 1].tolist() == [0, *[-1] * 5, 1, 0, *[-1] * 10]
     tiled = [module.with_tiles([{"output_bounds": np.array([n, 128])}]) for n in (8, 16, 8)]
     assert tiled[0].with_layouts([{}]).arrays["node_config_ids"].tolist() == [ids[1]]
     paths = [each.save(source, "tile_mine", "test") for each in tiled]
@@ -245,11 +288,15 @@ def test_candidates_are_checked_and_saved_under_names_of_their_own(read, source)
     for mistake, message in (
         (lambda: module.with_tiles([[8, 128]]), "Pass a list such as"),
         (lambda: module.with_tiles([{"output_bound": [8]}]), "Did you mean output_bounds"),
-        (lambda: module.with_tiles([{}], [0.003]), "nanoseconds.*whole numbers"),
+        (lambda: module.with_tiles([{}], [0.003]), "0.003.*nanosecond.*multiply seconds"),
         (lambda: module.with_tiles([{}], [1, 2]), "1 config and 2 runtimes"),
         (lambda: module.with_layouts([{"flit": []}]), "Did you mean flat"),
         (lambda: module.with_layouts([{"flat": [1, 0]}]), "A layout of flat is 1"),
         (lambda: module.with_layouts([{"flat": [[5, 5]]}]), "each dimension once"),
+        (lambda: module.with_layouts([{"flat": [[1, 0]]}]), "flat, whose output has the rank 1"),
+        (lambda: module.with_layouts([{"flat": [[], [], [0]]}]), "whose kernel does not exist"),
+        (lambda: module.with_tiles([{}], [[]]), "a number of nanoseconds"),
+        (lambda: module.with_tiles([{}], [np.nan]), "a number of nanoseconds"),
         (lambda: hlo.Module(*module).with_tiles([]), "has arrays alone"),
         (lambda: laid_out.save(source, "tile_mine", "test"), "has layout configs"),
         (lambda: module.save(needs.SAMPLE, "tile_xla", "test"), "synthetic sample"),

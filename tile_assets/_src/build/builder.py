@@ -18,7 +18,7 @@ from tile_assets._src.engines.factory import open_engine
 from tile_assets._src.errors import TileAssetsError, is_transient, printable
 from tile_assets._src.migrations.layout_conversion import splits_to_convert
 from tile_assets._src.migrations.stores import migrate, needs_migration
-from tile_assets._src.read.output import open_store
+from tile_assets._src.read.output import open_store, stored_features
 from tile_assets._src.snapshots.store import FORMAT_VERSION
 from tile_assets._src.utils.display import as_html
 
@@ -188,8 +188,9 @@ def _dry_run(pipeline: Pipeline, force: bool) -> BuildResult:
     for collection, split in pipeline.gone(start, collections, pipeline.splits):
         lines.append(f"{collection} {split} would be removed.")
     for collection in collections:
-        for feature in pipeline.lacking_features(start, collection):
-            lines.append(f"{collection} would lose the feature {feature}.")
+        nouns = {each.name: each.noun for each in stored_features(start, collection)}
+        for name in pipeline.lacking_features(start, collection):
+            lines.append(f"{collection} would lose the {nouns[name]} {name}.")
     statuses = split_statuses(pipeline, latest, scope=Scope(force=force))
     lines += formatting.stale_lines([each for each in statuses if each.in_source])
     return BuildResult(latest.number or None, {}, lines)

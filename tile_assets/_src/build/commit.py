@@ -40,7 +40,8 @@ def commit_collection(
     # In the project's order, which is that of their columns.
     names = dict.fromkeys([*(each.name for each in pipeline.features), *features])
     records = [features[name] for name in names if name in features and name not in dropped]
-    changes = [f"Dropped the feature {name} of {collection}." for name in dropped]
+    nouns = {name: "curation" if "curation" in features[name] else "feature" for name in dropped}
+    changes = [f"Dropped the {noun} {name} of {collection}." for name, noun in nouns.items()]
     if not changed:
         changes.append(f"Updated the record of the features of {collection}.")
     if parent.manifests and parent.synthetic_id != start.synthetic_id:

@@ -13,6 +13,7 @@ from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import KINDS
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.schema.choices import Choices
+from tile_assets._src.schema.names import PROGRAM_ARRAY
 from tile_assets._src.schema.settings import Settings
 from tile_assets._src.sources.hlo.module import file_id_of
 from tile_assets._src.sources.npz import BadFileError
@@ -121,7 +122,12 @@ def _read(program: Program, shard: Shard) -> None:
     content, kind = io.BytesIO(), program.kind
     try:
         np.savez(
-            content, **{key: program.arrays[key] for key in kind.arrays if key in program.arrays}
+            content,
+            **{
+                key: program.arrays[key]
+                for key in (*kind.arrays, PROGRAM_ARRAY)
+                if key in program.arrays
+            },
         )
         metadata, graph = read_npz(program.file_id, content, kind, False, sink)
     except BadFileError as error:

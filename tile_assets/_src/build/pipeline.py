@@ -186,7 +186,7 @@ class Pipeline:
 
     def require_built_with_this_code(self, snapshot: Snapshot, collection: str) -> None:
         """Refuse to train on tables that are behind the project's features or curation."""
-        kind, behind = kind_of(collection).name, set()
+        kind, behind = kind_of(collection).name, set(self.lacking_features(snapshot, collection))
         for split in snapshot.splits(collection):
             manifest = snapshot.manifest(collection, split)
             versions = manifest.versions(["training"])
@@ -198,8 +198,8 @@ class Pipeline:
         if behind:
             raise TileAssetsError(
                 f"The tables of {collection} are behind the project's code: "
-                f"{format_list(sorted(behind))} is new or has changed. Nothing was trained. Build "
-                "the tables first, or train on them as they are with ",
+                f"{format_list(sorted(behind))} is new, changed or removed. Nothing was trained. "
+                "Build the tables first, or train on them as they are with ",
                 Option("snapshot", snapshot.number),
                 ".",
             )

@@ -12,6 +12,7 @@ from tile_assets._src.build.stored_split import StoredSplit
 from tile_assets._src.build.task import ShardTask
 from tile_assets._src.errors import format_list
 from tile_assets._src.kinds.kind import Kind
+from tile_assets._src.migrations.call_trees import may_lack_its_call_tree
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.schema.settings import Settings
 from tile_assets._src.snapshots.manifest import Manifest, Part, StoredTable, identities
@@ -204,13 +205,17 @@ class _Planner:
             name: each for name, each in known.items() if not self._is_in_source(name, each)
         }
         sources = files_identity(known) if len(known) == len(wanted) else None
+        stored = ((name, self.stored.files.get(name)) for name in wanted if name not in not_read)
+        outdated = [name for name, each in stored if each and may_lack_its_call_tree(each)]
+        if outdated:
+            self.file_changes["call trees to find again"] += outdated
         stale = []
         for table in self.tables.values():
             if table.whole_split:
                 continue
             if table.is_base:
                 has_files_to_read = len(not_read) < len(wanted)
-                is_forced = self.scope.forces(table.name) and has_files_to_read
+                is_forced = (self.scope.forces(table.name) and has_files_to_read) or bool(outdated)
                 inputs = sources
             else:
                 is_forced = self.scope.forces(table.name)

@@ -139,9 +139,10 @@ class _ShardMaker:
             return False
         self.shard.graphs = Graphs(task.kind, graphs)
         if graphs:
-            flags = self.shard.graphs.computations.unconventional.tolist()
-            for file_id, flag in zip(graphs, flags, strict=True):
-                read[file_id] = read[file_id]._replace(unconventional=flag)
+            found = self.shard.graphs.computations
+            flags, counts = found.unconventional.tolist(), found.uncalled_counts.tolist()
+            for file_id, flag, count in zip(graphs, flags, counts, strict=True):
+                read[file_id] = read[file_id]._replace(unconventional=flag, uncalled=count)
         self.shard.files = dict(sorted((task.files | read).items()))
         return True
 

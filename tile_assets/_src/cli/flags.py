@@ -148,14 +148,15 @@ def with_snapshot(command: Command) -> Command:
     def run(out: Any, project: str | None, snapshot: str | None, **given: Any) -> None:
         from tile_assets._src.read.output import open_snapshot
 
-        options = Options()
-        if project or (not out and os.environ.get("TILE_ASSETS_PROJECT")):
+        options, names_model = None, given.get("model") or given.get("models")
+        if project or ((names_model or not out) and os.environ.get("TILE_ASSETS_PROJECT")):
             from tile_assets._src.project import load_project
 
             options = read_variables(load_project(project), ["out", "collections"])
         if "scope" in inspect.signature(command).parameters:
-            given["scope"] = ProjectScope(options, snapshot not in (None, "latest"))
-        command(snapshot=open_snapshot(out or options.out, snapshot), **given)
+            checks_code = bool(options) and snapshot in (None, "latest")
+            given["scope"] = ProjectScope(options or Options(), checks_code)
+        command(snapshot=open_snapshot(out or (options or Options()).out, snapshot), **given)
 
     return option_flags("out")(_project(snapshot(run)))
 
@@ -163,7 +164,8 @@ def with_snapshot(command: Command) -> Command:
 class ProjectScope(NamedTuple):
     project: Options
     """Empty if the command has none."""
-    is_snapshot_chosen: bool
+    checks_code: bool
+    """Whether it has a project, and names no snapshot."""
 
     def collections(self, among: Iterable[str]) -> list[str]:
         """Keep the collections that the project names, if it names any."""
@@ -174,6 +176,6 @@ class ProjectScope(NamedTuple):
         """Refuse to train on tables that are behind the project, unless a snapshot was named."""
         from tile_assets._src.build.pipeline import Pipeline
 
-        if self.project.own_tables and not self.is_snapshot_chosen:
+        if self.checks_code:
             pipeline = Pipeline.open(Options(out=snapshot.root, features=self.project.own_tables))
             pipeline.require_built_with_this_code(snapshot, collection)

@@ -84,7 +84,7 @@ def definitions_for(names: Names, options: Options, automation: Automation) -> d
         table_jobs[name] = _job(names.tables_job(name), built, "Every table of the chosen splits.")
         file_jobs.append(_job(names.files(name), files, "Validates and converts the chosen files."))
     return dg.Definitions(
-        assets=[*assets, *exports, submission_asset(names, list(declared))],
+        assets=[*assets, *exports, submission_asset(names, options, list(declared))],
         jobs=[*table_jobs.values(), *file_jobs],
         sensors=[
             *sensors_for(names, automation, declared, [*table_jobs.values()], file_jobs),

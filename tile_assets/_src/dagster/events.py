@@ -69,6 +69,11 @@ def version_tags(
     }
     if code_version:
         tags["dagster/code_version"] = code_version
+    return tags | _input_tags(inputs)
+
+
+def _input_tags(inputs: Iterable[tuple[dg.AssetKey, dg.EventLogRecord | None]]) -> dict[str, str]:
+    tags = {}
     for key, record in inputs:
         name, event = key.to_user_string(), record and record.asset_materialization
         # Dagster compares an unpartitioned input by this version, and others by the event alone.
@@ -76,6 +81,14 @@ def version_tags(
         tags[f"dagster/input_data_version/{name}"] = known.get(DATA_VERSION_TAG, "INITIAL")
         tags[f"dagster/input_event_pointer/{name}"] = str(record.storage_id) if record else "NULL"
     return tags
+
+
+def current_input_tags(instance: dg.DagsterInstance, keys: Iterable[dg.AssetKey]) -> dict[str, str]:
+    """Return tags for the result of a step that may itself have made these inputs again.
+
+    Dagster would record the versions that they had before the step.
+    """
+    return _input_tags((key, History(instance).latest(key)) for key in keys)
 
 
 def out_id(snapshot: Snapshot) -> str:

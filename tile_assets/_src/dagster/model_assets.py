@@ -1,12 +1,14 @@
 """The `model` group: the baseline, users' models, their comparison and the submission."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import dagster as dg
 
 from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.dagster.events import current_input_tags
 from tile_assets._src.dagster.model_events import BASELINE_ASSETS, ModelEvents, inputs_of
 from tile_assets._src.dagster.naming import Names, model_step
 from tile_assets._src.dagster.resources import REMEMBERED
@@ -15,7 +17,6 @@ from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.evaluation.baseline.stored_baseline import StoredBaseline
 from tile_assets._src.evaluation.baseline.train_config import TrainConfig
 from tile_assets._src.evaluation.project_models import (
-    code_version,
     models_for,
     models_to_submit,
     stored_model,
@@ -64,12 +65,14 @@ def model_assets(
             code_version=version,
         )
 
+    last, versions = _stored_facts(options, collection)
     baseline = [spec(asset, _DESCRIPTIONS[asset], "lightgbm") for asset in BASELINE_ASSETS]
-    config = _parameter_fields(options, collection) | _SNAPSHOT
+    config = _parameter_fields(last) | _SNAPSHOT
     assets = [_step(names, collection, "ranker", BASELINE, baseline, config)]
     for model in options.models:
         if kind_of(collection).name in model.kinds:
-            specs = [spec(model.name, model.description, "python", code_version(model))]
+            version = versions.get(model.name, "unknown")
+            specs = [spec(model.name, model.description, "python", version)]
             step = model_step(model.name)
             assets.append(_step(names, collection, step, model.name, specs, _SNAPSHOT))
     specs = [spec("comparison", _DESCRIPTIONS["comparison"], "python")]
@@ -81,21 +84,26 @@ def _dependency(key: dg.AssetKey, splits: Sequence[str]) -> dg.AssetDep:
     return dg.AssetDep(key, partition_mapping=mapping)
 
 
-def _parameter_fields(options: Options, collection: str) -> dict[str, dg.Field]:
+def _stored_facts(options: Options, collection: str) -> tuple[TrainConfig, dict[str, str]]:
+    """Return the baseline's last parameters, and each model's code version."""
+    with suppress(TileAssetsError, OSError):  # If it cannot be opened, each run says why.
+        latest = open_snapshot(read_variables(options, ["out"]).out, None)
+        names = models_for(options, collection)
+        versions = {n: stored_model(options, n, latest, collection).code_version for n in names}
+        return StoredBaseline(latest, collection).config, versions
+    return TrainConfig(), {}
+
+
+def _parameter_fields(last: TrainConfig) -> dict[str, dg.Field]:
     note = (
         f" If all three are `{REMEMBERED}`, the ranker is trained as it was last time, which its "
         "metadata shows. Otherwise those that are left get their defaults."
     )
-    try:
-        latest = open_snapshot(read_variables(options, ["out"]).out, None)
-        last = vars(StoredBaseline(latest, collection).config)
-    except (TileAssetsError, OSError):  # If it cannot be opened, each run says why.
-        last = vars(TrainConfig())
     return {
         name: dg.Field(
             dg.Any,
             REMEMBERED,
-            description=f"{text}{note} When this code location was loaded, it was {last[name]}.",
+            description=f"{text}{note} When Dagster loaded this code, it was {vars(last)[name]}.",
         )
         for name, text in _PARAMETERS.items()
     }
@@ -167,7 +175,15 @@ def _events(
     return ModelEvents(names, context.instance, pipeline.options, snapshot, collection, tables)
 
 
-def submission_asset(names: Names, collections: Sequence[str]) -> dg.AssetsDefinition:
+def submission_asset(
+    names: Names, options: Options, collections: Sequence[str]
+) -> dg.AssetsDefinition:
+    # A run chooses its model, so the submission counts as unsynced after any of them changes.
+    inputs = [
+        names.key(collection, "predictions" if model == BASELINE else model)
+        for collection in collections
+        for model in models_for(options, collection)
+    ]
     to = "The CSV file to write. Null means one beside the models."
     config = {
         "to": dg.Field(dg.Noneable(str), None, description=to),
@@ -176,7 +192,7 @@ def submission_asset(names: Names, collections: Sequence[str]) -> dg.AssetsDefin
 
     @dg.asset(
         key=names.key("submission"),
-        deps=[names.key(collection, "predictions") for collection in collections],
+        deps=inputs,
         group_name=names.of("model"),
         kinds={"csv"},
         config_schema=config | _SNAPSHOT,
@@ -205,7 +221,8 @@ def submission_asset(names: Names, collections: Sequence[str]) -> dg.AssetsDefin
                 "snapshot": snapshot.number,
                 "graphs": written.graphs,
                 "lacking": ", ".join(written.lacking) or "nothing",
-            }
+            },
+            tags=current_input_tags(context.instance, inputs),
         )
 
     return submission

@@ -8,14 +8,20 @@ from typing import Any
 import dagster as dg
 import polars as pl
 
-from tile_assets._src.dagster.events import DATA_VERSION_TAG, NO_DATA, History, version_tags
+from tile_assets._src.dagster.events import (
+    DATA_VERSION_TAG,
+    NO_DATA,
+    History,
+    current_input_tags,
+    version_tags,
+)
 from tile_assets._src.dagster.metadata import table_value
 from tile_assets._src.dagster.naming import Names
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.evaluation.baseline.stored_baseline import StoredBaseline
 from tile_assets._src.evaluation.comparison import comparison_of
 from tile_assets._src.evaluation.metrics import HIGHER_IS_BETTER, direction
-from tile_assets._src.evaluation.project_models import code_version, models_for, stored_model
+from tile_assets._src.evaluation.project_models import models_for, stored_model
 from tile_assets._src.evaluation.scores import WITHOUT_IMPLAUSIBLE, implausible_note
 from tile_assets._src.evaluation.stored_model import StoredModel
 from tile_assets._src.kinds import kind_of
@@ -63,14 +69,12 @@ class ModelEvents:
         metadata, version = self._metadata(asset, model), self._version(asset, model)
         if model:
             yield from self.also_made(model, selected)
-        # Dagster has noted the inputs' versions before the step, which may have remade some.
-        remade = [name for name in self._inputs(asset) if name in BASELINE_ASSETS]
-        tags = version_tags(self.snapshot, version or NO_DATA, None, self._latest(remade))
+        remade = [self._key(name) for name in self._inputs(asset) if name in BASELINE_ASSETS]
         yield dg.MaterializeResult(
             asset_key=self._key(asset),
             metadata=metadata,
             data_version=dg.DataVersion(version) if version else None,
-            tags={name: each for name, each in tags.items() if "/input_" in name},
+            tags=current_input_tags(self.instance, remade),
         )
 
     def also_made(
@@ -130,9 +134,7 @@ class ModelEvents:
 
     def _event(self, asset: str, model: StoredModel | None) -> dg.AssetMaterialization:
         metadata, version = self._metadata(asset, model), self._version(asset, model) or NO_DATA
-        kind = kind_of(self.collection).name
-        own = [each for each in self.project.models if each.name == asset and kind in each.kinds]
-        code = code_version(own[0]) if own else "1"
+        code = model.code_version if model else "1"
         tags = version_tags(self.snapshot, version, code, self._latest(self._inputs(asset)))
         return dg.AssetMaterialization(self._key(asset), None, metadata, tags=tags)
 

@@ -8,6 +8,8 @@ import numpy as np
 from tile_assets._src.utils.numbers import Floats, Ints
 
 _RESAMPLES, _AT_ONCE = 10_000, 250
+_T_QUANTILES = {2: 12.7062, 3: 4.3027, 4: 3.1824, 5: 2.7764, 6: 2.5706}
+"""The 97.5% quantile of Student's t, for the numbers of programs that are too few to resample."""
 
 
 def intervals(values: Floats, programs: Ints) -> Floats:
@@ -19,17 +21,27 @@ def intervals(values: Floats, programs: Ints) -> Floats:
     graphs = np.bincount(programs)
     if len(graphs) < 2:
         return np.full((2, values.shape[1]), np.nan)
-    sums = np.column_stack([np.bincount(programs, column) for column in values.T])
+    sums = np.column_stack([np.bincount(programs, column) for column in values.T]).astype(float)
+    if len(graphs) in _T_QUANTILES:
+        return _t_intervals(sums, graphs)
     # NumPy freezes RandomState's algorithms and not Generator's, and intervals must last.
     random, means = np.random.RandomState(np.random.PCG64(0)), []
     for _ in range(_RESAMPLES // _AT_ONCE):
         drawn = random.randint(len(graphs), size=(_AT_ONCE, len(graphs)))
         means.append(sums[drawn].sum(axis=1) / graphs[drawn].sum(axis=1)[:, None])
-    tail = tail_share(len(graphs))
+    tail = _tail_share(len(graphs))
     return np.quantile(np.concatenate(means), [tail, 1 - tail], axis=0)
 
 
-def tail_share(programs: int) -> float:
+def _t_intervals(sums: Floats, graphs: Ints) -> Floats:
+    """A resampled mean stays within the observed range, which is too narrow with few programs."""
+    count, mean = len(graphs), sums.sum(axis=0) / graphs.sum()
+    residuals = sums - graphs[:, None] * mean
+    error = np.sqrt((residuals**2).sum(axis=0) * count / (count - 1)) / graphs.sum()
+    return np.stack([mean - _T_QUANTILES[count] * error, mean + _T_QUANTILES[count] * error])
+
+
+def _tail_share(programs: int) -> float:
     """Return the share of resamples to cut off at each end.
 
     Cutting off 2.5% gives too narrow an interval for few programs. This is Hesterberg's expanded

@@ -27,6 +27,7 @@ class Measured(NamedTuple):
     keep: Flags
     """False for the configs that a curation drops."""
     metadata: FileMetadata
+    program: str | None
 
     @property
     def is_scored(self) -> bool:
@@ -42,7 +43,7 @@ def measured_files(shards: Sequence[StoredShard]) -> dict[str, Measured]:
     """Return the chosen files that have configs."""
     found: dict[str, Measured] = {}
     for shard in shards:
-        kind, metadata = kind_of(shard.collection), shard.metadata()
+        kind, metadata, listed = kind_of(shard.collection), shard.metadata(), shard.listed()
         rows = read_arrow(shard.file("config").verified(), ["file_id", *kind.measurements])
         columns = {name: vector(rows[name], np.int64) for name in kind.measurements}
         runtimes, keep = columns["config_runtime"], np.ones(len(rows), bool)
@@ -56,7 +57,8 @@ def measured_files(shards: Sequence[StoredShard]) -> dict[str, Measured]:
                     "for. Name one split."
                 )
             if shard.has(file_id):
-                found[file_id] = Measured(labels[at], runtimes[at], keep[at], metadata[file_id])
+                about = metadata[file_id], listed[file_id]["program"]
+                found[file_id] = Measured(labels[at], runtimes[at], keep[at], *about)
     return found
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import polars as pl
 
 from tile_assets._src.build.feature_versions import fingerprint_before_runs, note_side_effects
-from tile_assets._src.build.fingerprint import FILE
 from tile_assets._src.build.status import is_of_other_code
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.evaluation.baseline.stored_baseline import StoredBaseline
@@ -62,12 +61,6 @@ def models_for(project: Options, collection: str) -> list[str]:
     return [BASELINE, *(each.name for each in project.models if kind in each.kinds)]
 
 
-def code_version(model: UserModel) -> str:
-    """Return a digest of a model's code and values. It leaves out files, which it may write."""
-    fingerprint = fingerprint_before_runs(model)
-    return digest({n: each for n, each in fingerprint.items() if not n.startswith(FILE)})[:12]
-
-
 def stored_model(
     project: Options,
     name: str,
@@ -96,7 +89,20 @@ class _StoredUserModel(StoredModel):
 
     @property
     def parameters(self) -> str:
-        return f"Those in its code, of version {code_version(self.declared)}"
+        return f"Those in its code and files, of version {self.code_version}"
+
+    @property
+    def code_version(self) -> str:
+        """A digest of its fingerprint, without the files that it has been seen to write."""
+        name = self._file_name(self.splits[0]) if self.splits else ""
+        recipes = [
+            json.loads(each.recipe) for _, each in self._versions(self.snapshot.storage, name)
+        ]
+        written = {n for each in (*recipes, self._fingerprint) for n in each if each[n] is None}
+        return digest({n: each for n, each in self._fingerprint.items() if n not in written})[:12]
+
+    def _file_name(self, split: str) -> str:
+        return f"predictions_{split}.{self.name}.parquet"
 
     @cached_property
     def _fingerprint(self) -> dict[str, str | None]:
@@ -114,8 +120,7 @@ class _StoredUserModel(StoredModel):
     def _wanted_predictions(self, split: str) -> Provenance:
         splits = self.snapshot.splits(self.collection)
         read = {s: list(self.snapshot.manifest(self.collection, s).tables) for s in splits}
-        name, recipe = f"predictions_{split}.{self.name}.parquet", json.dumps(self._fingerprint)
-        return self._provenance(name, read, recipe)
+        return self._provenance(self._file_name(split), read, json.dumps(self._fingerprint))
 
     def _has_recipe(self, record: Provenance, wanted: Provenance) -> bool:
         is_same_code = not is_of_other_code(record, self._fingerprint)

@@ -27,7 +27,6 @@ from tile_assets._src.read.selection import (
 from tile_assets._src.snapshots.lineage import require_one_version
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.storage.uri import Location
-from tile_assets._src.tables.file import program_of
 from tile_assets._src.tables.noise import is_mostly_noise
 from tile_assets._src.tables.table import curation_among
 from tile_assets._src.utils.display import TextTable, as_html
@@ -36,6 +35,7 @@ from tile_assets._src.utils.numbers import Floats, Ints
 WITHOUT_IMPLAUSIBLE = "without implausible"
 _WORST = 5
 _KEYS = ("collection", "file_id", "program")
+_NONE = np.zeros(0)
 _NOISE = ("noise", "spread")
 _PAPERS_SCORES = ("kendall_tau", "top_1_slowdown", "top_10_slowdown", "top_100_slowdown")
 
@@ -207,21 +207,21 @@ def score(
         chosen = [shard for shard in shards if shard.collection == name]
         _require_one_curation(chosen)
         every = measured_files(chosen)
-        labelled = {file_id: each for file_id, each in every.items() if each.is_scored}
+        labelled = {file_id: each for file_id, each in every.items() if each.runtimes[0]}
         if not labelled:
             raise TileAssetsError(
-                f"{name} {place} has no labels, because its runtimes are placeholders or a "
-                "curation drops them all. Score predictions for valid or train instead."
+                f"{name} {place} has no labels, because its runtimes are placeholders. "
+                "Score predictions for valid or train instead."
             )
         needed: Mapping[str, Ints | None] = dict.fromkeys(labelled)
         if listed:
             found_ids = listed_among(listed, labelled).items()
-            kept = {file_id: ids[labelled[file_id].keep[ids]] for file_id, ids in found_ids}
-            needed = {file_id: ids for file_id, ids in kept.items() if len(ids)}
+            needed = {file_id: ids[labelled[file_id].keep[ids]] for file_id, ids in found_ids}
             notes += _unscored(listed, labelled, needed)
         is_part = ids is not None or bool(listed)
-        found = matched(own, name, place, every, needed, others_allowed=is_part)
-        rankings[name] = [Ranking(n, every[n], found[n], ids) for n, ids in needed.items()]
+        kept = {n: at for n, at in needed.items() if Ranking(n, every[n], _NONE, at).configs.size}
+        found = matched(own, name, place, every, kept, others_allowed=is_part)
+        rankings[name] = [Ranking(n, every[n], found.get(n, _NONE), at) for n, at in needed.items()]
     return scores_of(opened, place, rankings, _PAPERS_SCORES if listed else None, notes)
 
 
@@ -233,6 +233,10 @@ class Ranking(NamedTuple):
     predictions: Floats
     listed: Ints | None = None
     """The configs to score, if not all that are kept."""
+
+    @property
+    def configs(self) -> Ints:
+        return np.flatnonzero(self.measured.keep) if self.listed is None else self.listed
 
 
 def _require_one_curation(shards: Sequence[StoredShard]) -> None:
@@ -263,30 +267,43 @@ def scores_of(
     rows, partial = [], dict.fromkeys(rankings, 0)
     implausible: dict[str, list[str]] = {}
     noisy: list[str] = []
+    emptied: list[str] = []
     curated = {
         collection: 0
         for collection in rankings
         if curation_among(stored_features(snapshot, collection))
     }
     for collection, graphs in rankings.items():
-        for file_id, measured, predictions, listed in graphs:
-            configs = measured.keep if listed is None else listed
+        for graph in graphs:
+            (file_id, measured, predictions, _), configs = graph, graph.configs
+            if collection in curated:
+                curated[collection] += int((~measured.keep).sum())
+            if not len(configs):
+                emptied.append(file_id)
+                continue
             partial[collection] += bool(np.isnan(predictions[configs]).any())
             if measured.is_implausible:
                 implausible.setdefault(collection, []).append(file_id)
             if is_mostly_noise(measured.metadata):
                 noisy.append(file_id)
-            if collection in curated:
-                curated[collection] += int((~measured.keep).sum())
-            keys = collection, file_id, program_of(file_id, kind_of(collection))
+            keys = collection, file_id, measured.program
             arrays = measured.labels[configs], measured.runtimes[configs], predictions[configs]
             noise = measured.metadata.noise, measured.metadata.spread
             row = dict(zip((*_KEYS, *_NOISE), (*keys, *noise), strict=True))
             rows.append(row | graph_scores(names[collection], *arrays))
+        if not (rows and rows[-1]["collection"] == collection):
+            raise TileAssetsError(
+                f"The curation of {collection} drops every config that would be scored in {place}. "
+                "Choose other files, or change the curation."
+            )
     schema: dict[str, pl.DataType] = dict.fromkeys(_KEYS, pl.String())
     schema |= {name: pl.Float64() for each in (*names.values(), _NOISE) for name in each}
     place += " (synthetic)" * snapshot.is_synthetic
     notes = [*notes, *(curated_note(name, count) for name, count in curated.items())]
+    if emptied:
+        notes.append(
+            f"Left out, as the curation drops all of their configs: {format_list(emptied)}."
+        )
     if noisy:
         notes.append(
             f"The runtimes of {plural(len(noisy), 'graph')} differ mostly by noise, so scores on "

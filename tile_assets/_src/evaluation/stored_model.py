@@ -47,6 +47,10 @@ class StoredModel(ABC):
         return self.name
 
     @property
+    def code_version(self) -> str:
+        return "1"
+
+    @property
     @abstractmethod
     def parameters(self) -> str:
         """What it is trained with, in words."""

@@ -70,7 +70,7 @@ def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> gra
         drawn = [node for node in found.nodes if node not in undrawn]
         # Graphviz is slow to draw a box of this size, and a large computation is shown alone.
         with picture.subgraph(name=f"{'nodes' if large else 'cluster'}_{found.id}") as box:
-            place = "entry" if found is structure.entry else f"call depth {found.depth}"
+            place = "entry" if found is structure.entry else found.place.removeprefix("at ")
             box.attr(
                 label=_label(f"{structure.computation_label(found.id)} ({place})"), labeljust="l"
             )
@@ -129,7 +129,8 @@ def _call_tree(structure: Structure) -> graphviz.Digraph:
             f" and {len(twins):,} identical" if twins else ""
         )
         result = f"{'output' if is_entry else 'root'}: {structure.describe(found.root)}"
-        label = _label(title + " (entry)" * is_entry, plural(len(found.nodes), "node"), result)
+        title += " (entry)" if is_entry else " (uncalled)" * (found.depth < 0)
+        label = _label(title, plural(len(found.nodes), "node"), result)
         picture.node(str(number), label, **(_OUTPUT if is_entry else {"fillcolor": "#f1f5f9"}))
         for group in structure.callees(found):
             times = f" ×{group.calls:,}" if group.calls > 1 else ""  # noqa: RUF001

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 import polars as pl
 
-from tile_assets._src.errors import TileAssetsError, plural, printable
+from tile_assets._src.errors import TileAssetsError, format_list, plural, printable
 from tile_assets._src.kinds import KINDS, kind_in, read_graph
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.read.graphs import DiGraph, as_digraph
 from tile_assets._src.read.shard_arrays import graph_records
 from tile_assets._src.schema.graph import Graph
+from tile_assets._src.sources.dag import depths
 from tile_assets._src.sources.discovery import SourceFile
 from tile_assets._src.sources.npz import BadFileError, NpzFile
 from tile_assets._src.tables.inputs import Graphs
@@ -35,6 +36,10 @@ class Computation:
     depth: int
     calls: list[tuple[int, int]] = field(default_factory=list)
     """Each calling node, with the computation that it calls."""
+
+    @property
+    def place(self) -> str:
+        return f"at call depth {self.depth}" if self.depth >= 0 else "uncalled"
 
 
 @dataclass(frozen=True)
@@ -90,27 +95,7 @@ class Structure:
         nodes, arrays = module._nodes, module.arrays
         opcodes, starts = arrays["node_opcode"].astype(np.int64), np.array([*nodes.computations])
         graph = Graph(arrays["node_feat"], opcodes, arrays["edge_index"], node_splits=starts)
-        node, edge = _tables(KINDS["tile"], graph, "node", "edge")
-        # The tables infer computations from roots, which fails if one is never called.
-        owner = np.searchsorted(starts, np.arange(len(opcodes)), "right") - 1
-        callers, callees = (owner[edge[end].to_numpy()] for end in ("from", "to"))
-        depths = [int(name != nodes.entry) for name in nodes.computations.values()]
-        calls = np.unique(np.stack([callers, callees], 1)[callers != callees], axis=0)
-        for caller, callee in calls[::-1]:  # A callee comes before its callers.
-            depths[callee] = max(depths[callee], depths[caller] + 1)
-        computation = {
-            "computation_id": range(len(starts)),
-            "first_node": starts,
-            "node_count": np.bincount(owner),
-            "root_node": node["is_root"].cast(bool).arg_true(),
-            "call_depth": depths,
-        }
-        structure = cls(
-            module.name,
-            node.with_columns(computation_id=owner),
-            edge.with_columns(is_call=callers != callees),
-            pl.DataFrame(computation),
-        )
+        structure = cls(module.name, *_tables(KINDS["tile"], graph, "node", "edge", "computation"))
         structure._node_names, structure._opcodes = nodes.names, nodes.opcodes
         structure._computation_names = dict(enumerate(nodes.computations.values()))
         return structure
@@ -140,7 +125,9 @@ class Structure:
         """For each computation, the first with the same opcodes, shapes, edges and callees."""
         firsts: dict[object, int] = {}
         first_identical: dict[int, int] = {}
-        for found in sorted(self.computations, key=lambda found: -found.depth):
+        pairs = [(found.id, callee) for found in self.computations for _, callee in found.calls]
+        levels = depths(len(self.computations), *np.array(pairs, np.int64).reshape(-1, 2).T)
+        for found in sorted(self.computations, key=lambda found: -levels[found.id]):
             start, nodes = found.nodes.start, found.nodes
             body = tuple(
                 (
@@ -188,6 +175,8 @@ class Structure:
         lines = [f"Output: {self.describe(self.entry.root)}", f"Roots:  {listed}{more}"]
         if len(roots) != len(self.computations):
             lines.append("The roots do not divide this graph, so it counts as one computation.")
+        if uncalled := [self.computation_label(c.id) for c in self.computations if c.depth < 0]:
+            lines.append(f"Uncalled: {format_list(uncalled, _MAX_LISTED)}")
         return "\n".join([*lines, "", *tree])
 
     def numbered(self, number: int) -> Computation:
@@ -213,7 +202,7 @@ class Structure:
         if len(found.nodes) > _MAX_LINES:
             lines.append(f"  … and {plural(len(found.nodes) - _MAX_LINES, 'more node')}")
         title = (
-            f"C{self.computation_label(number)[1:]}, at call depth {found.depth}, "
+            f"C{self.computation_label(number)[1:]}, {found.place}, "
             f"root: {self.describe(found.root)}"
         )
         return "\n".join([title, *lines])

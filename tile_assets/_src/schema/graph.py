@@ -28,6 +28,8 @@ class Graph:
     config_runtime_normalizers: Ints = field(default_factory=_none)
     node_config_ids: Ints = field(default_factory=_none)
     node_splits: Ints = field(default_factory=_none)
+    program: str | None = None
+    """The name that the file gives its program, if any."""
 
 
 class FileMetadata(NamedTuple):
@@ -50,6 +52,8 @@ class FileMetadata(NamedTuple):
     """How far the labels of identical configs differ. None if it has no two, or no labels."""
     spread: float | None = None
     """How far all of its labels differ, if it has a `noise`."""
+    uncalled: int | None = None
+    """How many computations its entry never reaches."""
 
     @property
     def identity(self) -> tuple[str | None, str | None]:

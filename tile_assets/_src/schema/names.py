@@ -29,3 +29,7 @@ OWN_LAYOUT = tuple(f"layout_minor_to_major_{axis}" for axis in range(MAX_RANK))
 CONFIGURABLE = ("convolution", "dot", "reshape")
 """The opcodes whose layouts a layout config chooses."""
 OPCODE_IDS = {name: number for number, name in enumerate(OPCODES)}
+
+
+PROGRAM_ARRAY = "program_utf8"
+"""An npz file of your own may name its program in this array, as the bytes of UTF-8 text."""

@@ -175,6 +175,8 @@ def _dependent_columns(features: Iterable[Mapping[str, Any]]) -> dict[str, list[
 
     def columns_of(name: str) -> list[str]:
         users = [other for other, each in records.items() if name in each["inputs"]]
-        return [*records[name]["columns"], *(c for user in users for c in columns_of(user))]
+        # No model or scaling takes a curation's columns, even if a feature has one of their names.
+        own = [f"{name}.keep"] if "curation" in records[name] else records[name]["columns"]
+        return [*own, *(c for user in users for c in columns_of(user))]
 
     return {name: list(dict.fromkeys(columns_of(name))) for name in records}

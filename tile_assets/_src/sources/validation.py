@@ -1,13 +1,14 @@
 """Arrays out of an npz file, or the reason why they cannot be used."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tile_assets._src.schema.graph import Graph
-from tile_assets._src.schema.names import NODE_FEATURES, OPCODES
+from tile_assets._src.schema.names import NODE_FEATURES, OPCODES, PROGRAM_ARRAY
 from tile_assets._src.sources.dag import depths
 from tile_assets._src.sources.npz import BadFileError, NpzFile
 from tile_assets._src.utils.numbers import Ints
@@ -21,7 +22,17 @@ def read_structure(archive: NpzFile) -> Graph:
     opcode = read_vector(archive, "node_opcode", ("node_feat", nodes))
     if (stray := _outside(opcode, len(OPCODES))) is not None:
         raise BadFileError(f"node_opcode holds {stray}, but opcodes run from 0 to 120")
-    return Graph(node_feat, opcode, _edges(archive, nodes))
+    return Graph(node_feat, opcode, _edges(archive, nodes), program=_program(archive))
+
+
+def _program(archive: NpzFile) -> str | None:
+    if PROGRAM_ARRAY not in archive:
+        return None
+    member = archive.open(PROGRAM_ARRAY)
+    if member.dtype == np.uint8 and len(member.shape) == 1 and 0 < member.shape[0] <= 800:
+        with suppress(UnicodeDecodeError):
+            return member.read().tobytes().decode()
+    raise BadFileError(f"{PROGRAM_ARRAY} is not a short name, as uint8 bytes of UTF-8 text")
 
 
 def read_matrix(

@@ -40,6 +40,11 @@ class Computations:
     """For each graph, whether it breaks the convention and so counts as one computation."""
 
     @property
+    def uncalled_counts(self) -> Ints:
+        """For each graph, how many computations its entry never reaches."""
+        return np.bincount(self.graph[self.call_depth < 0], minlength=len(self.unconventional))
+
+    @property
     def ids(self) -> NDArray[np.int32]:
         """Each computation's number within its graph."""
         return positions(np.bincount(self.graph))
@@ -84,13 +89,30 @@ def find_computations(graphs: Sequence[Graph]) -> Computations:
         graph = owner[first]
         of_node = np.searchsorted(first, np.arange(count), side="right") - 1
         is_call = of_node[consumers] != of_node[operands]
-        depth = depths(len(first), of_node[consumers[is_call]], of_node[operands[is_call]])
-        # Calls must not recurse, and must reach every computation from a single entry.
-        newly_broken = np.bincount(graph[depth == 0], minlength=len(graphs)) != 1
-        newly_broken[graph[depth < 0]] = True
-        if not newly_broken.any():
+        callers, callees = of_node[consumers[is_call]], of_node[operands[is_call]]
+        depth = depths(len(first), callers, callees)
+        if (depth >= 0).all():
+            depth = _depths_from_entries(graph, depth, callers, callees)
             return Computations(of_node, is_call, graph, first, root, depth == 0, depth, broken)
-        broken |= newly_broken
+        broken[graph[depth < 0]] = True  # Its calls recurse.
+
+
+def _depths_from_entries(graph: Ints, depth: Ints, callers: Ints, callees: Ints) -> Ints:
+    """Count only the calls that start at an entry, and give -1 to what those never reach.
+
+    Of a graph's computations that nothing calls, the last is its entry, as XLA orders them.
+    """
+    tops = np.flatnonzero(depth == 0)
+    entries = tops[np.diff(graph[tops], append=len(graph)) != 0]
+    if len(entries) == len(tops):
+        return depth
+    reached = np.full(len(depth), -1)
+    reached[entries] = 0
+    order = np.argsort(depth[callers], kind="stable")  # Each caller comes after its own callers.
+    for caller, callee in zip(callers[order].tolist(), callees[order].tolist(), strict=True):
+        if reached[caller] >= 0:
+            reached[callee] = max(reached[callee], reached[caller] + 1)
+    return reached
 
 
 def _uncrossed(count: int, consumers: Ints, operands: Ints, chosen: Flags) -> Flags:

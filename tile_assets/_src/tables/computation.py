@@ -15,12 +15,15 @@ _COLUMNS = (
     Column("root_node", INT32, "The node whose value it returns.", STRUCTURE),
     Column("is_entry", BOOLEAN, "True for the computation that the program starts in.", STRUCTURE),
     Column(
-        "call_depth", INT32, "0 for the entry, else the longest chain of calls to it.", STRUCTURE
+        "call_depth",
+        INT32,
+        "The longest chain of calls to it from the entry, which has 0. -1 if it is uncalled.",
+        STRUCTURE,
     ),
 )
 _CONVENTIONAL = WarningCheck(
     "conventional_graphs",
-    "Each graph divides into computations with one root each, called from one entry.",
+    "Each graph divides into computations with one root each, and no call recurses.",
     "whose roots do not divide the graph into computations",
     each_file(lambda file: file.unconventional),
 )

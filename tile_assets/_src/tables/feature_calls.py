@@ -41,7 +41,7 @@ def call_feature(shard: Shard, feature: Table, *, even_without_rows: bool = Fals
         rows = _result(shard, feature, files)
         if not feature.is_curation:
             _require_good_columns(shard, feature, rows)
-        return _in_order(_typed(feature, rows), keys)
+        return _in_order(feature, _typed(feature, rows), keys)
     except FeatureFault as fault:
         names, outcome = fault.files or files, ""
         if shard.split:
@@ -148,7 +148,7 @@ def _require_good_columns(shard: Shard, feature: Table, rows: pl.DataFrame) -> N
     training = set(shard.tables["training"].schema) - {column.name for column in feature.values}
     taken |= {name.lower(): "training" for name in training}
     for other in shard.tables.values():
-        if other.is_feature and other.name != feature.name:
+        if other.is_feature and not other.is_curation and other.name != feature.name:
             taken |= {column.name.lower(): other.name for column in other.values}
     taken |= dict.fromkeys(feature.key, "its key")
     for name in names:
@@ -193,7 +193,7 @@ def _cast(column: pl.Series, dtype: pl.DataType) -> pl.Series:
     )
 
 
-def _in_order(rows: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
+def _in_order(feature: Table, rows: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
     given = rows[keys.columns]
     if given.equals(keys):
         return rows
@@ -208,7 +208,9 @@ def _in_order(rows: pl.DataFrame, keys: pl.DataFrame) -> pl.DataFrame:
             raise FeatureFault(
                 f"{fault} the row of {key}",
                 f"Return one row for each key ({', '.join(keys.columns)}) that it is given, with "
-                "null where it has no value",
+                + (
+                    "keep=False to drop it" if feature.is_curation else "null where it has no value"
+                ),
                 sorted(set(wrong["file_id"]) & set(keys["file_id"])),
             )
     return keys.join(rows, on=keys.columns, how="left", maintain_order="left")

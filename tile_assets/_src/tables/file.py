@@ -12,7 +12,11 @@ from tile_assets._src.tables.table import table
 _HASHED_NAME = re.compile(r"[0-9a-fA-F]{32}")
 _COLUMNS = (
     FILE_ID,
-    Column("program", STRING, "The model that the graph came from. Null for hashed names."),
+    Column(
+        "program",
+        STRING,
+        "The model that the graph came from. Null for hashed names, unless the file names it.",
+    ),
     Column("content_hash", STRING, "`<algorithm>:<hex>` of the file. Null if unreadable."),
     Column("bytes", INT64, "The file's size."),
     Column("error", STRING, "Why the file was skipped. Null when it is good."),
@@ -53,10 +57,11 @@ _NO_LEAKAGE = WarningCheck(
 )
 def file(shard: Shard, graphs: Graphs) -> pl.DataFrame:
     """One row for each source file."""
+    named = {file_id: graph.program for file_id, graph in graphs.by_id.items()}
     rows = [
         {
             "file_id": file_id,
-            "program": program_of(file_id, shard.kind),
+            "program": named.get(file_id) or program_of(file_id, shard.kind),
             "content_hash": metadata.hash,
             "bytes": metadata.size,
             "error": metadata.error,

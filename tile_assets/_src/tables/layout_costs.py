@@ -5,7 +5,7 @@ What a layout costs is computed once for each choice, so a config is only looked
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from itertools import islice, product
+from itertools import groupby, islice, product
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,15 @@ from tile_assets._src.tables.user_features import feature
 
 _MEASURES = ("bytes", "waste", "lane_padding", "changed")
 COLUMNS = (
-    *("_".join(("cost", *group, name)) for group, name in product([*GROUPS, ()], _MEASURES)),
+    *(f"cost_{group}_{name}" for group, name in product(GROUPS, _MEASURES)),
+    *(f"cost_{name}" for name in _MEASURES),
     *("cost_disagreeing", "cost_copied_bytes"),
 )
 _NO_COSTS = {name: np.zeros(0) for name in COLUMNS}
 _CODES_AT_ONCE, _LAYOUTS_AT_ONCE = 8 << 20, 1 << 18
 
 
-@feature(per="config", kinds=["layout"], version=1)
+@feature(per="config", kinds=["layout"], version=2)
 def layout_costs(
     node: pl.DataFrame, edge: pl.DataFrame, config: pl.LazyFrame, choice: pl.LazyFrame
 ) -> pl.DataFrame:
@@ -36,6 +37,10 @@ def layout_costs(
     OP is `convolution`, `dot` or `reshape`, and TENSOR is `output`, `input` or `kernel`. What a
     config leaves to the compiler counts as the tensor's own layout. A file does not say which
     operand is the kernel, so their shapes decide, or else their order in the file.
+
+    The layout of a program's parameter counts under `parameter_input` or `parameter_kernel`, if
+    one of those ops takes it. That of any other node counts under `other_output`. The official
+    files lay out no such nodes.
 
     cost_OP_TENSOR_bytes: Those tensors' bytes, with their two most minor dimensions padded to
         (8, 128). A vector is padded to 1,024 elements.
@@ -83,14 +88,16 @@ class _ChoiceCosts:
 
     def of_configs(self, codes: Codes) -> dict[str, NDArray[Any]]:
         uses, sums = self._uses, dict[str, tuple[Any, ...]]()
-        for opcode, nodes in uses.nodes_of.items():
-            roles = [role for op, role in GROUPS if op == opcode]
-            columns = [each[ROLES.index(role)] for role in roles for each in self._measures]
+        # Groups of one opcode have the same nodes, whose codes are then looked up only once.
+        for _, alike in groupby(GROUPS, lambda group: uses.nodes_of[group].tobytes()):
+            groups = list(alike)
+            nodes = uses.nodes_of[groups[0]]
+            columns = [each[GROUPS[group]] for group in groups for each in self._measures]
             totals = iter(self._choices.sums(codes, columns, nodes))
-            for role in roles:
+            for group in groups:
                 padded, lane_padding, changed = islice(totals, len(self._measures))
-                plain = uses.prices.bytes[uses.of_group(opcode, role)].sum()
-                sums[f"cost_{opcode}_{role}"] = padded, plain, lane_padding, changed, len(nodes)
+                plain = uses.prices.bytes[uses.of_group(group)].sum()
+                sums[f"cost_{group}"] = padded, plain, lane_padding, changed, len(nodes)
         sums["cost"] = tuple(map(sum, zip(*sums.values(), strict=True)))
         costs = {}
         for name, (padded, plain, lane_padding, changed, count) in sums.items():

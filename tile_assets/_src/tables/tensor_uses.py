@@ -17,11 +17,16 @@ from tile_assets._src.schema.names import MAX_RANK
 from tile_assets._src.utils.numbers import Floats, Ints
 
 ROLES = ("output", "input", "kernel")
-GROUPS = [
-    pair for pair in product(("convolution", "dot", "reshape"), ROLES)
-    if pair != ("reshape", "kernel")
-]  # fmt: skip
-"""The uses that have a cost, by opcode and role."""
+_OPCODES = ("convolution", "dot", "reshape")
+GROUPS = {
+    **{
+        f"{opcode}_{role}": slot
+        for opcode, (slot, role) in product(_OPCODES, enumerate(ROLES))
+        if (opcode, role) != ("reshape", "kernel")
+    },
+    **dict.fromkeys(("parameter_input", "parameter_kernel", "other_output"), 0),
+}
+"""The uses that have a cost, with the place in `ROLES` of each group's layouts."""
 _AXES = np.arange(-1, MAX_RANK)
 _NUMBERS = "convolution_dim_numbers_"
 
@@ -63,12 +68,13 @@ class Uses:
         operands = _operands(own, self._edge, tensors)
         self._makers = np.column_stack([own["node_id"], *operands]).ravel()
         self.nodes = len(own)
-        self.nodes_of = {op: np.flatnonzero(own["node_opcode"] == op) for op, _ in GROUPS}
+        self.nodes_of = _nodes_by_group(own, *operands)
+        """For each of `GROUPS`, the `layout_index` of its nodes."""
         self.prices = LayoutPrices(tensors, self._makers)
-        self.counted = np.sort(np.concatenate([self.of_group(*group) for group in GROUPS]))
+        self.counted = np.sort(np.concatenate([self.of_group(group) for group in GROUPS]))
 
-    def of_group(self, opcode: str, role: str) -> Ints:
-        return self.nodes_of[opcode] * len(ROLES) + ROLES.index(role)
+    def of_group(self, group: str) -> Ints:
+        return self.nodes_of[group] * len(ROLES) + GROUPS[group]
 
     @cached_property
     def neighbours(self) -> Ints:
@@ -88,6 +94,23 @@ class Uses:
 
 def waste(padded_bytes: Any, plain_bytes: Any) -> Any:
     return (padded_bytes - plain_bytes) / np.maximum(padded_bytes, 1)
+
+
+def _nodes_by_group(own: pl.DataFrame, inputs: Ints, kernels: Ints) -> dict[str, Ints]:
+    """A parameter is grouped by what takes it, since its layout matters as that operand's."""
+    opcodes, ids = own["node_opcode"].to_numpy(), own["node_id"].to_numpy()
+    is_parameter, is_usual = opcodes == "parameter", np.isin(opcodes, _OPCODES)
+    is_kernel = is_parameter & np.isin(ids, kernels[is_usual & (opcodes != "reshape")])
+    is_input = is_parameter & np.isin(ids, inputs[is_usual]) & ~is_kernel
+    members = {
+        "parameter_input": is_input,
+        "parameter_kernel": is_kernel,
+        "other_output": ~(is_usual | is_input | is_kernel),
+    }
+    return {
+        group: np.flatnonzero(members.get(group, opcodes == group.partition("_")[0]))
+        for group in GROUPS
+    }
 
 
 def _operands(own: pl.DataFrame, edge: pl.DataFrame, tensors: Tensors) -> tuple[Ints, Ints]:

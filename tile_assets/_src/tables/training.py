@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds.kind import Kind
 from tile_assets._src.schema.columns import CONFIG_ID, FILE_ID, FLOAT64, Column, copied
 from tile_assets._src.schema.graph import FileMetadata
@@ -42,6 +43,12 @@ def _columns(kind: Kind, earlier: Tables) -> list[Column]:
     ]
     curation = curation_among(earlier.values())
     weight = copied(curation.name, curation.values[1]) if curation else []
+    for each in earlier.values() if curation else ():
+        if each is not curation and "weight" in map(str.lower, each.schema):
+            raise TileAssetsError(
+                f"{each.title} has a column called weight, and a curation needs that name. Rename "
+                "the column."
+            )
     return [*copied("config", FILE_ID, CONFIG_ID), label, *weight, *kind.feature_columns, *joined]
 
 

@@ -107,4 +107,6 @@ def _costs(shard: StoredShard, config_ids: NDArray[np.int64] | None) -> pl.DataF
 
 
 def _joined(rows: pl.DataFrame, costs: pl.DataFrame) -> pl.DataFrame:
-    return rows.join(costs, _KEYS, "left", maintain_order="left")
+    """Add the costs, in place of any that an earlier version of the feature has stored."""
+    others = rows.drop([name for name in costs.columns[len(_KEYS) :] if name in rows])
+    return others.join(costs, _KEYS, "left", maintain_order="left")

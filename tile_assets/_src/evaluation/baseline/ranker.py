@@ -130,12 +130,12 @@ def _read(shards: Sequence[StoredShard], features: Sequence[str], seed: int) -> 
             if "weight" in rows and "weight" not in features:  # It is a curation's.
                 found.weights.append(rows["weight"].to_numpy())
             found.labels += np.split(rows["label"].to_numpy(), np.cumsum(runs(rows)[1])[:-1])
-    if not found.matrices:
+    if not found.matrices or (found.weights and not any(map(np.any, found.weights))):
         names = [f"{shard.split}/{name}" for shard in shards for name in shard.metadata()]
         raise TileAssetsError(
             f"{shards[0].collection} has no labels to learn from in "
             f"{format_list(names, 3) or 'the files that stop_on leaves'}. Choose files with real "
-            "runtimes."
+            "runtimes, which any curation keeps with a weight above 0."
         )
     return found
 

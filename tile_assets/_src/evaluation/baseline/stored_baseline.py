@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
+from tile_assets._src.evaluation.baseline.feature_rows import computed_versions
 from tile_assets._src.evaluation.baseline.model import Model, load
 from tile_assets._src.evaluation.baseline.ranker import fit
 from tile_assets._src.evaluation.baseline.train_config import TrainConfig
@@ -95,4 +96,6 @@ class StoredBaseline(StoredModel):
             tables[split] = (*example_inputs(snapshot, self.collection, split), "edge")
         seed = snapshot.table(self.collection, "training", "train").settings.get("seed")
         recipe = {"version": _VERSION, "seed": seed, "recipe": asdict(self.config)}
+        # Recipes did not name the costs while those had their first version.
+        recipe |= {n: v for n, v in computed_versions(self.collection).items() if v != "1"}
         return self._provenance(name, tables, json.dumps(recipe, sort_keys=True))

@@ -27,7 +27,10 @@ class Entries:
         least = (max_nodes or 0) // (most + 1) + 1 if most else 1
         self._weights = np.maximum(catalog.nodes[self.graphs], least)
         if not len(self.graphs):
-            raise TileAssetsError("None of these graphs has a config. Turn every_config off.")
+            raise TileAssetsError(
+                "None of these graphs has a config, or a curation drops them all. Choose other "
+                "files."
+            )
 
     def order(self, world_size: int, seed: int | None, drop_last: bool) -> Order:
         """Return an order with equal steps. It drops entries only if there is no other way."""

@@ -77,9 +77,8 @@ def table_arguments(
             filled["columns"] |= {"weight": "weight"} if "weight" in others else {}
         elif "layout_index" in names:  # It is null for most nodes.
             filled.setdefault("dtype", {"layout_index": "float32"})
-        elif (
-            declared[table].is_feature and not declared[table].is_curation
-        ):  # Any of them may have nulls.
+        elif declared[table].is_feature and not declared[table].is_curation:
+            # Any column of a feature may have nulls.
             filled.setdefault("dtype", dict.fromkeys(features, "float64"))
     scaling = given_scaling(scale, {"training": features})
     if not scaling and (scale or drop_constant):

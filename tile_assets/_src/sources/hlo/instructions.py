@@ -49,7 +49,8 @@ class Nodes(NamedTuple):
     """Each one's name, by its first node."""
     unknown: list[str]
     """The opcodes and element types that the dataset lacks."""
-    entry: str
+    ranks: list[tuple[int, ...]]
+    """For each node, the rank of its output and those of its first two operands."""
     configurable: Sequence[int] = ()
     program_id: str | None = None
 
@@ -64,9 +65,11 @@ def nodes_of(module: Any) -> Nodes:
     """Convert a module to nodes. Raises KeyError for an operand or a callee that it lacks."""
     count = sum(len(each.instructions) for each in module.computations)
     features = np.empty((count, len(NODE_FEATURES)), np.float32)
-    nodes = Nodes({}, [], [], {}, [], module.entry_computation_name)
+    nodes = Nodes({}, [], [], {}, [], [])
     edges, calls, roots, splits, unknown = [], [], {}, [0], dict[str, None]()
-    for computation in module.computations:
+    # The tables take the last computation that nothing calls for the entry.
+    entry = module.entry_computation_name
+    for computation in sorted(module.computations, key=lambda each: each.name == entry):
         start, instructions = len(nodes.names), list(computation.instructions)
         places = {each.id & _LOCAL: start + at for at, each in enumerate(instructions)}
         nodes.computations[start] = computation.name
@@ -76,7 +79,10 @@ def nodes_of(module: Any) -> Nodes:
             features[node] = np.array(row, np.int64)
             nodes.names.append(instruction.name)
             nodes.opcodes.append(opcode)
-            edges += [(node, places[operand & _LOCAL]) for operand in instruction.operand_ids]
+            operands = [places[operand & _LOCAL] for operand in instruction.operand_ids]
+            tensors = (instructions[each - start] for each in (node, *operands[:2]))
+            nodes.ranks.append(tuple(len(each.shape.dimensions) for each in tensors))
+            edges += [(node, operand) for operand in operands]
             calls += [(node, callee) for callee in instruction.called_computation_ids]
         features[root, _AT["is_root"]] = 1
         if any(word in computation.name for word in _MAJOR):
@@ -142,10 +148,9 @@ def program_id(program: Program) -> str:
 
     Names, ids and source locations are left out, so each dump of one program has the same.
     """
-    hasher, computations = (
-        hashlib.sha256(f"{program.fingerprint}".encode()),
-        program.module.computations,
-    )
+    left_out = "".join(value for _, value in program.left_out)
+    hasher = hashlib.sha256(f"{program.fingerprint}{left_out}".encode())
+    computations = program.module.computations
     callees = {computation.id: index for index, computation in enumerate(computations)}
     for computation in computations:
         nodes = {each.id & _LOCAL: index for index, each in enumerate(computation.instructions)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # So that `help` shows them as they are written.
 
+import copy
 import reprlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 
 from tile_assets._src.errors import TileAssetsError, format_list, plural, suggest
 from tile_assets._src.schema.collections import SPLITS, Collection
-from tile_assets._src.schema.names import CONFIGURABLE
+from tile_assets._src.schema.names import CONFIGURABLE, NODE_FEATURES, PROGRAM_ARRAY
 from tile_assets._src.sources.hlo import npz_writer
 from tile_assets._src.sources.hlo.candidates import (
     BOUNDS,
@@ -27,6 +28,9 @@ from tile_assets._src.sources.hlo.protos import Program
 from tile_assets._src.storage.uri import Location, StoragePath, resolve_uri
 from tile_assets._src.utils.arguments import check_choice
 from tile_assets._src.utils.numbers import Arrays, Ints
+
+_NUMBER = NODE_FEATURES.index("parameter_number")
+Runtimes = Sequence[float] | Sequence[Sequence[float]]
 
 
 class _ProgramArrays(dict[str, Any]):
@@ -97,13 +101,21 @@ class Module(_Pair):
         """The instructions' names, by node id."""
         return list(self._nodes.names)
 
-    def with_tiles(self, tiles: Sequence[Tile], runtimes: Sequence[int] | None = None) -> Self:
+    @property
+    def parameters(self) -> list[int]:
+        """The node ids of the program's parameters, in the order of its arguments."""
+        first, numbers = max(self._nodes.computations), self.arrays["node_feat"][:, _NUMBER]
+        opcodes = enumerate(self._nodes.opcodes[first:], first)
+        return sorted((node for node, op in opcodes if op == "parameter"), key=numbers.__getitem__)
+
+    def with_tiles(self, tiles: Sequence[Tile], runtimes: Runtimes | None = None) -> Self:
         """Return a copy whose configs are these tile sizes.
 
         Args:
             tiles: Each has any of `output_bounds`, `input_bounds` and `kernel_bounds`, as lists.
-            runtimes: Whole nanoseconds for each, or None. Put the compiler's default first:
-                labels are relative to it.
+            runtimes: For each, its nanoseconds, or a list of several measurements, which become
+                as many identical configs in a row. Put the compiler's default first: labels are
+                relative to its median.
         """
         checked = [
             {
@@ -112,10 +124,13 @@ class Module(_Pair):
             }
             for tile in _mappings("tiles", tiles, '{"output_bounds": [8, 128]}')
         ]
-        return self._with_configs(tile_arrays(checked, _runtimes(runtimes, checked)))
+        positions, times = _measurements(runtimes, len(checked))
+        first = np.argsort(times[positions == 0], kind="stable").tolist() or [0]
+        arrays = tile_arrays([checked[at] for at in positions], times, first[len(first) // 2])
+        return self._with_configs(arrays)
 
     def with_layouts(
-        self, layouts: Sequence[Mapping[int | str, Tensors]], runtimes: Sequence[int] | None = None
+        self, layouts: Sequence[Mapping[int | str, Tensors]], runtimes: Runtimes | None = None
     ) -> Self:
         """Return a copy whose configs are these layouts.
 
@@ -123,15 +138,32 @@ class Module(_Pair):
             layouts: Each maps nodes, by id or name, to up to three lists: the dimensions of the
                 output, the input and the kernel, from minor to major. An empty list, or a node
                 that is left out, leaves the choice to the compiler.
-            runtimes: Whole nanoseconds for each, or None.
+            runtimes: As for `with_tiles`.
         """
         checked = [
-            {self._node(node): _tensors(node, tensors) for node, tensors in layout.items()}
+            dict(self._laid_out(node, tensors) for node, tensors in layout.items())
             for layout in _mappings("layouts", layouts, '{"dot.1": [[1, 0], [0, 1], []]}')
         ]
         ids = sorted({*self._nodes.configurable, *(node for layout in checked for node in layout)})
         rows = [[layout.get(node, ()) for node in ids] for layout in checked]
-        return self._with_configs(layout_arrays(ids, rows, _runtimes(runtimes, rows)))
+        positions, times = _measurements(runtimes, len(rows))
+        return self._with_configs(layout_arrays(ids, [rows[at] for at in positions], times))
+
+    def _laid_out(self, node: object, given: Any) -> tuple[int, Tensors]:
+        """Return a node's id, and its layouts if they fit its tensors."""
+        found, layouts = self._node(node), _tensors(node, given)
+        ranks, name = self._nodes.ranks[found], self._nodes.names[found]
+        for at, (role, dims) in enumerate(
+            zip(("output", "input", "kernel"), layouts, strict=False)
+        ):
+            count = sum(each >= 0 for each in dims)
+            if count and count != (ranks[at] if at < len(ranks) else 0):
+                fact = f"has the rank {ranks[at]}" if at < len(ranks) else "does not exist"
+                raise TileAssetsError(
+                    f"The layout {dims} does not fit {name}, whose {role} {fact}. List each of "
+                    "the tensor's dimensions once, or give [] to leave it to the compiler."
+                )
+        return found, layouts
 
     def _with_configs(self, configs: Arrays) -> Self:
         extras = {
@@ -139,18 +171,41 @@ class Module(_Pair):
         }
         return self._with(self.name, self._nodes, configs | extras)
 
-    def save(self, source: Location, collection: str, split: str) -> StoragePath:
+    def save(
+        self,
+        source: Location,
+        collection: str,
+        split: str,
+        *,
+        file_id: str | None = None,
+        program: str | None = None,
+        overwrite: bool = False,
+    ) -> StoragePath:
         """Write it into a source as `tile-assets import` does. The file's stem is its file id.
 
         Arrays that you have added to `arrays` are saved too.
+
+        Args:
+            source: The folder of npz files.
+            collection: Such as tile_mine or layout_my_own.
+            split: "train", "valid" or "test".
+            file_id: By default the module's name and a hash of its content.
+            program: What `folds` and `by_program` group it by. By default that follows from the id.
+            overwrite: Whether to replace a different file that has this `file_id`.
         """
         place = (
             resolve_uri(source),
             Collection(collection).name,
             check_choice("split", split, SPLITS),
         )
-        folder = npz_writer.split_folder(*place)
-        return self._save(folder, collection)[0]
+        folder, module = npz_writer.split_folder(*place), self
+        if program is not None:
+            module = type(self)(self.name, copy.copy(self.arrays))
+            module.arrays[PROGRAM_ARRAY] = npz_writer.program_array(program)
+        if file_id is None:
+            return module._save(folder, collection)[0]
+        arrays = npz_writer.arrays_to_save(self.name, module.arrays, Collection(collection).kind)
+        return npz_writer.save_as(file_id, arrays, folder, overwrite=overwrite)
 
     def _save(self, folder: StoragePath, collection: str) -> tuple[StoragePath, bool]:
         kind, identity = Collection(collection).kind, _identity(self.name, self.arrays)
@@ -183,12 +238,10 @@ def file_id_of(name: str, arrays: Mapping[str, Any], kind: str) -> str:
 
 def _doubts(name: str, program: Program, nodes: Nodes) -> Iterator[str]:
     yield from (f"TpuGraphs has no {each}, so it counts as unknown." for each in nodes.unknown)
-    for each in program.left_out:
-        yield f"XLA's parser does not know the attribute {each}, so it is left out."
+    for each in dict(program.left_out):
+        yield f"XLA's parser rejects the attribute {each}, so it is left out. No feature reads it."
     if program.runs and all(run.error for run in program.runs):
         yield f"Every run of {name} failed, so it has no configs."
-    if [*nodes.computations.values()][-1] != nodes.entry:
-        yield f"The tables take the last computation for the entry. In {name}, move ENTRY last."
 
 
 def _mappings(argument: str, given: Any, example: str) -> list[Mapping[Any, Any]]:
@@ -229,13 +282,28 @@ def _tensors(node: object, given: Any) -> Tensors:
     return layouts
 
 
-def _runtimes(given: Any, configs: Sequence[object]) -> Ints:
-    values = (
-        [0] * len(configs) if given is None else _integers("runtimes, in nanoseconds,", given, 1)
-    )
-    if len(values) != len(configs):
+def _measurements(given: Any, configs: int) -> tuple[Ints, Ints]:
+    """Return each measurement's config, and its whole nanoseconds. With none, they are 0."""
+    if given is None:
+        return np.arange(configs), np.zeros(configs, np.int64)
+    try:
+        by_config = [np.array(each, np.float64, ndmin=1) for each in given]
+        values = np.concatenate([np.zeros(0), *by_config])
+    except (TypeError, ValueError):
+        by_config, values = [], np.array([np.nan])
+    if not (np.abs(values) < 2**62).all() or not all(map(len, by_config)):
         raise TileAssetsError(
-            f"There are {plural(len(configs), 'config')} and {plural(len(values), 'runtime')}. "
-            "Give one for each, or None."
+            f"runtimes is {reprlib.repr(given)}. Give each config a number of nanoseconds, or a "
+            "list of several."
         )
-    return np.array(values, np.int64)
+    if len(by_config) != configs:
+        raise TileAssetsError(
+            f"There are {plural(configs, 'config')} and {plural(len(by_config), 'runtime')}. "
+            "Give one for each, or a list for each, or None."
+        )
+    if len(tiny := values[np.rint(values) < 1]):
+        raise TileAssetsError(
+            f"runtimes has {tiny[0]:g}, which is less than one nanosecond. Runtimes are in "
+            "nanoseconds, so multiply seconds by 1e9."
+        )
+    return np.repeat(np.arange(configs), [*map(len, by_config)]), np.rint(values).astype(np.int64)

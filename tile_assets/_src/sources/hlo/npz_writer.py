@@ -12,13 +12,14 @@ from tile_assets._src.schema.collections import Collection
 from tile_assets._src.sources.discovery import Source, sample_listing
 from tile_assets._src.sources.npz import holds, npz_bytes
 from tile_assets._src.storage.uri import StoragePath
-from tile_assets._src.utils.numbers import Arrays
+from tile_assets._src.utils.numbers import Array, Arrays
 
 _GRAPH = ("node_feat", "node_opcode", "edge_index")
 _CONFIGS = {
     "tile": ("config_feat", "config_runtime", "config_runtime_normalizers"),
     "layout": ("node_config_feat", "config_runtime", "node_config_ids", "node_splits"),
 }
+_FILE_ID = re.compile(r"(?!.{201}|.*\.npz$)\w[\w-]*+(\.[\w-]++)*+", re.ASCII | re.IGNORECASE)
 OFFICIAL = {*_GRAPH, *_CONFIGS["tile"], *_CONFIGS["layout"]}
 
 
@@ -50,12 +51,7 @@ def save(
 
     `program_id` tells apart programs whose arrays are equal.
     """
-    if not arrays.keys() >= set(_CONFIGS[kind]):
-        other = next(each for each in _CONFIGS if each != kind)
-        raise TileAssetsError(
-            f"{name} has {other} configs. Choose a collection that starts with {other}_."
-        )
-    arrays = saved_arrays(name, arrays, kind)
+    arrays = arrays_to_save(name, arrays, kind)
     paths = [folder / f"{each}.npz" for each in file_ids(name, program_id, is_unique, arrays)]
     # A file whose name covers its arrays alone stands for the first program that matches it.
     unclaimed = folder / f"{file_ids(name, None, is_unique, arrays)[-1]}.npz"
@@ -70,6 +66,44 @@ def save(
         if holds(path, arrays):
             return path, False
     raise TileAssetsError(f"{path} is there already, with other content. Move it away.")
+
+
+def save_as(
+    file_id: object, arrays: Arrays, folder: StoragePath, *, overwrite: bool
+) -> StoragePath:
+    """Save arrays under an id of the user's."""
+    if not (isinstance(file_id, str) and _FILE_ID.fullmatch(file_id)):
+        raise TileAssetsError(
+            f"file_id is {file_id!r}. Use up to 200 ASCII letters, digits, '_', '-' and single "
+            "dots between those, with no folder and without .npz."
+        )
+    path, content = folder / f"{file_id}.npz", npz_bytes(arrays)
+    if path.create(content, folder) or holds(path, arrays):
+        return path
+    if not overwrite:
+        raise TileAssetsError(
+            f"{path} is there already, with other content. Choose another file_id, or pass "
+            "overwrite=True to replace it."
+        )
+    with path.atomic_write() as draft:
+        draft.write_bytes(content)
+    return path
+
+
+def program_array(program: object) -> Array:
+    if not (isinstance(program, str) and 0 < len(program) <= 200 and program.isprintable()):
+        raise TileAssetsError(f"program is {program!r}. Pass a name of up to 200 characters.")
+    return np.frombuffer(program.encode(), np.uint8)
+
+
+def arrays_to_save(name: str, arrays: Arrays, kind: str) -> Arrays:
+    """Like `saved_arrays`, for a module that must have this kind's configs."""
+    if not arrays.keys() >= set(_CONFIGS[kind]):
+        other = next(each for each in _CONFIGS if each != kind)
+        raise TileAssetsError(
+            f"{name} has {other} configs. Choose a collection that starts with {other}_."
+        )
+    return saved_arrays(name, arrays, kind)
 
 
 def saved_arrays(name: str, arrays: Mapping[str, Any], kind: str) -> Arrays:

@@ -13,9 +13,10 @@ from tile_assets._src.utils.protobuf import declare
 MESSAGES = declare(
     {
         "HloModuleProto": "1 name string, 2 entry_computation_name string,"
-        "3 computations HloComputationProto*",
-        "HloComputationProto": "1 name string, 2 instructions HloInstructionProto*, 5 id int64,"
-        "6 root_id int64",
+        "3 computations HloComputationProto*, 4 host_program_shape ProgramShapeProto",
+        "HloComputationProto": "1 name string, 2 instructions HloInstructionProto*,"
+        "4 program_shape ProgramShapeProto, 5 id int64, 6 root_id int64",
+        "ProgramShapeProto": "1 parameters ShapeProto*, 2 result ShapeProto",
         "HloInstructionProto": "1 name string, 2 opcode string, 3 shape ShapeProto,"
         "9 parameter_number int64, 14 dimensions int64*, 15 window Window,"
         "16 convolution_dimension_numbers ConvolutionDimensionNumbers,"
@@ -40,7 +41,8 @@ MESSAGES = declare(
         "PaddingConfigDimension": "1 edge_padding_low int64, 2 edge_padding_high int64",
         "ExecutionProfile": "4 compute_time_ns int64",
         "TuningData": "1 modules ModuleTuningData*",
-        # An HloProto has its module in the same place, and its buffers where these have runs.
+        # An HloProto and an HloUnoptimizedSnapshot have their module in the same place, and an
+        # HloSnapshot has its HloProto where TuningData has these. Buffers are in place of runs.
         "ModuleTuningData": "1 module HloModuleProto, 2 fingerprint uint64, 3 runs bytes*,"
         "4 config_index_to_node uint64*",
         "ConfigProfile": "1 op_config OpConfig, 2 module_config ModuleConfig, 3 error bool,"
@@ -61,8 +63,8 @@ class Program(NamedTuple):
     runs: tuple[Any, ...] = ()
     configured: tuple[int, ...] = ()
     """The nodes that a layout config's entries are for."""
-    left_out: tuple[str, ...] = ()
-    """The attributes of its text that the parser does not know."""
+    left_out: tuple[tuple[str, str], ...] = ()
+    """The name and the value of each attribute of its text that the parser rejects."""
 
 
 def programs_in(content: bytes) -> list[Program]:
