@@ -39,6 +39,10 @@ LINEAGE = {
     "scores": {"predictions", "ranker"},
     "comparison": {"scores"},
 }
+LAYOUT_LINEAGE = {
+    "choice": {"converted_npz"},
+    **{name: {"choice", *LINEAGE[name]} for name in ("graph_features", "training", "predictions")},
+}
 
 
 def metadata(result, table):
@@ -81,9 +85,10 @@ def test_the_asset_graph(collection):
         for spec in defs.resolve_all_asset_specs()
         if spec.key.path[0] == collection
     }
+    expected = LINEAGE if collection.startswith("tile") else LINEAGE | LAYOUT_LINEAGE
     assert {
         name: {dep.asset_key.path[-1] for dep in spec.deps} for name, spec in specs.items()
-    } == LINEAGE
+    } == expected
     assert all(spec.description for spec in specs.values())
     assert specs["raw_npz"].group_name == specs["converted_npz"].group_name == f"{collection}_files"
     for table in (*BASE, *AGGREGATES, "training", "column_stats"):
@@ -171,11 +176,11 @@ def test_passing_io_errors_are_retried_and_bad_input_and_a_full_disk_are_not(
 ):
     errors, attempts = [errno.EIO], []
 
-    def flaky(writer, work):
+    def flaky(writer, builder, work):
         attempts.extend([work] * ("file" in work.make))
         if errors:
             raise OSError(errors.pop(), "trouble")
-        return task.make_shard(writer, work)
+        return task.make_shard(writer, builder, work)
 
     tile_source(source)
     with monkeypatch.context() as patch:
@@ -376,8 +381,9 @@ def test_no_message_that_a_step_can_raise_spells_a_flag_by_itself():
     folders = ("build", "engines", "snapshots", "tables", "tfrecord", "evaluation", "dagster")
     paths = [package / "sources/discovery.py"]
     paths += [path for folder in folders for path in (package / folder).rglob("*.py")]
+    # A quoted command is right anywhere, and so is a flag that is joined into one.
     texts = [
-        re.sub("`[^`]*`|`tile-assets .*", "", node.value)  # A quoted command is right anywhere.
+        re.sub("`[^`]*`|`tile-assets .*|^ --[a-z]+ $", "", node.value)
         for path in paths
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)

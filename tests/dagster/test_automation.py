@@ -437,7 +437,7 @@ def test_automation_follows_a_named_collection_and_a_projects_features(site, sou
     build(source, out, collections="tile_mine", features=[nodes])
     save(source / "tile/mine/train/b.npz", tile_arrays(nodes=4))
     site.define()
-    assert "features that this build lacks" in site.tick().skip_message
+    assert "that this build lacks: nodes" in site.tick().skip_message
 
     site.define(features=[nodes])
     assert (

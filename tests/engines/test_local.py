@@ -44,7 +44,7 @@ def engine():
 def test_worker_processes_build_the_same_tables_as_threads(out, sample_out, monkeypatch):
     monkeypatch.setattr("tile_assets._src.engines.local_engine._MANY_TASKS", 0)
     monkeypatch.setattr("tile_assets._src.engines.local_engine._MUCH_MEMORY", 0)
-    monkeypatch.setattr("tile_assets._src.build.task._Worker", None)  # In this process alone.
+    monkeypatch.setattr("tile_assets._src.build.task._ShardMaker", None)  # In this process alone.
     build(SAMPLE, out, workers=2)
     assert_same_tables(out, sample_out)
 

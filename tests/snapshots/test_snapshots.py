@@ -161,20 +161,25 @@ def test_readers_outlive_builds(source, out, small_shards):
         [frame.collect() for frame in frames],
         Batches.from_table(out=out, batch_size=2, memory="6kB"),
     )
-    expected, steps = epoch(batches), iter(batches)
+    expected = epoch(batches)
+    batches.set_epoch(0)
+    steps = iter(batches)
     first, state = next(steps), batches.state_dict()
 
     save(tile_path(source, "train_004"), tile_arrays(9, nodes=4, configs=3))
     build(source, out, seed=1)
     assert epoch([first, *steps]) == expected
     build(source, out, force=True)
+    batches.set_epoch(0)
     assert epoch(batches) == expected
     assert all(frame.collect().equals(then) for frame, then in zip(frames, rows, strict=True))
 
     resumed = Batches.from_table(out=out, batch_size=2, memory="6kB")
     assert (resumed.snapshot, state["snapshot"]) == (2, 1)
     resumed.load_state_dict(json.loads(json.dumps(state)))
-    assert (resumed.snapshot, epoch(resumed), epoch(resumed)) == (1, expected[1:], expected)
+    assert (resumed.snapshot, epoch(resumed)) == (1, expected[1:])
+    resumed.set_epoch(0)
+    assert epoch(resumed) == expected
     with pytest.raises(TileAssetsError, match="data has changed"):
         Batches.from_table(out=out, batch_size=2, memory="6kB", snapshot=2).load_state_dict(state)
     Project(out=out).gc("0s")

@@ -15,7 +15,7 @@ def chosen(out, collection="tile_xla", name="x"):
 
 
 def test_every_subset_is_equally_likely():
-    draws = [tuple(draw(np.arange(6), 3, seed, "a")) for seed in range(4000)]
+    draws = [tuple(draw(np.arange(6), np.zeros(6, bool), 3, seed, "a")) for seed in range(4000)]
     counts = np.unique(draws, axis=0, return_counts=True)[1]
     assert len(counts) == 20
     assert stats.chisquare(counts).pvalue > 0.001

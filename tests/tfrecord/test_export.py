@@ -132,7 +132,7 @@ def test_extreme_rows_survive_batching(sample_out, tmp_path, monkeypatch):
         config_id=pl.Series(ids, dtype=pl.Int32), file_id=pl.Series(names), is_root=-1e300
     ).write_parquet(path := tmp_path / "training.parquet")
     with (tmp_path / "rows").open("wb") as file:
-        file.writelines(row_records.frames(KINDS["tile"], {"training": path}, 0, 9))
+        file.writelines(row_records.frames(KINDS["tile"], [], {"training": path}, 0, 9))
     records = [
         record | {"file_id": record["file_id"][0].decode()}
         for record in tfrecord.read(tmp_path / "rows")

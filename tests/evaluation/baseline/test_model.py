@@ -104,8 +104,7 @@ def test_a_train_split_with_nothing_to_learn_ties_every_config_or_is_left_out(so
     needs.extra("lightgbm")
     save(tile_path(source, "same"), tile_arrays(config_feat=np.zeros((12, 24))))
     build(tile_source(source, 0, 1), out)
-    scores = baseline(out).scores()
-    assert scores["LightGBM"].overall == scores["random"].overall
+    assert baseline(out).scores().overall == baseline(out).simple_scores()["random"].overall
     save(tile_path(source, "same"), tile_arrays(labelled=False))
     build(source, out)
     assert "no labels in train" in invoke("train", "--out", out, code=1)

@@ -47,6 +47,7 @@ def logged(prefix):
     def frame(text):
         lines = [f"{prefix} compiler.cc:77] {line}\n" for line in text.splitlines()]
         lines.insert(4, f"{prefix} other/thread.cc:9] Loaded {{3}} plugins\n")
+        lines.insert(7, f"{prefix} main.cc:6] HloModule has 3 computations\n")
         return f"{prefix} main.cc:5] Compiling HloModule net now\n{''.join(lines)}Aborted.\n"
 
     return frame
@@ -54,7 +55,6 @@ def logged(prefix):
 
 FRAMES = {
     "plain": lambda text: text,
-    "no ENTRY": lambda text: text.replace("ENTRY ", ""),
     "glog": logged("I0304 09:15:02.000100    4242"),
     "TensorFlow's log": logged("2024-03-04 09:15:02.000100: E    4242"),
     "one log message": lambda text: f"E0000 00:00:17.1  42 run.cc:3] Failed on: {text}\nDone (1)\n",
@@ -82,7 +82,8 @@ def read(tmp_path):
 def test_modules_give_the_same_arrays_in_any_framing(read, seed):
     draw = random.Random(seed)
     texts = [generated(10 * seed + at) for at in range(draw.randint(1, 4))]
-    framed = "".join(FRAMES[draw.choice(list(FRAMES))](text) for text in texts)
+    framed = "".join(FRAMES[draw.choice(list(FRAMES))](text) for text in texts[:-1])
+    framed += draw.choice([*FRAMES.values(), lambda text: text.replace("ENTRY ", "")])(texts[-1])
     framed = framed.replace("\n", draw.choice(["\n", "\r\n"])).encode()
     expected = [module for text in texts for module in read(text)]
     np.testing.assert_equal(read(gzip.compress(framed) if seed % 2 else framed), expected)
@@ -93,8 +94,45 @@ def test_modules_give_the_same_arrays_in_any_framing(read, seed):
 def test_a_module_that_is_cut_short_anywhere_is_refused_by_name(read, frame):
     text = generated(5)
     for end in range(text.index("%p0") + 3, len(text) - 2, 11):
-        with pytest.raises(TileAssetsError, match=r"file cannot be read as HLO text"):
+        with pytest.raises(TileAssetsError, match=r"HLO text, in the module net_5 from line"):
             read(FRAMES[frame](text[:end]) + generated(6))
+
+
+HELPER = "f {\n q = f32[4] parameter(0)\n ROOT e = f32[4] exponential(q)\n}"
+ENTRY = "ENTRY main {\n p = f32[4] parameter(0)\n ROOT n = f32[4] call(p), to_apply=f\n}\n"
+WHOLE = f"HloModule m\n{HELPER}\n{ENTRY}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        WHOLE.replace("f {", "f (q: f32[4]\n)\n -> f32[4] {"),
+        WHOLE.replace("}\nENTRY", '} ,\n execution_thread="main"\nENTRY'),
+        WHOLE.replace("HloModule m", "HloModule\nm"),
+        WHOLE.replace(" ROOT n", " /* x[:, 0:2] */ ROOT n"),
+        f"// CHECK: HloModule m, is_scheduled=true\n{WHOLE}// CHECK: HloModule m, a=1\n",
+        f"/*\n{WHOLE}*/\n{WHOLE}",
+        f'{{"text": "HloModule m, a=1\\nENTRY"}}\n{WHOLE}',
+    ],
+)
+def test_other_spellings_and_mentions_of_a_module_change_nothing(read, text):
+    np.testing.assert_equal(read(text), read(WHOLE))
+
+
+@pytest.mark.parametrize(
+    "rest", [f"step 1 loss 0.3\n{ENTRY}", f"}}\n{ENTRY}", "ENT", "g {\n x", "..."]
+)
+def test_a_helper_is_not_taken_for_the_entry_of_a_damaged_module(read, rest):
+    with pytest.raises(TileAssetsError, match="in the module m from line 1"):
+        read(f"HloModule m\n{HELPER}\n{rest}")
+
+
+def test_a_cut_module_does_not_stop_the_import_of_the_others(tmp_path, source):
+    (tmp_path / "log").write_text(generated(1) + generated(2)[:200] + "\n" + generated(3))
+    arguments = "--to", source, "--collection", "tile_mine", "--split", "train"
+    said = invoke("import", tmp_path / "log", *arguments, code=1)
+    assert "in the module net_2 from line" in said
+    assert sorted(path.name[:5] for path in source.rglob("*.npz")) == ["net_1", "net_3"]
 
 
 def field(number, content):
@@ -140,7 +178,10 @@ def test_other_gzip_files_in_a_dump_are_passed_over(tmp_path, source):
     assert "cut.txt.gz is a damaged gzip file" in invoke(*arguments, code=1)
 
 
-@pytest.mark.parametrize("filler", ["\n", " ", '\\"', "/*", "a HloModule b\n", "(", "a:1", "{}"])
+@pytest.mark.parametrize(
+    "filler",
+    ["\n", " ", '\\"', "/*", "a HloModule b\n", "a HloModule b\n/*\n", "1:11:1 ", "(", "a:1", "{}"],
+)
 def test_a_long_run_of_anything_is_passed_over(filler):
     """A pattern that took quadratic time would need hours for these."""
     text = generated(1)

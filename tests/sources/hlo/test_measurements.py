@@ -79,11 +79,39 @@ def test_the_costs_see_the_layouts_of_parameters(matmul, source, out):
     module.with_layouts(layouts).save(source, OWN, "test")
     build(source, out, collections=OWN, features=[layout_costs])
     rows = ta.scan("layout_costs", "test", OWN, out).collect()
-    assert rows["cost_parameter_input_changed"].to_list() == [0, 0, 1, 1]
-    assert rows["cost_parameter_kernel_changed"].to_list() == [0, 1, 0, 1]
+    assert rows["cost_first_parameter_changed"].to_list() == [0, 0, 1, 1]
+    assert rows["cost_second_parameter_changed"].to_list() == [0, 1, 0, 1]
     # With its 16 rows as the most minor dimension, x is padded to 128 of them.
-    assert (rows["cost_parameter_input_bytes"] / (4 * 256)).to_list() == [16, 16, 128, 128]
+    assert (rows["cost_first_parameter_bytes"] / (4 * 256)).to_list() == [16, 16, 128, 128]
     assert (rows["cost_copied_bytes"] / (4 * 256)).to_list() == [0, 256, 16, 16 + 256]
+
+
+def test_parameters_of_one_shape_differ_in_cost_whatever_takes_them(tmp_path, source, out):
+    (tmp_path / "sum").write_text(
+        "ENTRY main {\n x = f32[8,8] parameter(0)\n w = f32[8,8] parameter(1)\n"
+        " ROOT y = f32[8,8] add(x, w)\n}"
+    )
+    layouts = [{}, {"x": [[0, 1]]}, {"w": [[0, 1]]}]
+    next(hlo.read(tmp_path / "sum")).with_layouts(layouts).save(source, OWN, "test")
+    build(source, out, collections=OWN, features=[layout_costs])
+    assert ta.scan("layout_costs", "test", OWN, out).collect().drop("config_id").n_unique() == 3
+
+
+@pytest.mark.parametrize(
+    "runtimes",
+    [{10: 1, 20: 2}, {10, 20}, "12", b"12", np.array([1, 2], "m8[ms]"), [True] * 2, [-5, 1]],
+)
+def test_runtimes_must_be_a_list_of_positive_numbers(matmul, runtimes):
+    with pytest.raises(TileAssetsError, match="Give each config a positive number"):
+        matmul(8).with_layouts([{}, {}], runtimes)
+
+
+def test_a_file_with_more_arrays_is_a_different_file(matmul, source):
+    path = matmul(8).save(source, OWN, "train", file_id="a", program="layer")
+    with pytest.raises(TileAssetsError, match="with other content"):
+        matmul(8).save(source, OWN, "train", file_id="a")
+    matmul(8).save(source, OWN, "train", file_id="a", overwrite=True)
+    assert "program_utf8" not in np.load(path)
 
 
 @pytest.mark.slow

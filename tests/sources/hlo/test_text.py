@@ -291,7 +291,7 @@ def test_candidates_are_checked_and_saved_under_names_of_their_own(read, source)
         (lambda: module.with_tiles([{}], [0.003]), "0.003.*nanosecond.*multiply seconds"),
         (lambda: module.with_tiles([{}], [1, 2]), "1 config and 2 runtimes"),
         (lambda: module.with_layouts([{"flit": []}]), "Did you mean flat"),
-        (lambda: module.with_layouts([{"flat": [1, 0]}]), "A layout of flat is 1"),
+        (lambda: module.with_layouts([{"flat": [1, 0]}]), "a list of up to three lists"),
         (lambda: module.with_layouts([{"flat": [[5, 5]]}]), "each dimension once"),
         (lambda: module.with_layouts([{"flat": [[1, 0]]}]), "flat, whose output has the rank 1"),
         (lambda: module.with_layouts([{"flat": [[], [], [0]]}]), "whose kernel does not exist"),

@@ -9,7 +9,7 @@ from tile_assets._src.build.feature_versions import (
     note_side_effects,
 )
 from tile_assets._src.build.fingerprint import Fingerprint, changed_names, with_unused_columns
-from tile_assets._src.build.in_memory import Program, checked_features, make_tables
+from tile_assets._src.build.in_memory import GivenProgram, checked_features, make_tables
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.snapshots.lineage import Lineage
 from tile_assets._src.tables.costs import BY_NAME
@@ -20,7 +20,7 @@ from tile_assets._src.utils.arguments import as_tuple
 
 
 class GivenFeatures:
-    def __init__(self, given: object, built_in: Iterable[str], program: Program) -> None:
+    def __init__(self, given: object, built_in: Iterable[str], program: GivenProgram) -> None:
         """`built_in` names the built-in features to add. Any other name in it is ignored."""
         listed = checked_features(as_tuple(given), program, built_in)
         self._kind = program.kind
@@ -34,7 +34,7 @@ class GivenFeatures:
             for each in listed
         ]
 
-    def make_tables(self, program: Program, wanted: Iterable[str]) -> Shard:
+    def make_tables(self, program: GivenProgram, wanted: Iterable[str]) -> Shard:
         try:
             return make_tables(program, self.tables, wanted)
         finally:

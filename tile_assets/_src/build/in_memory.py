@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-class Program(NamedTuple):
+class GivenProgram(NamedTuple):
     name: str
     """What errors call it."""
     file_id: str
@@ -41,7 +41,7 @@ class Program(NamedTuple):
     kind: Kind
 
 
-def as_program(module: object, position: int = 0) -> Program:
+def as_program(module: object, position: int = 0) -> GivenProgram:
     """Take an `hlo.Module`, or the arrays of an npz file."""
     name, arrays = getattr(module, "name", f"module_{position}"), getattr(module, "arrays", module)
     if not isinstance(arrays, Mapping):
@@ -65,7 +65,7 @@ def as_program(module: object, position: int = 0) -> Program:
         file_id = file_id_of(str(getattr(module, "name", "module")), arrays, kinds[0].name)
     except ValueError as error:
         raise _unusable(name, kinds[0], error) from None
-    return Program(str(name), file_id, arrays, kinds[0])
+    return GivenProgram(str(name), file_id, arrays, kinds[0])
 
 
 def _unusable(name: str, kind: Kind, error: Exception) -> TileAssetsError:
@@ -80,7 +80,7 @@ def _has_rows(array: object) -> bool:
 
 
 def checked_features(
-    features: Sequence[Any], program: Program, built_in: Iterable[str]
+    features: Sequence[Any], program: GivenProgram, built_in: Iterable[str]
 ) -> list[Table]:
     """Validate features, add the built-in ones that are named, and return all in build order."""
     for each in features:
@@ -94,7 +94,7 @@ def checked_features(
     return in_build_order(program.kind, with_built_in(features, built_in))
 
 
-def make_tables(program: Program, features: Sequence[Table], wanted: Iterable[str]) -> Shard:
+def make_tables(program: GivenProgram, features: Sequence[Table], wanted: Iterable[str]) -> Shard:
     """Make the wanted tables and their inputs. `features` must be in build order."""
     tables = tables_of(program.kind) | {each.name: each for each in features}
     shard = Shard(program.kind, tables, Settings(max_configs=0), split="", stored={})
@@ -111,7 +111,7 @@ def make_tables(program: Program, features: Sequence[Table], wanted: Iterable[st
     return shard
 
 
-def _read(program: Program, shard: Shard) -> None:
+def _read(program: GivenProgram, shard: Shard) -> None:
     def sink(streamed: Mapping[str, Iterator["pa.Table"]], choices: Choices) -> None:
         shard.known_choices = choices
         for name, batches in streamed.items():

@@ -27,7 +27,7 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
 
     from tile_assets._src.cli.terminal import echo
     from tile_assets._src.errors import TileAssetsError, format_list, plural, printable
-    from tile_assets._src.sources.hlo.formats import NotHloError, programs_of
+    from tile_assets._src.sources.hlo.formats import NotHloError, OtherFormError, programs_of
     from tile_assets._src.sources.hlo.module import Module
     from tile_assets._src.sources.hlo.npz_writer import split_folder
     from tile_assets._src.storage.uri import resolve_local, resolve_uri
@@ -47,7 +47,7 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
                 programs = programs_of(file)
             except TileAssetsError as error:
                 if isinstance(error, NotHloError) and not is_named:
-                    passed_over[file] = str(error)
+                    passed_over[file] = error
                 else:
                     tell(error)
                     failures += 1
@@ -71,10 +71,8 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
     if failures:
         raise TileAssetsError(f"{plural(failures, 'input')} could not be imported. See above.")
     if not saved:
-        raise TileAssetsError(
-            f"There is no XLA program in {', '.join(paths)}. "
-            + next(iter(passed_over.values()), "")
-        )
+        closest = max(passed_over.values(), key=lambda e: isinstance(e, OtherFormError), default="")
+        raise TileAssetsError(f"There is no XLA program in {', '.join(paths)}. {closest}")
     named = f" --collection {collection}" * (collection not in OFFICIAL)
     echo(f"Next: tile-assets build --source {shlex.quote(to)}{named}")
 

@@ -165,11 +165,11 @@ def npz_bytes(arrays: Mapping[str, NDArray[Any]]) -> bytes:
     return buffer.getvalue()
 
 
-def holds(path: StoragePath, arrays: Mapping[str, NDArray[Any]]) -> bool:
-    """Whether an npz file has these arrays. It may have others too."""
+def holds(path: StoragePath, arrays: Mapping[str, NDArray[Any]], *, only: bool = False) -> bool:
+    """Whether an npz file has these arrays. Unless `only` is set, it may have others too."""
     errors = OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error
     with suppress(*errors), path.open("rb") as file, np.load(file) as stored:
-        return all(
+        return (not only or len(stored) == len(arrays)) and all(
             key in stored and np.array_equal(stored[key], array, equal_nan=array.dtype.kind in "fc")
             for key, array in arrays.items()
         )

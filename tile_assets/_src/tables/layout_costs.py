@@ -38,9 +38,9 @@ def layout_costs(
     config leaves to the compiler counts as the tensor's own layout. A file does not say which
     operand is the kernel, so their shapes decide, or else their order in the file.
 
-    The layout of a program's parameter counts under `parameter_input` or `parameter_kernel`, if
-    one of those ops takes it. That of any other node counts under `other_output`. The official
-    files lay out no such nodes.
+    In place of OP_TENSOR, a program's own inputs have `first_parameter`, `second_parameter` and
+    `third_parameter`. Later parameters and all other nodes count together under `other_output`.
+    The official files lay out no such nodes.
 
     cost_OP_TENSOR_bytes: Those tensors' bytes, with their two most minor dimensions padded to
         (8, 128). A vector is padded to 1,024 elements.

@@ -18,13 +18,14 @@ from tile_assets._src.utils.numbers import Floats, Ints
 
 ROLES = ("output", "input", "kernel")
 _OPCODES = ("convolution", "dot", "reshape")
+_PARAMETERS = ("first_parameter", "second_parameter", "third_parameter")
 GROUPS = {
     **{
         f"{opcode}_{role}": slot
         for opcode, (slot, role) in product(_OPCODES, enumerate(ROLES))
         if (opcode, role) != ("reshape", "kernel")
     },
-    **dict.fromkeys(("parameter_input", "parameter_kernel", "other_output"), 0),
+    **dict.fromkeys((*_PARAMETERS, "other_output"), 0),
 }
 """The uses that have a cost, with the place in `ROLES` of each group's layouts."""
 _AXES = np.arange(-1, MAX_RANK)
@@ -68,7 +69,7 @@ class Uses:
         operands = _operands(own, self._edge, tensors)
         self._makers = np.column_stack([own["node_id"], *operands]).ravel()
         self.nodes = len(own)
-        self.nodes_of = _nodes_by_group(own, *operands)
+        self.nodes_of = _nodes_by_group(own)
         """For each of `GROUPS`, the `layout_index` of its nodes."""
         self.prices = LayoutPrices(tensors, self._makers)
         self.counted = np.sort(np.concatenate([self.of_group(group) for group in GROUPS]))
@@ -96,17 +97,13 @@ def waste(padded_bytes: Any, plain_bytes: Any) -> Any:
     return (padded_bytes - plain_bytes) / np.maximum(padded_bytes, 1)
 
 
-def _nodes_by_group(own: pl.DataFrame, inputs: Ints, kernels: Ints) -> dict[str, Ints]:
-    """A parameter is grouped by what takes it, since its layout matters as that operand's."""
-    opcodes, ids = own["node_opcode"].to_numpy(), own["node_id"].to_numpy()
-    is_parameter, is_usual = opcodes == "parameter", np.isin(opcodes, _OPCODES)
-    is_kernel = is_parameter & np.isin(ids, kernels[is_usual & (opcodes != "reshape")])
-    is_input = is_parameter & np.isin(ids, inputs[is_usual]) & ~is_kernel
+def _nodes_by_group(own: pl.DataFrame) -> dict[str, Ints]:
+    """Parameters are told apart by their numbers, since several may have the same shape."""
+    opcodes, numbers = own["node_opcode"].to_numpy(), own["parameter_number"].to_numpy()
     members = {
-        "parameter_input": is_input,
-        "parameter_kernel": is_kernel,
-        "other_output": ~(is_usual | is_input | is_kernel),
+        name: (opcodes == "parameter") & (numbers == at) for at, name in enumerate(_PARAMETERS)
     }
+    members["other_output"] = ~np.any([np.isin(opcodes, _OPCODES), *members.values()], axis=0)
     return {
         group: np.flatnonzero(members.get(group, opcodes == group.partition("_")[0]))
         for group in GROUPS

@@ -7,7 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tile_assets._src.build.given_features import GivenFeatures
-from tile_assets._src.build.in_memory import Program
+from tile_assets._src.build.in_memory import GivenProgram
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.parquet.polars_io import read_parquet, scan_parquet
@@ -60,7 +60,7 @@ def every_row(shard: StoredShard, features: Sequence[str]) -> Iterator[pl.DataFr
 
 
 def program_matrix(
-    given: GivenFeatures, program: Program, features: Sequence[str]
+    given: GivenFeatures, program: GivenProgram, features: Sequence[str]
 ) -> NDArray[np.float32]:
     """Return these columns of `examples`, for a program in memory."""
     tables = [*tables_of(program.kind).values(), *given.tables]

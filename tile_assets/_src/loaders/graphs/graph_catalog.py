@@ -20,7 +20,7 @@ from tile_assets._src.utils.hashing import digest
 from tile_assets._src.utils.numbers import Ints
 
 
-class Entry(NamedTuple):
+class GraphEntry(NamedTuple):
     arrays: ShardArrays
     file_id: str
     collection: str
@@ -28,11 +28,11 @@ class Entry(NamedTuple):
     metadata: FileMetadata
 
 
-class Graphs:
+class GraphList:
     """Some graphs of one kind. Each list and array has a value for each graph."""
 
     def __init__(
-        self, entries: Sequence[Entry], features: Sequence[Table], segments: int | None = None
+        self, entries: Sequence[GraphEntry], features: Sequence[Table], segments: int | None = None
     ) -> None:
         """With `segments`, the sizes are the most that so many of a graph's segments can have."""
         self.shards = [entry.arrays for entry in entries]
@@ -55,20 +55,20 @@ class Graphs:
         return len(self.shards)
 
 
-def _candidates(entry: Entry) -> tuple[int, int]:
+def _candidates(entry: GraphEntry) -> tuple[int, int]:
     if entry.arrays.curation:
         record = entry.arrays.candidates.read(entry.file_id)
         return len(record["config_id"]), len(record["always"])
     return entry.metadata.distinct_configs if entry.arrays.dedupe else entry.metadata.configs, 0
 
 
-def _segment_sizes(entry: Entry) -> Ints:
+def _segment_sizes(entry: GraphEntry) -> Ints:
     if entry.arrays.kind.has_config_nodes or entry.arrays.segment_nodes:
         return entry.arrays.sizes.read(entry.file_id)["sizes"]
     return np.array([[entry.metadata.nodes, entry.metadata.edges, 0]])
 
 
-class GraphCatalog(Graphs):
+class GraphCatalog(GraphList):
     """The graphs of some stored shards."""
 
     def __init__(
@@ -95,7 +95,9 @@ class GraphCatalog(Graphs):
             content_ids = dict.fromkeys(file.content_id for file in files.values())
             contents.append([*shard.place, list(metadata), list(content_ids)])
             arrays = ShardArrays(kind, files, hops, dedupe, by_per, segment_nodes, curation)
-            entries += [Entry(arrays, name, *shard.place, each) for name, each in metadata.items()]
+            entries += [
+                GraphEntry(arrays, name, *shard.place, each) for name, each in metadata.items()
+            ]
         if not entries:
             raise TileAssetsError(
                 f"{shards[0].collection} {shards[0].split} has no good file. Choose another split."

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tile_assets._src.kinds.kind import Kind, ratios
-from tile_assets._src.loaders.graphs.graph_records import GraphRecords
+from tile_assets._src.loaders.graphs.cached_records import GraphRecords
 from tile_assets._src.loaders.graphs.graph_scaling import Scaler
 from tile_assets._src.loaders.source import Batch
 from tile_assets._src.read.array_cache import joined as joined_records

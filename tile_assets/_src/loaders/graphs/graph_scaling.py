@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from tile_assets._src.kinds.kind import Kind, choices_of
 from tile_assets._src.loaders.batch_transforms import SignedLog, Standardize
-from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog, Graphs
+from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog, GraphList
 from tile_assets._src.loaders.scaling import Scaling, fit_columns, new_scaling
 from tile_assets._src.read.array_cache import Records
 from tile_assets._src.read.coded_configs import is_plain
@@ -54,7 +54,7 @@ class Scaler:
         return scaled
 
 
-def scalers(scaling: Scaling, catalog: Graphs) -> dict[str, Scaler]:
+def scalers(scaling: Scaling, catalog: GraphList) -> dict[str, Scaler]:
     paddings = {catalog.kind.config_array: catalog.kind.config_padding}
     return {
         array: Scaler(catalog.columns[array], kept, scaling["method"], paddings.get(array))

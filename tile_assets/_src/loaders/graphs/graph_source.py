@@ -12,10 +12,10 @@ import numpy as np
 
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.loaders.graphs.batch_axes import padded
+from tile_assets._src.loaders.graphs.cached_records import GraphRecords
 from tile_assets._src.loaders.graphs.graph_catalog import GraphCatalog
 from tile_assets._src.loaders.graphs.graph_collate import collate
 from tile_assets._src.loaders.graphs.graph_order import Entries
-from tile_assets._src.loaders.graphs.graph_records import GraphRecords
 from tile_assets._src.loaders.graphs.graph_scaling import scalers
 from tile_assets._src.loaders.graphs.samplers import (
     SAMPLERS,

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from tile_assets._src.build.given_features import GivenFeatures
-from tile_assets._src.build.in_memory import Program, as_program
+from tile_assets._src.build.in_memory import GivenProgram, as_program
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import kind_of
-from tile_assets._src.loaders.graphs.graph_catalog import Entry, Graphs
+from tile_assets._src.loaders.graphs.cached_records import GraphRecords
+from tile_assets._src.loaders.graphs.graph_catalog import GraphEntry, GraphList
 from tile_assets._src.loaders.graphs.graph_collate import collate
-from tile_assets._src.loaders.graphs.graph_records import GraphRecords
 from tile_assets._src.loaders.graphs.graph_scaling import scalers
 from tile_assets._src.loaders.scaling import given_scaling, lineage_of
 from tile_assets._src.read.feature_arrays import names_by_per
@@ -68,7 +68,7 @@ def to_batch(
     if lineage:
         given.require_versions_of(lineage, "scaling")
     names = [each.name for each in given.tables]
-    entries: list[Entry] = []
+    entries: list[GraphEntry] = []
     made: list[Table] = []
     for program in programs:
         shard = given.make_tables(program, names)
@@ -79,8 +79,10 @@ def to_batch(
         arrays = ArraysInMemory(
             kind, {}, hops, features=names_by_per(made), segment_nodes=segment_nodes, tables=tables
         )
-        entries.append(Entry(arrays, program.file_id, collection, "", shard.files[program.file_id]))
-    graphs = Graphs(entries, made)
+        entries.append(
+            GraphEntry(arrays, program.file_id, collection, "", shard.files[program.file_id])
+        )
+    graphs = GraphList(entries, made)
     scaling = given_scaling(scale, graphs.columns)
     ids = np.arange(graphs.candidates.max())
     config_ids = np.where(ids < graphs.candidates[:, None], ids, -1)
@@ -88,7 +90,7 @@ def to_batch(
     return collate(GraphRecords(graphs, 0), np.arange(len(graphs)), config_ids, by_array)
 
 
-def _programs(modules: Any) -> list[Program]:
+def _programs(modules: Any) -> list[GivenProgram]:
     is_one = isinstance(modules, Mapping | str) or hasattr(modules, "arrays")
     listed = [modules] if is_one or not np.iterable(modules) else list(modules)
     if not listed:
@@ -96,7 +98,7 @@ def _programs(modules: Any) -> list[Program]:
     return [as_program(module, position) for position, module in enumerate(listed)]
 
 
-def _same_columns(earlier: list[Table], made: list[Table], program: Program) -> list[Table]:
+def _same_columns(earlier: list[Table], made: list[Table], program: GivenProgram) -> list[Table]:
     for first, other in zip(earlier, made, strict=False):
         if set(first.schema) != set(other.schema):
             raise TileAssetsError(

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -42,7 +42,12 @@ class NotHloError(TileAssetsError):
     """The file is something else, rather than a damaged program."""
 
 
-def programs_of(path: Path) -> list[Program]:
+class OtherFormError(NotHloError):
+    """The file has a program, in a form that is not read."""
+
+
+def programs_of(path: Path) -> Sequence[Program | TileAssetsError]:
+    """Return a file's programs, with an error in the place of each that cannot be parsed."""
     if path.is_fifo():
         raise TileAssetsError(f"{path} is a pipe, which cannot be read twice. Save it as a file.")
     head = _read(path, _HEAD)
@@ -53,13 +58,17 @@ def programs_of(path: Path) -> list[Program]:
         if found := programs_in(_read(path, min(prefix.end() + length, _LIMIT))[prefix.end() :]):
             return found
     # Each of the messages starts with its field 1, as a text may with a newline.
-    is_binary_message = head.startswith(b"\n") and bool(re.search(rb"[\x01-\x08]", head))
+    is_binary_message = (
+        head.startswith(b"\n")
+        and bool(re.search(rb"[\x01-\x08]", head))
+        and not head.lstrip().startswith(b"HloModule ")
+    )
     if is_binary_message or (has_opcodes and _LENGTH_PREFIX.match(head)):
         return _from_message(path, is_ours=has_opcodes or ".hlo" in path.name)
     if _has_hlo_text(path):
         text = "\n".join(decode_text(_read(path, _LIMIT)).replace("\xa0", " ").splitlines())
-        if found := [_from_text(path, each) for each in module_texts(text)]:
-            return found
+        if parsed := [_from_text(path, each) for each in module_texts(text)]:
+            return parsed
     raise _not_hlo(path, head)
 
 
@@ -102,9 +111,9 @@ def _too_large(path: Path) -> str:
 def _not_hlo(path: Path, head: bytes) -> NotHloError:
     text = head.decode(errors="replace")
     if _TEXT_PROTO.search(text):
-        return NotHloError(f"{path} is an HLO proto in text or JSON form. Give {_FORMS}.")
+        return OtherFormError(f"{path} is an HLO proto in text or JSON form. Give {_FORMS}.")
     if head.startswith(_MLIR_BYTECODE) or _MLIR.search(text):
-        return NotHloError(
+        return OtherFormError(
             f'{path} is StableHLO or other MLIR, not HLO. From JAX, save lowered.as_text("hlo") '
             "or use hlo.from_jax. Otherwise compile it with XLA_FLAGS=--xla_dump_to=FOLDER."
         )
@@ -133,21 +142,23 @@ def _blocks(path: Path, error: type[TileAssetsError], most: int | None = None) -
         raise TileAssetsError(f"{path} cannot be read: {cause}. Give {_FORMS}.") from None
 
 
-def _from_text(path: Path, module: ModuleText) -> Program:
+def _from_text(path: Path, module: ModuleText) -> Program | TileAssetsError:
     try:
         content, left_out = parse(*module)
         if not (found := programs_in(content)):
             raise ValueError("a name in it is not UTF-8")
         if not re.search(r"\bENTRY\s", module.text) and _lacks_its_entry(found[0].module):
             raise ValueError(
-                f"the module at line {module.first_line} has no ENTRY computation, and its last "
-                "one does not look like the entry. If it is, write ENTRY before it"
+                "it has no ENTRY computation, and its last one does not look like the entry. If it "
+                "is, write ENTRY before it"
             )
     except ValueError as error:
-        raise TileAssetsError(
-            f"{path} cannot be read as HLO text: {error}. Check that it is whole. If another "
-            "version of XLA wrote it, dump it with --xla_dump_hlo_as_proto."
-        ) from None
+        named = re.match(r"\s*+HloModule\s++([\w.%-]{1,200})", module.text)
+        return TileAssetsError(
+            f"{path} cannot be read as HLO text, in the module {named[1] + ' ' if named else ''}"
+            f"from line {module.first_line}: {error}. Check that it is whole. If another version "
+            "of XLA wrote it, dump it with --xla_dump_hlo_as_proto."
+        )
     return found[0]._replace(left_out=tuple(left_out))
 
 

@@ -10,24 +10,31 @@ from typing import NamedTuple
 from tile_assets._src.sources.hlo.hlo_text import STRING
 
 _COMMENT = r"//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
-_GAP = rf"(?:\s|{_COMMENT})*+"
-_FIRST_INSTRUCTION = rf"\{{{_GAP}(?:ROOT\s++)?%?[\w.-]++\s*+=\s*+[a-z(]"
-_COMPUTATION = re.compile(
-    rf"{_GAP}(?:ENTRY\s|%?[\w.-]++\s*+(?:\((?>[^\n]*?->)(?>[^\n]*?\s(?=\{{)))?{_FIRST_INSTRUCTION})"
+_GAP = re.compile(rf"(?:\s|{_COMMENT})*+")
+_NAME = r"%?[\w.-]++"
+_SIGNATURE = rf"\(\s*+(?:\)\s*+->|{_NAME}\s*+:\s*+[a-z(])"
+_FIRST_INSTRUCTION = rf"\{{(?:\s|//[^\n]*+|/\*[^*\n]*+\*/)*+(?:ROOT\s++)?{_NAME}\s*+=\s*+[a-z(]"
+_COMPUTATION = re.compile(rf"ENTRY\s|{_NAME}\s*+(?:{_SIGNATURE}|{_FIRST_INSTRUCTION})")
+"""The start of a computation."""
+_HEADERS = (
+    # At the start of a line, unless more words follow the name.
+    rf"^[ \t]*+HloModule(?!\S)(?![ \t]++{_NAME}[ \t]++(?!{_COMPUTATION.pattern})\w)",
+    # Within a line, with attributes. In a JSON string, the line breaks are escaped.
+    rf"\bHloModule {_NAME}, \w++=(?![^\n\\]{{0,5000}}+\\n)",
+    # Within a line, with a body after it.
+    rf"\bHloModule {_NAME}[ \t]*+(?=\n\s*+(?:FileNames\n|{_COMPUTATION.pattern}))",
 )
-_NEXT_COMPUTATION = re.compile(
-    rf"{_GAP}(?:ENTRY\s|%[\w.-]|[\w.-]++\s*+(?:\([^\n]*?->|{_FIRST_INSTRUCTION}|\{{\s*+\Z))"
+_HEADER = "|".join(_HEADERS)
+_BETWEEN_MODULES = re.compile(rf"^[ \t]*+(?:{_COMMENT})|(?P<header>{_HEADER})", re.M)
+_IN_A_MODULE = re.compile(
+    rf"{STRING}|{_COMMENT}|[{{}}]|(?<![\w.%-])ENTRY\s|(?P<header>{_HEADER})", re.M
 )
-"""After one computation, less is needed to recognize the next, which may be cut short."""
-_BODY = re.compile(rf"{_GAP}FileNames\n|{_COMPUTATION.pattern}")
-_HEADER = re.compile(r"(^[ \t]*+)?\bHloModule[ \t]", re.M)
-_HEADER_LINE = re.compile(r"^[ \t]*+HloModule\s", re.M)
-_WITH_ATTRIBUTES = re.compile(r"[\w.%-]++, \w++=")
-_LOOKAHEAD = 20_000
-_TOKEN = re.compile(rf"{STRING}|{_COMMENT}|[{{}}]")
-_ATTRIBUTES = re.compile(r"(?:,[^\n]*+)?")
-_LOG_PREFIX = re.compile(r"^[^\n={}%]{0,200}?\s([\w./+-]{1,200}+:\d++)\] ?", re.M)
-"""It ends in the file and the line that wrote the log, in glog's format and in TensorFlow's."""
+_ATTRIBUTES = re.compile(r"(?:\s*+,\s*+\w++=[^\n]*+)?")
+_LOG_PREFIX = re.compile(
+    r"^(?>[^\n={}%]{0,100}?\d:\d\d:\d)[^\n={}%]{0,60}?\s([\w./+-]{1,200}+:\d++)\] ?", re.M
+)
+"""The time, and then the file and line that wrote the log, as in glog and in TensorFlow."""
+_LOGGED_HEADER = re.compile(rf"{_HEADER}|\bHloModule {_NAME}\s*+$")
 
 
 class ModuleText(NamedTuple):
@@ -47,48 +54,53 @@ def _without_log_prefixes(text: str) -> str:
     """Strip the prefixes of the log lines that hold a module, and empty other log lines in it."""
     if not _LOG_PREFIX.search(text):
         return text
-    lines, writer = text.split("\n"), None
+    lines, writers = text.split("\n"), set()
     for at, line in enumerate(lines):
         if prefix := _LOG_PREFIX.match(line):
             message = line[prefix.end() :]
-            writer = prefix[1] if _HEADER.search(message) else writer
-            lines[at] = message if prefix[1] == writer else ""
+            if _LOGGED_HEADER.search(message):
+                writers.add(prefix[1])
+            lines[at] = message if prefix[1] in writers else ""
     return "\n".join(lines)
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
-    end = limit = 0
-    if _COMPUTATION.match(text):  # It has no header.
-        limit = _next_header_line(text, 0)
-        yield 0, (end := _end_of_module(text, 0, limit))
-    while header := _HEADER.search(text, end):
-        limit = limit if limit > header.end() else _next_header_line(text, header.end())
-        line_end = text.find("\n", header.end(), limit)
-        end = limit if line_end < 0 else line_end
-        # In the middle of a line, the word may be only part of a message.
-        has_attributes = _WITH_ATTRIBUTES.match(text, header.end(), end)
-        is_followed = _BODY.match(text, end, min(limit, end + _LOOKAHEAD))
-        if header[1] is not None or has_attributes or is_followed:
-            yield header.start(), (end := _end_of_module(text, header.end(), limit))
+    at = 0
+    if _COMPUTATION.match(text, _after(_GAP, text, 0)):  # It has no header.
+        end, at = _end_of_module(text, 0)
+        yield 0, end
+    while found := _BETWEEN_MODULES.search(text, at):
+        at = found.end()
+        if found["header"]:
+            end, at = _end_of_module(text, at)
+            yield found.start(), end
 
 
-def _next_header_line(text: str, start: int) -> int:
-    found = _HEADER_LINE.search(text, start)
-    return found.start() if found else len(text)
+def _end_of_module(text: str, start: int) -> tuple[int, int]:
+    """Return where a module ends, and where to look for the next one.
 
-
-def _end_of_module(text: str, start: int, limit: int) -> int:
-    """Return the end of the first computation that no other follows."""
-    depth = opened = 0
-    for token in _TOKEN.finditer(text, start, limit):
+    It ends with its ENTRY computation, or with those that directly follow that. Up to there, all
+    text belongs to it, so that the parser sees any damage. Without ENTRY, it runs to the next one.
+    """
+    depth, opened, has_entry = 0, 0, False
+    for token in _IN_A_MODULE.finditer(text, start):
+        if token["header"]:
+            return token.start(), token.start()
         if token[0] == "{":
             depth, opened = depth + 1, opened if depth else token.start()
-        elif token[0] == "}" and (depth := depth - 1) == 0:
-            # Other braces at this level hold a layout, an attribute or a stack frame.
+        elif token[0].startswith("ENTRY"):
+            has_entry = True
+        elif token[0] == "}" and (depth := depth - 1) == 0 and has_entry:
+            # Other braces at this level hold a layout or an attribute.
             if text[opened - 1] in "=]" or text.find("(", opened, token.end()) < 0:
                 continue
-            attributes = _ATTRIBUTES.match(text, token.end(), limit)
-            assert attributes
-            if not _NEXT_COMPUTATION.match(text, attributes.end(), limit):
-                return attributes.end()
-    return limit
+            end = _after(_ATTRIBUTES, text, token.end())
+            if not _COMPUTATION.match(text, following := _after(_GAP, text, end)):
+                # A header must keep the start of its line.
+                return end, max(end, text.rfind("\n", end, following))
+    return len(text), len(text)
+
+
+def _after(optional: re.Pattern[str], text: str, at: int) -> int:
+    found = optional.match(text, at)
+    return found.end() if found else at

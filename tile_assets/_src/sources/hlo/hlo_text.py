@@ -25,7 +25,9 @@ _NEEDED = re.compile(
     r"|body|condition|select|scatter|to_apply|calls|\w+_computations?"
 )
 """The attributes that are features, or that name a callee. So is `is_stable` of a sort."""
-_LAYOUT_DETAILS = re.compile(r"(\]\{[\d,]*+):([^{}\n]*+)\}")
+_DETAILED_LAYOUT = re.compile(r"(\]\{[\d,]*+):([^{}\n]*+)\}")
+LAYOUT_DETAILS = "of a layout"
+"""Takes the place of an attribute's name, for a layout's tiling and other details."""
 LeftOut = list[tuple[str, str]]
 """The name and the value of each attribute that was removed."""
 
@@ -95,8 +97,8 @@ def _repaired(text: str, at: int, complaint: str, outermost: str, left_out: Left
     if "literal" in complaint and owner == "constant":
         return _stood_in(text, "constant")
     if "expects layout to end" in complaint:
-        left_out += [("of a layout", each) for _, each in _LAYOUT_DETAILS.findall(text)]
-        return _LAYOUT_DETAILS.sub(r"\1}", text)
+        left_out += [(LAYOUT_DETAILS, each) for _, each in _DETAILED_LAYOUT.findall(text)]
+        return _DETAILED_LAYOUT.sub(r"\1}", text)
     if unexpected := re.search(r'unexpected attribute "([\w-]+)"', complaint):
         if "op_name" in complaint:  # Then it is in the metadata, which has no commas.
             return _replaced(text, rf"(?:(?<=\{{)|(?<![,\s])\s++){unexpected[1]}=", lambda *_: "")
@@ -105,11 +107,11 @@ def _repaired(text: str, at: int, complaint: str, outermost: str, left_out: Left
     if rejected := re.search(r"error parsing attribute ([\w-]+)", outermost):
         return _without_attribute(text, rejected[1], owner, left_out)
     lacking = re.search(r"attribute ([\w-]+) is expected but not seen", complaint)
-    if lacking and lacking[1] in dict(
-        left_out
-    ):  # Its value was rejected, and the opcode needs one.
+    # The opcode needs the attribute whose value was rejected.
+    if lacking and lacking[1] in dict(left_out):
         return _stood_in(text, re.escape(owner))
-    # Some values are checked after the instruction has been read, and only they are named.
+    # Some values are checked after the instruction has been read. Then the complaint names the
+    # value, but not its attribute.
     value = re.escape(complaint.rpartition(" ")[2])
     if "Invalid" in complaint and (named := re.search(rf",\s*+([\w-]++)={value}\b", text)):
         return _without_attribute(text, named[1], _owner(text, named.start()), left_out)

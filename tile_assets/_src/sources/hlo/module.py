@@ -5,11 +5,12 @@ from __future__ import annotations  # So that `help` shows them as they are writ
 import copy
 import reprlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tile_assets._src.errors import TileAssetsError, format_list, plural, suggest
 from tile_assets._src.schema.collections import SPLITS, Collection
@@ -23,6 +24,7 @@ from tile_assets._src.sources.hlo.candidates import (
     measured_arrays,
     tile_arrays,
 )
+from tile_assets._src.sources.hlo.hlo_text import LAYOUT_DETAILS
 from tile_assets._src.sources.hlo.instructions import Nodes, nodes_of, program_id
 from tile_assets._src.sources.hlo.protos import Program
 from tile_assets._src.storage.uri import Location, StoragePath, resolve_uri
@@ -56,7 +58,9 @@ class Module(_Pair):
         raise TileAssetsError(f"{self.name} has arrays alone. Get it from hlo.read or from_jax.")
 
     @classmethod
-    def _of(cls, program: Program, where: object, warned: set[str]) -> Self:
+    def _of(cls, program: Program | TileAssetsError, where: object, warned: set[str]) -> Self:
+        if isinstance(program, TileAssetsError):
+            raise program
         name = program.module.name + f"_{program.fingerprint:x}" * bool(program.fingerprint)
         try:
             nodes = nodes_of(program.module)
@@ -103,7 +107,10 @@ class Module(_Pair):
 
     @property
     def parameters(self) -> list[int]:
-        """The node ids of the program's parameters, in the order of its arguments."""
+        """The node ids of the program's parameters, in their order.
+
+        JAX leaves out an argument that is not used, unless `jit` has `keep_unused=True`.
+        """
         first, numbers = max(self._nodes.computations), self.arrays["node_feat"][:, _NUMBER]
         opcodes = enumerate(self._nodes.opcodes[first:], first)
         return sorted((node for node, op in opcodes if op == "parameter"), key=numbers.__getitem__)
@@ -239,7 +246,12 @@ def file_id_of(name: str, arrays: Mapping[str, Any], kind: str) -> str:
 def _doubts(name: str, program: Program, nodes: Nodes) -> Iterator[str]:
     yield from (f"TpuGraphs has no {each}, so it counts as unknown." for each in nodes.unknown)
     for each in dict(program.left_out):
-        yield f"XLA's parser rejects the attribute {each}, so it is left out. No feature reads it."
+        what = (
+            "what follows the colon in a layout"
+            if each == LAYOUT_DETAILS
+            else f"the attribute {each}"
+        )
+        yield f"XLA's parser rejects {what}, so it is left out. No feature reads it."
     if program.runs and all(run.error for run in program.runs):
         yield f"Every run of {name} failed, so it has no configs."
 
@@ -269,13 +281,15 @@ def _integers(what: str, given: Any, least: int, most: int = 2**62) -> list[int]
 
 
 def _tensors(node: object, given: Any) -> Tensors:
-    if not np.iterable(given) or len(given := list(given)) > 3:
+    if not np.iterable(given) or len(given := list(given)) > 3 or not all(map(np.iterable, given)):
         raise TileAssetsError(
-            f"{node} has {reprlib.repr(given)}. Give it up to three lists: output, input, kernel."
+            f"{node} has {reprlib.repr(given)}. Give it a list of up to three lists, for the "
+            "output, the input and the kernel, such as [[0, 1]]."
         )
     layouts = [_integers(f"A layout of {node}", dims, -1, 127) for dims in given]
     for dims in layouts:
-        if (named := sorted(n for n in dims if n >= 0)) != list(range(len(named))):
+        named = [n for n in dims if n >= 0]
+        if dims[: len(named)] != named or sorted(named) != list(range(len(named))):
             raise TileAssetsError(
                 f"A layout of {node} is {dims}. List each dimension once, counting from 0."
             )
@@ -287,23 +301,28 @@ def _measurements(given: Any, configs: int) -> tuple[Ints, Ints]:
     if given is None:
         return np.arange(configs), np.zeros(configs, np.int64)
     try:
-        by_config = [np.array(each, np.float64, ndmin=1) for each in given]
-        values = np.concatenate([np.zeros(0), *by_config])
+        by_config = [np.array(each, ndmin=1) for each in given]
     except (TypeError, ValueError):
-        by_config, values = [], np.array([np.nan])
-    if not (np.abs(values) < 2**62).all() or not all(map(len, by_config)):
+        by_config = [np.zeros(0)]
+    if isinstance(given, Mapping | Set | bytes) or not all(map(_are_runtimes, by_config)):
         raise TileAssetsError(
-            f"runtimes is {reprlib.repr(given)}. Give each config a number of nanoseconds, or a "
-            "list of several."
+            f"runtimes is {reprlib.repr(given)}. Give each config a positive number of "
+            "nanoseconds, or a list of several."
         )
     if len(by_config) != configs:
         raise TileAssetsError(
             f"There are {plural(configs, 'config')} and {plural(len(by_config), 'runtime')}. "
             "Give one for each, or a list for each, or None."
         )
+    values = np.concatenate([np.zeros(0), *by_config])
     if len(tiny := values[np.rint(values) < 1]):
         raise TileAssetsError(
             f"runtimes has {tiny[0]:g}, which is less than one nanosecond. Runtimes are in "
             "nanoseconds, so multiply seconds by 1e9."
         )
     return np.repeat(np.arange(configs), [*map(len, by_config)]), np.rint(values).astype(np.int64)
+
+
+def _are_runtimes(values: NDArray[Any]) -> bool:
+    is_numbers = values.ndim == 1 and values.size > 0 and values.dtype.kind in "iuf"
+    return is_numbers and bool(((values >= 0) & (values < 2**62)).all())

@@ -78,7 +78,7 @@ def save_as(
             "dots between those, with no folder and without .npz."
         )
     path, content = folder / f"{file_id}.npz", npz_bytes(arrays)
-    if path.create(content, folder) or holds(path, arrays):
+    if path.create(content, folder) or holds(path, arrays, only=True):
         return path
     if not overwrite:
         raise TileAssetsError(

@@ -41,8 +41,9 @@ MESSAGES = declare(
         "PaddingConfigDimension": "1 edge_padding_low int64, 2 edge_padding_high int64",
         "ExecutionProfile": "4 compute_time_ns int64",
         "TuningData": "1 modules ModuleTuningData*",
-        # An HloProto and an HloUnoptimizedSnapshot have their module in the same place, and an
-        # HloSnapshot has its HloProto where TuningData has these. Buffers are in place of runs.
+        # These two also parse other messages, whose field 1 holds the same thing. An HloProto or
+        # an HloUnoptimizedSnapshot is read as ModuleTuningData, and an HloSnapshot as TuningData.
+        # Field 3 is left as bytes, because in an HloProto it holds buffers and not runs.
         "ModuleTuningData": "1 module HloModuleProto, 2 fingerprint uint64, 3 runs bytes*,"
         "4 config_index_to_node uint64*",
         "ConfigProfile": "1 op_config OpConfig, 2 module_config ModuleConfig, 3 error bool,"

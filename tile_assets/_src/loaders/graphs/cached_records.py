@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from tile_assets._src.loaders.graphs.graph_catalog import Graphs
+from tile_assets._src.loaders.graphs.graph_catalog import GraphList
 from tile_assets._src.read.array_cache import CachedArrays, joined
 from tile_assets._src.utils.numbers import Arrays, Ints
 
@@ -19,7 +19,7 @@ _SHARE = 0.4
 
 
 class GraphRecords:
-    def __init__(self, catalog: Graphs, room: int) -> None:
+    def __init__(self, catalog: GraphList, room: int) -> None:
         self.catalog, self._room = catalog, int(room * _SHARE)
         self._held: dict[tuple[CachedArrays, int], Arrays] = {}
         # A worker may last for one epoch only, and each would hold a copy.
