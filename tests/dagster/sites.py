@@ -1,3 +1,6 @@
+import time
+from unittest.mock import Mock
+
 import dagster as dg
 
 from tile_assets import Project
@@ -107,3 +110,16 @@ class Site:
             for info in storage.get_asset_check_partition_info([wanted])
             if info.is_current and info.partition_key
         }
+
+
+def spans(tick):
+    return [
+        (request.job_name, *(value for tag, value in request.tags.items() if "partition" in tag))
+        for request in tick.run_requests
+    ]
+
+
+def later(monkeypatch, seconds, *modules):
+    clock = Mock(wraps=time, time=Mock(return_value=time.time() + seconds))
+    for module in modules:
+        monkeypatch.setattr(module, "time", clock)

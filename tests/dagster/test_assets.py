@@ -41,7 +41,7 @@ LINEAGE = {
 }
 LAYOUT_LINEAGE = {
     "choice": {"converted_npz"},
-    **{name: {"choice", *LINEAGE[name]} for name in ("graph_features", "training", "predictions")},
+    **{name: {"choice", *LINEAGE[name]} for name in ("training", "predictions")},
 }
 
 
@@ -55,7 +55,7 @@ def metadata(result, table):
 def failed_checks(result):
     found = {}
     for check in result.get_asset_check_evaluations():
-        if not check.passed:
+        if check.partition and not check.passed:
             name, files = (
                 f"{check.asset_key.path[-1]}/{check.check_name}",
                 check.metadata["file_ids"],

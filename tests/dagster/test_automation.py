@@ -3,29 +3,20 @@ import shutil
 import subprocess
 import sys
 import time
-from unittest.mock import Mock
 
-import dagster as dg
 import pytest
 
 from tests import needs
 from tests.building import build, status, stored_copy
-from tests.dagster.sites import QUIET, Site, key
+from tests.dagster.sites import QUIET, Site, key, later, spans
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, baseline, feature, features, scan, score
-from tile_assets._src.dagster import automation, liveness, reconcile, steps
+from tile_assets._src.dagster import automation, reconcile, steps
 from tile_assets._src.dagster.code_location import own_location
 from tile_assets._src.options import Options
 
 pytestmark = pytest.mark.slow
-
-
-def spans(tick):
-    return [
-        (request.job_name, *(value for tag, value in request.tags.items() if "partition" in tag))
-        for request in tick.run_requests
-    ]
 
 
 def trained_on(out):
@@ -37,12 +28,6 @@ def file_states(site):
     shown = site.shown("tile_xla/raw_npz")
     assert shown == site.shown("tile_xla/converted_npz")
     return {name[-3:]: status for name, status in shown.items()}
-
-
-def later(monkeypatch, seconds, *modules):
-    clock = Mock(wraps=time, time=Mock(return_value=time.time() + seconds))
-    for module in modules:
-        monkeypatch.setattr(module, "time", clock)
 
 
 def test_the_sensor_asks_for_one_run_for_the_splits_that_changed(site, source, out):
@@ -128,8 +113,11 @@ def test_a_bad_file_fails_once_and_the_view_shows_every_files_state(site, source
     tile_path(source, "train_003").write_text("")
     assert site.obey(site.tick()) == [False]
     monkeypatch.undo()
-    events = site.tick("file_partition_states").asset_events
-    assert sorted(event.partition[-3:] for event in events) == ["001", "001", "002", "002"]
+    tick = site.tick("file_partition_states")
+    assert [event.partition[-3:] for event in tick.asset_events] == ["002", "002"]
+    # A run replaces the failed run of the repaired file, and with it the banner on its partition.
+    assert [partition[-3:] for _, partition in spans(tick)] == ["001", "003"]
+    assert site.obey(tick) == [True, False]
     assert file_states(site) == {
         "000": "MATERIALIZED",
         "001": "MATERIALIZED",
@@ -369,42 +357,6 @@ def test_the_ui_shows_only_the_collections_that_the_project_names(site, source, 
     assert {each.path[0] for each in site.instance.all_asset_keys()} == {"tile_xla"}
 
 
-@pytest.mark.usefixtures("on_disk")
-def test_a_silent_run_of_ours_is_failed_but_not_a_beating_one_or_a_hosts(site, source, monkeypatch):
-    @dg.asset(key=["tile_xla", "my_model"])
-    def theirs(): ...
-
-    def started(*assets):
-        job = site.defs.resolve_job_def("__ASSET_JOB").get_subset(
-            asset_selection=set(map(key, assets))
-        )
-        run = site.instance.create_run_for_job(
-            job, status=dg.DagsterRunStatus.STARTED, asset_selection=job.asset_selection
-        )
-        site.instance.report_engine_event("Started.", run)
-        return run.run_id
-
-    tile_source(source)
-    site.defs = dg.Definitions.merge(site.defs, dg.Definitions([theirs]))
-    ids = [
-        started("tile_xla/node"),
-        started("tile_xla/scores", "submission"),
-        started("tile_xla/node", "tile_xla/my_model"),
-        started("layout_nlp_random/node"),
-    ]
-    assert site.tick().run_requests == []
-    later(monkeypatch, 100, liveness)
-    with liveness.heartbeat(site.instance, ids[-1]):
-        assert site.instance.get_run_by_id(ids[-1]).status == dg.DagsterRunStatus.STARTED
-    assert len(site.tick().run_requests) == 1
-    assert [site.instance.get_run_by_id(each).is_failure for each in ids] == [
-        True,
-        True,
-        False,
-        False,
-    ]
-
-
 def test_a_failure_clears_beside_a_skipped_file_and_where_the_source_has_no_files(
     site, source, out
 ):
@@ -436,9 +388,6 @@ def test_automation_follows_a_named_collection_and_a_projects_features(site, sou
     save(source / "tile/mine/train/a.npz", tile_arrays())
     build(source, out, collections="tile_mine", features=[nodes])
     save(source / "tile/mine/train/b.npz", tile_arrays(nodes=4))
-    site.define()
-    assert "that this build lacks: nodes" in site.tick().skip_message
-
     site.define(features=[nodes])
     assert (
         spans(site.nightly("tile_mine"))

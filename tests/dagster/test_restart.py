@@ -6,7 +6,6 @@ import pytest
 from tests.dagster.serving import eventually, postgres, ui
 from tests.npz_files import tile_source
 from tile_assets import scan
-from tile_assets._src.dagster.liveness import heartbeat
 
 pytestmark = pytest.mark.slow
 
@@ -43,8 +42,10 @@ def test_on_postgresql_a_ui_that_was_killed_in_a_run_recovers_unaided(
             assert killed.status.name == "STARTED"
             with monkeypatch.context() as patch:  # Its last signs of life are now two minutes old.
                 patch.setattr(time, "time", lambda: time.time_ns() / 1e9 - 120)
-                with heartbeat(instance, killed.run_id):
-                    instance.report_engine_event("Still at work.", killed)
+                beats = {tag: beat for tag, beat in killed.tags.items() if "heartbeat" in tag}
+                old = {tag: f"{beat.split()[0]} {time.time()}" for tag, beat in beats.items()}
+                instance.add_run_tags(killed.run_id, old)
+                instance.report_engine_event("Still at work.", killed)
             with ui("--project", "mine:project", **options):
                 eventually(lambda: any(run.is_success for run in instance.get_runs()))
             ours = instance.get_runs(dg.RunsFilter(tags={"dagster/sensor_name": "source_changes"}))

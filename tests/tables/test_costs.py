@@ -179,7 +179,7 @@ def test_nonsense_gives_numbers_and_the_reference_explains_every_column(costs, n
     assert tuple(rows.columns[2:]) == columns
     assert np.isfinite(rows[:, 2:].to_numpy()).all()
     general = (
-        re.sub("(convolution|dot|reshape|parameter|other)_[a-z]+", "OP_TENSOR", name)
+        re.sub("(convolution|dot|reshape|first|second|third|other)_[a-z]+", "OP_TENSOR", name)
         for name in columns
     )
     assert set(general) == set(re.findall(r"^(\w+): ", inspect.getdoc(feature.function), re.M))

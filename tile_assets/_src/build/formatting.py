@@ -12,7 +12,7 @@ from tile_assets._src.read.output import warnings_of
 from tile_assets._src.schema.collections import SPLITS
 from tile_assets._src.snapshots.provenance import BASELINE
 from tile_assets._src.snapshots.store import FORMAT_VERSION
-from tile_assets._src.tables.file import NO_SKIPPED_FILES
+from tile_assets._src.tables.file import LOST_SPLIT, NO_SKIPPED_FILES
 from tile_assets._src.utils.display import TextTable
 from tile_assets._src.utils.sizes import format_size
 
@@ -144,7 +144,9 @@ def status_lines(
         if curation := collection["curation"]:
             yield curation_line(name, curation["name"], curation["splits"])
         for split in collection["missing_from_source"]:
-            yield f"{name} {split} is built, but the source has no files for it."
+            yield f"{name} {split} {LOST_SPLIT}"
+        for check, findings in collection["warnings"].items():
+            yield f"{name} has the warning {check}: {format_list(findings, 2)}"
         for check, ids in collection["failed_checks"].items():
             yield f"{name} fails {check}: {format_list(ids, 2)}"
     behind = [

@@ -135,6 +135,12 @@ class Pipeline:
             if split in splits and split not in self.source.splits(collection)
         ]
 
+    def lost_splits(self, snapshot: Snapshot, collection: str) -> list[str]:
+        """Return those of a collection's built splits that the source no longer has."""
+        return [
+            split for _, split in self.gone(self.starting_point(snapshot), [collection], SPLITS)
+        ]
+
     def lacking_features(self, snapshot: Snapshot, collection: str) -> list[str]:
         kind = kind_of(collection).name
         ours = {feature.name for feature in self.features if kind in feature.kinds}

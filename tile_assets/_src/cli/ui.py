@@ -53,7 +53,9 @@ def ui(project: "Project", port: int, verbose: bool) -> None:
         collections = options.collections or in_order(
             *OFFICIAL, *pipeline.collections(pipeline.store.latest())
         )
-        for event in idle_upstreams(instance, Names(), pipeline, collections):
+        for event in idle_upstreams(
+            instance, Names(), pipeline, pipeline.store.latest(), collections
+        ):
             instance.report_runless_asset_event(event)
     # The UI uses the output's saved source, so that it follows a later `build --source`.
     os.environ.pop("TILE_ASSETS_SOURCE", None)

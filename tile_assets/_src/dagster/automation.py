@@ -13,12 +13,13 @@ from tile_assets._src.build.file_states import source_files
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.status import SplitStatus, split_statuses
-from tile_assets._src.dagster.liveness import active_runs
+from tile_assets._src.dagster.liveness import queued_runs, started_runs
 from tile_assets._src.dagster.naming import SPLIT_PARTITIONS, Names
-from tile_assets._src.dagster.steps import SETTLE_TAG, project_of, range_tags
+from tile_assets._src.dagster.steps import MARK_TAG, SETTLE_TAG, output_mark, range_tags
 from tile_assets._src.schema.collections import SPLITS
 from tile_assets._src.snapshots.cache import cache_name
 from tile_assets._src.snapshots.lease import collections_being_built
+from tile_assets._src.tables.file import LOST_SPLIT
 from tile_assets._src.tables.table import Table, Tables
 from tile_assets._src.utils.hashing import digest
 
@@ -41,6 +42,19 @@ class Automation:
     settle_seconds: float = _setting(10, "How long a file must be unchanged before it is read.")
 
 
+class Look:
+    """The source and the output at one moment. Its pipeline keeps the listings that it makes."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        pipeline.require_safe_build()
+        self.pipeline, self.latest = pipeline, pipeline.store.latest()
+        self.being_built = collections_being_built(pipeline.store.storage)
+
+    @cached_property
+    def model_files(self) -> list[object]:
+        return sorted(each.signature for each in self.latest.storage.list("models").values())
+
+
 @dataclass
 class Tick:
     """The state of the source, the output and the instance, for one evaluation."""
@@ -50,21 +64,36 @@ class Tick:
     automation: Automation
     defined: Mapping[str, Tables]
     """The tables that have assets. The output may have gained more since they were defined."""
-    pipeline: Pipeline = field(init=False)
+    look: Look
 
     def __post_init__(self) -> None:
         self.instance = self.context.instance
-        project = project_of(self.context, self.names)
-        models = [each.name for each in project.project.models]
-        self.runs = active_runs(self.instance, self.names.steps(self.defined, models))
-        # Sensors look every few seconds, which is too often to run users' features.
-        is_schedule = isinstance(self.context, dg.ScheduleEvaluationContext)
-        self.pipeline = project.open(runs_samples=is_schedule)
-        self.latest, options = self.pipeline.store.latest(), self.pipeline.options
-        self.pipeline.require_safe_build(self.latest.collections)
+        self.pipeline, self.latest = self.look.pipeline, self.look.latest
+        options = self.pipeline.options
         self.collections = [c for c in self.defined if c in (options.collections or self.defined)]
         settled_by = time.time() - self.automation.settle_seconds
         self.scope = Scope(settled_by=settled_by, hash_limit=_HASH_LIMIT)
+
+    @cached_property
+    def runs(self) -> list[dg.DagsterRun]:
+        """The runs that are at work on our assets, and some of those that wait to be."""
+        names, models = self.names, [each.name for each in self.pipeline.options.models]
+        jobs = [job for c in self.defined for job in (names.tables_job(c), names.files(c))]
+        keys = [key for collection in self.defined for key in self._keys(collection)]
+        started = started_runs(self.instance, names.steps(self.defined, models))
+        return [*started, *queued_runs(self.instance, jobs, keys)]
+
+    def _keys(self, collection: str) -> set[dg.AssetKey]:
+        assets = ("converted_npz", *self.defined[collection])
+        return {self.names.key(collection, name) for name in assets}
+
+    def notes(self) -> list[str]:
+        """Describe the problems that no run can solve."""
+        return [
+            f"{collection} {split} {LOST_SPLIT}"
+            for collection in self.collections
+            for split in self.pipeline.lost_splits(self.latest, collection)
+        ]
 
     def tables(self, collection: str) -> dict[str, Table]:
         found = self.pipeline.tables(self.latest, collection)
@@ -78,26 +107,19 @@ class Tick:
     def _touches(self, run: dg.DagsterRun, collection: str) -> bool:
         names, checks = self.names, run.asset_check_selection or ()
         keys = {*(run.asset_selection or ()), *(check.asset_key for check in checks)}
-        ours = {
-            names.key(collection, name) for name in ("converted_npz", *self.defined[collection])
-        }
-        return bool(keys & ours) or run.job_name in (
+        return bool(keys & self._keys(collection)) or run.job_name in (
             names.tables_job(collection),
             names.files(collection),
         )
 
     def is_busy(self, collection: str) -> bool:
         """Whether a command or a run is working on a collection."""
-        if collection in self._being_built:
+        if collection in self.look.being_built:
             return True
         # The run that only marks a bad file writes nothing, so it is no reason to wait.
         files_job = self.names.files(collection)
         writing = [r for r in self.runs if not (r.job_name == files_job and SETTLE_TAG in r.tags)]
         return any(self._touches(run, collection) for run in writing)
-
-    @cached_property
-    def _being_built(self) -> set[str]:
-        return collections_being_built(self.pipeline.store.storage)
 
     def fingerprint(self, collection: str, extra: object) -> str:
         """Return a digest that costs one listing, and changes whenever a plan could."""
@@ -122,10 +144,7 @@ class Tick:
         )
 
     def last_run(self, *statuses: dg.DagsterRunStatus) -> list[object]:
-        records = self.instance.get_run_records(
-            dg.RunsFilter(statuses=[*statuses] or None), limit=1
-        )
-        return [(record.dagster_run.run_id, record.end_time) for record in records]
+        return last_run(self.instance, *statuses)
 
     def statuses(self, collection: str) -> list[SplitStatus]:
         splits = self.pipeline.options.splits or SPLITS
@@ -149,14 +168,19 @@ class Tick:
             if status in statuses
         }
 
+    @cached_property
+    def _mark(self) -> str:
+        return output_mark(self.pipeline.store.storage)
+
     def request(
         self, job: str, keys: Sequence[str], tags: Mapping[str, str], **more: Any
     ) -> dg.RunRequest:
         """Make a run request. It names the source and output, since another machine may run it."""
         places = {"source": str(self.pipeline.source.root), "out": str(self.pipeline.store.root)}
+        own = {SETTLE_TAG: str(self.automation.settle_seconds), MARK_TAG: self._mark}
         return dg.RunRequest(
             run_config={"resources": {self.names.warehouse: {"config": places}}},
-            tags={**tags, **range_tags(keys), SETTLE_TAG: str(self.automation.settle_seconds)},
+            tags={**tags, **range_tags(keys), **own},
             job_name=job,
             **more,
         )
@@ -170,6 +194,12 @@ class Tick:
         together = _ranges([split for split in due if split in sound], sound)
         for splits in (*together, *([split] for split in due if split in troubled)):
             yield self.request(self.names.tables_job(collection), splits, {})
+
+
+def last_run(instance: dg.DagsterInstance, *statuses: dg.DagsterRunStatus) -> list[object]:
+    """Return a value that changes when the newest run with one of these statuses does, or ends."""
+    records = instance.get_run_records(dg.RunsFilter(statuses=[*statuses] or None), limit=1)
+    return [(record.dagster_run.run_id, record.end_time) for record in records]
 
 
 def _ranges(wanted: Sequence[str], harmless: Sequence[str]) -> list[Sequence[str]]:

@@ -135,9 +135,9 @@ def materialized(
 
 def evaluation(
     key: dg.AssetCheckKey,
-    split: str,
+    split: str | None,
     findings: Mapping[str, str],
-    checked: Mapping[str, int],
+    checked: Mapping[str, int | str],
     target: dg.EventLogRecord | None,
     *,
     blocking: bool,
@@ -165,14 +165,17 @@ def evaluation(
 
 
 def idle_upstreams(
-    instance: dg.DagsterInstance, names: Names, pipeline: Pipeline, collections: Iterable[str]
+    instance: dg.DagsterInstance,
+    names: Names,
+    pipeline: Pipeline,
+    latest: Snapshot,
+    collections: Iterable[str],
 ) -> Iterator[dg.AssetMaterialization]:
     """Yield an event without a partition for each upstream asset that never needs to run.
 
     Otherwise Dagster warns that a run may fail, because an upstream asset has no event at all.
     """
-    latest, notes = pipeline.store.latest(), {}
-    present = pipeline.collections(latest)
+    present, notes = pipeline.collections(latest), {}
     for name in collections:
         notes[names.key(name, "converted_npz")] = "No file yet. A split converts its own files."
         for table in () if name in present else pipeline.tables(latest, name).values():

@@ -7,7 +7,7 @@ from typing import Any
 
 import dagster as dg
 
-from tile_assets._src.build.file_states import files_named, validate
+from tile_assets._src.build.file_states import file_states, files_named, validate
 from tile_assets._src.build.outcome import bad_files_error
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.run import build_collection
@@ -26,6 +26,11 @@ from tile_assets._src.sources.discovery import SourceFile
 from tile_assets._src.tables.file import file as file_table
 
 FILE_ASSETS = ("raw_npz", "converted_npz")
+_MANY_FILES = 100
+_SPLITS_ARE_QUICKER = (
+    "Dagster takes about 0.1 s to plan each file partition of a run. For many files, materialize "
+    "their split of `file`, which does the same work and starts at once."
+)
 
 
 def file_event(
@@ -49,7 +54,7 @@ def file_event(
 
 def file_assets(names: Names, collection: str) -> dg.AssetsDefinition:
     raw, converted = (names.key(collection, name) for name in FILE_ASSETS)
-    converts = "Brings one file's rows in the base tables up to date."
+    converts = f"Brings one file's rows in the base tables up to date. {_SPLITS_ARE_QUICKER}"
 
     @dg.multi_asset(
         name=names.of(f"{collection}__files"),
@@ -63,15 +68,21 @@ def file_assets(names: Names, collection: str) -> dg.AssetsDefinition:
         required_resource_keys={names.warehouse, names.engine},
     )
     def step(context: dg.AssetExecutionContext) -> Iterator[Any]:
-        # Automation asks for a run only to show why a file is bad, which needs no engine.
+        # Automation asks for a run only to show that a file is bad, or no longer is. That needs no
+        # engine, since it converts nothing.
         is_automated = SETTLE_TAG in context.run.tags
         with open_step(context, names, None if is_automated else collection) as pipeline:
             files = files_named(pipeline, collection, context.partition_keys)
             selected = [
                 key.path[-1] for key in (raw, converted) if key in context.selected_asset_keys
             ]
+            if len(files) > _MANY_FILES:
+                context.log.info(f"This run has {len(files):,} files. {_SPLITS_ARE_QUICKER}")
             if is_automated or "converted_npz" not in selected:
-                records, selected = validate(pipeline, collection, files), ["raw_npz"]
+                records = validate(pipeline, collection, files)
+                scope = scope_of(context, names)
+                if is_automated and records.keys() - file_states(pipeline, collection, scope)[0]:
+                    selected = ["raw_npz"]  # Some of them are not converted.
             else:
                 records = yield from _convert(context, names, pipeline, collection, list(files))
             bad, snapshot = (
@@ -107,7 +118,7 @@ def _convert(
     scope = replace(scope_of(context, names), tables=frozenset(["file"]), only=frozenset(keys))
     outcome = build_collection(pipeline, collection, splits, scope)
     outcome.require_checks(collection)
-    yield from built_events(context, names, collection, outcome, ())
+    yield from built_events(context, names, pipeline, collection, outcome, ())
     records = {
         f"{split}/{name}": file
         for split in splits

@@ -1,39 +1,41 @@
-"""Detect runs whose process is gone.
+"""The runs that may be working on our assets, and failing those whose process is known to be gone.
 
-Dagster's default launcher cannot: after a kill its runs stay started, and hold the queue for good.
+Dagster's default launcher cannot tell: after a kill its runs stay started, and hold the queue.
 """
 
+import json
+import socket
 import threading
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 
 import dagster as dg
+import psutil
 import sqlalchemy
 
 OUT_TAG = "tile_assets/out"
-_BEAT_TAG = ".dagster/tile_assets_heartbeat"
-"""The UI hides tags that start so. A run's own update time is in its database's time zone."""
-
-_BEAT_SECONDS = 10
-_SILENCE_SECONDS = {
-    dg.DagsterRunStatus.QUEUED: float("inf"),
-    dg.DagsterRunStatus.STARTING: 100,
-    dg.DagsterRunStatus.STARTED: 60,
-    dg.DagsterRunStatus.CANCELING: 60,
-}
+_BEAT_TAG = ".dagster/tile_assets_heartbeat."
+"""Followed by a step's name. The UI hides tags that start so."""
+_LAUNCHER_TAG = ".dagster/grpc_info"
+_ENDED = "ended"
+_BEAT_SECONDS, _SILENCE_SECONDS = 10, 60
+_Status = dg.DagsterRunStatus
 
 
 @contextmanager
-def heartbeat(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
+def heartbeat(instance: dg.DagsterInstance, run_id: str, step: str) -> Iterator[None]:
+    """Keep a tag of the run up to date with this machine and the time, while a step works."""
     done = threading.Event()
 
+    def record(state: object) -> None:
+        with suppress(sqlalchemy.exc.DBAPIError):  # The next heartbeat may succeed.
+            instance.add_run_tags(run_id, {_BEAT_TAG + step: f"{socket.gethostname()} {state}"})
+
     def beat() -> None:
-        while True:
-            with suppress(sqlalchemy.exc.DBAPIError):  # The next heartbeat may succeed.
-                instance.add_run_tags(run_id, {_BEAT_TAG: str(time.time())})
-            if done.wait(_BEAT_SECONDS):
-                return
+        record(time.time())
+        while not done.wait(_BEAT_SECONDS):
+            record(time.time())
 
     (thread := threading.Thread(target=beat, daemon=True)).start()
     try:
@@ -41,31 +43,74 @@ def heartbeat(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+        record(_ENDED)
 
 
-def active_runs(instance: dg.DagsterInstance, steps: Set[str]) -> list[dg.DagsterRun]:
-    """Return the runs that show signs of life.
+def queued_runs(
+    instance: dg.DagsterInstance, jobs: Iterable[str], keys: Iterable[dg.AssetKey]
+) -> list[dg.DagsterRun]:
+    """Return a queued run of each of these jobs and assets that has one. No other run is read."""
+    queued = [_Status.QUEUED]
+    filters = [dg.RunsFilter(job_name=job, statuses=queued) for job in jobs]
+    records = instance.get_asset_records(list(keys))
+    planned = {record.asset_entry.last_run_id for record in records}
+    filters += [dg.RunsFilter(run_ids=[each], statuses=queued) for each in planned if each]
+    return [run for each in filters for run in instance.get_runs(each, limit=1)]
 
-    A silent run is failed if it has only our `steps`.
+
+def started_runs(instance: dg.DagsterInstance, steps: Set[str]) -> list[dg.DagsterRun]:
+    """Return the started runs that have some of our `steps`, unless they are known to be dead.
+
+    A dead run is failed if it has no other steps.
     """
-    runs = []
-    for record in instance.get_run_records(dg.RunsFilter(statuses=list(_SILENCE_SECONDS))):
-        run = record.dagster_run
-        if not _is_silent(instance, run):
-            runs.append(run)
-        elif _has_only(instance, run, steps):
+    statuses, alive = [_Status.STARTING, _Status.STARTED, _Status.CANCELING], []
+    for run in instance.get_runs(dg.RunsFilter(statuses=statuses)):
+        planned = _planned_steps(instance, run)
+        if planned and not planned & steps:
+            continue
+        if not _is_dead(instance, run):
+            alive.append(run)
+        elif planned and planned <= steps:
             instance.report_run_failed(run, "The process of this run is gone. No table was lost.")
-    return runs
+    return alive
 
 
-def _is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
-    events = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
-    signs = [*(event.timestamp for event in events), float(run.tags.get(_BEAT_TAG, 0))]
-    return any(signs) and time.time() - max(signs) > _SILENCE_SECONDS[run.status]
-
-
-def _has_only(instance: dg.DagsterInstance, run: dg.DagsterRun, steps: Set[str]) -> bool:
-    if not run.execution_plan_snapshot_id or instance.run_launcher.supports_check_run_worker_health:
-        return False
+def _planned_steps(instance: dg.DagsterInstance, run: dg.DagsterRun) -> set[str]:
+    if run.step_keys_to_execute or not run.execution_plan_snapshot_id:
+        return set(run.step_keys_to_execute or ())
     plan = instance.get_execution_plan_snapshot(run.execution_plan_snapshot_id)
-    return set(plan.step_keys_to_execute) <= steps
+    return set(plan.step_keys_to_execute)
+
+
+def _is_dead(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+    """Silence alone proves nothing, since a step may be waiting in a queue or for a pool."""
+    if instance.run_launcher.supports_check_run_worker_health:  # Then Dagster watches it.
+        return False
+    beats = [value.rsplit(" ", 1) for tag, value in run.tags.items() if tag.startswith(_BEAT_TAG)]
+    working = [float(state) for _, state in beats if state != _ENDED]
+    events = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
+    last_sign = max([*working, *(event.timestamp for event in events)], default=time.time())
+    if time.time() - last_sign <= _SILENCE_SECONDS:
+        return False
+    # A launcher that is reached by a Unix socket starts its runs on this machine.
+    launcher_socket = json.loads(run.tags.get(_LAUNCHER_TAG, "{}")).get("socket")
+    hosts = {host for host, _ in beats}
+    is_here = socket.gethostname() in hosts if hosts else bool(launcher_socket)
+    if not is_here:
+        return bool(working)  # A step has stopped beating, and never ended.
+    started = instance.get_records_for_run(
+        run.run_id, of_type=dg.DagsterEventType.RUN_START, limit=1
+    )
+    if not started.records:  # Dagster's run monitoring fails a run that never starts.
+        return bool(working)
+    event = started.records[0].event_log_entry
+    pid = event.dagster_event.pid if event.dagster_event else None
+    return not _is_running(pid, event.timestamp) if pid else bool(working)
+
+
+def _is_running(pid: int, started_by: float) -> bool:
+    """A process that began later has only been given the same number."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= started_by + 2
+    return False

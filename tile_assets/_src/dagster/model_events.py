@@ -41,9 +41,10 @@ _NO_LABELS = {"note": "There are no labels in valid to score against."}
 def inputs_of(asset: str, tables: Tables, models: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """Return the assets that one of the `model` group is made from, with the splits it reads."""
     joined = [name for name, table in tables.items() if table.joined or table.is_curation]
+    configs = [name for name in ("config", "choice") if name in tables]
     inputs: dict[str, dict[str, tuple[str, ...]]] = {
         "ranker": dict.fromkeys(("training", "column_stats"), ("train",)),
-        "predictions": {"ranker": (), **dict.fromkeys(("config", *joined), ("valid", "test"))},
+        "predictions": {"ranker": (), **dict.fromkeys((*configs, *joined), ("valid", "test"))},
         # The UI shows only direct inputs as changed, so `scores` names the ranker too.
         "scores": {"predictions": (), "ranker": ()},
         "comparison": {"scores" if name == BASELINE else name: () for name in models},

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from tile_assets._src.build.pipeline import Pipeline
-from tile_assets._src.schema.collections import SPLITS
 from tile_assets._src.snapshots.manifest import to_json_bytes
 
 
@@ -32,7 +31,8 @@ def partition_changes(
     if (ours := (noted & known).union(wanted)) != noted:
         storage.put(note, to_json_bytes(sorted(ours)))
     # A split that is missing entirely may only be unmounted, so its partitions stay.
-    start = pipeline.starting_point(pipeline.store.latest())
-    spared = tuple(f"{split}/" for _, split in pipeline.gone(start, [collection], SPLITS))
+    spared = tuple(
+        f"{split}/" for split in pipeline.lost_splits(pipeline.store.latest(), collection)
+    )
     gone = sorted(key for key in ours if key not in files and not key.startswith(spared))
     return [key for key in wanted if key not in known], gone

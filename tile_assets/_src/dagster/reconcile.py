@@ -1,6 +1,6 @@
 """Compare what a Dagster instance shows with the source and the store, and close the gap.
 
-Each sensor calls `reconcile` with one comparison: of the source, the files or the tables.
+Each sensor calls `reconcile` with what it watches: the source, the files or the tables.
 """
 
 import time
@@ -28,6 +28,7 @@ _PARTITIONS_PER_TICK = 2000
 _BAD_FILE_RUNS = 20
 """Per collection. Each run starts a process, and a wrong folder may have thousands of bad files."""
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 60, 3600
+_FAILURE = dg.DagsterRunStatus.FAILURE
 _ATTEMPT_TAG = "tile_assets/check_attempt"
 
 Cursor = dict[str, Any]
@@ -44,15 +45,15 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    watched: Callable[[Tick, Cursor], object]
+class Watch:
+    state: Callable[[Tick, Cursor], object]
     """Returns the state, besides the source and the tables, whose change calls for a new look."""
     compare: Callable[[Tick, str, Cursor], Gap]
 
 
-def reconcile(tick: Tick, cursor: Cursor, comparison: Comparison) -> Gap:
+def reconcile(tick: Tick, cursor: Cursor, watch: Watch) -> Gap:
     """Return what the instance lacks, for the collections that changed since the last tick."""
-    total, watched = Gap(), comparison.watched(tick, cursor)
+    total, watched = Gap(), watch.state(tick, cursor)
     room_for_partitions = _PARTITIONS_PER_TICK
     for collection in tick.collections:
         if tick.is_busy(collection):
@@ -60,7 +61,7 @@ def reconcile(tick: Tick, cursor: Cursor, comparison: Comparison) -> Gap:
         fingerprint = tick.fingerprint(collection, watched)
         if fingerprint == cursor.get(collection):
             continue
-        gap = comparison.compare(tick, collection, cursor)
+        gap = watch.compare(tick, collection, cursor)
         if not (gap.events or gap.partitions):  # Keep looking until the instance has them all.
             cursor[collection] = fingerprint
         total.runs += gap.runs
@@ -75,7 +76,7 @@ def reconcile(tick: Tick, cursor: Cursor, comparison: Comparison) -> Gap:
 def _failures_and_retries(tick: Tick, cursor: Cursor) -> object:
     requested = cursor.get("/asked", {})
     overdue = [place for place, (*_, retry_at) in requested.items() if retry_at <= time.time()]
-    return tick.last_run(dg.DagsterRunStatus.FAILURE), overdue
+    return tick.last_run(_FAILURE), overdue
 
 
 def _compare_source(tick: Tick, collection: str, cursor: Cursor) -> Gap:
@@ -93,6 +94,8 @@ def _compare_source(tick: Tick, collection: str, cursor: Cursor) -> Gap:
     if statuses:
         failed = tick.splits_shown_as(collection, "FAILED") - tick.failing(statuses)
     requested = cursor.setdefault("/asked", {})
+    if tick.pipeline.lacking_features(tick.latest, collection):
+        failed = set(SPLITS)  # Such a run is refused, which shows the cause and the way out.
     due = [each.state.split for each in statuses if _is_due(each, failed, requested)]
     gap.runs += tick.requests(collection, due, statuses)
     return gap
@@ -138,6 +141,13 @@ def _compare_files(tick: Tick, collection: str, _: Cursor) -> Gap:
             version = tags.get(name, {}).get(DATA_VERSION_TAG)
             if shown[name] != "MATERIALIZED" or version != converted[name].hash:
                 due.append((name, FILE_ASSETS.index(asset), asset))
+    # An event would leave the banner of the failed run on a file's partition. Only a run clears it.
+    repaired = sorted(name for name in converted.keys() & shown if shown[name] == "FAILED")
+    if len(repaired) <= _BAD_FILE_RUNS:
+        due = [each for each in due if each[0] not in repaired]
+        for name in repaired[:2] if "IN_PROGRESS" not in shown.values() else ():
+            run_key = digest(out_id(tick.latest), collection, name, tick.last_run(_FAILURE))
+            gap.runs.append(tick.request(names.files(collection), [name], {}, run_key=run_key))
     for name, _order, asset in sorted(due)[:_EVENTS_PER_TICK]:
         gap.events.append(file_event(names, tick.latest, collection, asset, name, converted[name]))
 
@@ -153,15 +163,15 @@ def _compare_files(tick: Tick, collection: str, _: Cursor) -> Gap:
 
 
 def _runs_and_models(tick: Tick, _: Cursor) -> object:
-    models = tick.latest.storage.list("models")
-    return tick.last_run(), sorted(status.signature for status in models.values())
+    return tick.last_run(), tick.look.model_files
 
 
 def _compare_tables(tick: Tick, collection: str, cursor: Cursor) -> Gap:
     """Find the tables, check results and models that were made outside this instance."""
     statuses, snapshot = tick.statuses(collection), tick.latest.readable(collection)
     history = History(tick.instance)
-    tables = TableEvents(tick.names, history, snapshot, collection, bad_files(statuses))
+    lost = tick.pipeline.lost_splits(snapshot, collection)
+    tables = TableEvents(tick.names, history, snapshot, collection, lost, bad_files(statuses))
     if events := list(_unreported_tables(tick, tables, statuses)):
         return Gap(events)
     # A check result points at a stored materialization, so it follows one tick later.
@@ -228,6 +238,6 @@ def _check_run(tick: Tick, events: TableEvents, sent: dict[str, str]) -> list[dg
     return [tick.request(job, splits, tags, asset_selection=[], asset_check_keys=sorted(checks))]
 
 
-SOURCE = Comparison(_failures_and_retries, _compare_source)
-FILES = Comparison(_runs_and_partitions, _compare_files)
-TABLES = Comparison(_runs_and_models, _compare_tables)
+SOURCE = Watch(_failures_and_retries, _compare_source)
+FILES = Watch(_runs_and_partitions, _compare_files)
+TABLES = Watch(_runs_and_models, _compare_tables)

@@ -2,9 +2,10 @@
 
 import dagster as dg
 
-from tile_assets._src.dagster.automation import Automation, Job, Tick
+from tile_assets._src.dagster.automation import Automation, Job, Look, Tick
 from tile_assets._src.dagster.naming import Names
 from tile_assets._src.dagster.resources import launchpad_message
+from tile_assets._src.dagster.steps import project_of
 from tile_assets._src.errors import TileAssetsError, plural
 from tile_assets._src.tables.table import Tables
 
@@ -14,7 +15,8 @@ def nightly_schedule(
 ) -> dg.ScheduleDefinition:
     def backfill(context: dg.ScheduleEvaluationContext) -> list[dg.RunRequest] | dg.SkipReason:
         try:
-            tick = Tick(context, names, automation, {collection: tables})
+            pipeline = project_of(context, names).open()
+            tick = Tick(context, names, automation, {collection: tables}, Look(pipeline))
             found = tick.statuses(collection) if tick.collections else []
         except TileAssetsError as error:
             return dg.SkipReason(launchpad_message(error))
@@ -22,14 +24,19 @@ def nightly_schedule(
             return dg.SkipReason(f"{collection} is not among the project's collections.")
         present = {each.state.split: each.plan for each in found if each.in_source}
         if not present:
-            return dg.SkipReason(f"{tick.pipeline.source.root} has no files for {collection}.")
+            absent = f"{pipeline.source.root} has no files for {collection}."
+            return dg.SkipReason(" ".join([absent, *tick.notes()]))
         behind = tick.splits_shown_as(collection, "MISSING", "FAILED")
+        if pipeline.lacking_features(tick.latest, collection):
+            behind = set(present)  # Such a run is refused, which shows the cause and the way out.
         due = [split for split, plan in present.items() if plan.is_stale or split in behind]
         if due:
             return list(tick.requests(collection, due, found))
         bad = sum(len(plan.bad) for plan in present.values())
         aside = f", apart from {plural(bad, 'bad file')}" if bad else ""
-        return dg.SkipReason(f"Every partition of {collection} is current{aside}.")
+        notes = tick.notes()
+        current = f"Every {'other ' * bool(notes)}partition of {collection} is current{aside}."
+        return dg.SkipReason(" ".join([*notes, current]))
 
     try:
         return dg.schedule(

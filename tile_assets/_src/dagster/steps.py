@@ -1,6 +1,9 @@
 """What every asset's step has in common: partitions, retries, logging and failure."""
 
+import os
+import socket
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,14 +19,19 @@ from tile_assets._src.dagster.liveness import heartbeat
 from tile_assets._src.dagster.naming import Names
 from tile_assets._src.dagster.resources import ProjectResource, launchpad_message
 from tile_assets._src.engines.factory import open_engine
-from tile_assets._src.errors import TileAssetsError, is_transient
+from tile_assets._src.errors import TileAssetsError, format_list, is_transient
 from tile_assets._src.options import Options, chosen_settings, read_variables
 from tile_assets._src.snapshots.snapshot import Snapshot
+from tile_assets._src.storage.keyed import Storage
+from tile_assets._src.storage.uri import resolve_uri
 
 RETRIES = dg.RetryPolicy(max_retries=3, delay=1, backoff=dg.Backoff.EXPONENTIAL)
 SINGLE_RUN = dg.BackfillPolicy.single_run()
 SETTLE_TAG = "tile_assets/settle_seconds"
 """Marks a run that automation asked for, and says how long a file must have been still."""
+MARK_TAG = "tile_assets/output_mark"
+"""The `output_mark` that automation saw when it asked for a run."""
+_MARK = "cache/mark"
 
 
 def range_tags(keys: Sequence[str]) -> dict[str, str]:
@@ -69,8 +77,11 @@ def open_step(
     """
     project = project_of(context, names)
     try:
-        with heartbeat(context.instance, context.run.run_id), ExitStack() as stack:
+        beating = heartbeat(context.instance, context.run.run_id, context.op_def.name)
+        with beating, ExitStack() as stack:
             pipeline = project.open(is_automated=SETTLE_TAG in context.run.tags)
+            _require_same_output(context, pipeline)
+            _announce_new_source(context, pipeline, project)
             if engine_for in (*pipeline.source.folders, *pipeline.store.latest().collections):
                 options = read_variables(Options(**getattr(context.resources, names.engine)))
                 pipeline = replace(pipeline, engine=stack.enter_context(open_engine(options)))
@@ -87,6 +98,51 @@ def open_step(
     except Exception as error:
         message = f"Unexpected {type(error).__name__}: {error}. The run's log has the traceback."
         raise dg.Failure(message, allow_retries=False) from error
+
+
+def output_mark(storage: Storage) -> str:
+    """Return a random mark that an output keeps, which tells it from a folder of the same path."""
+    if (mark := storage.get(_MARK)) is None:
+        storage.put_if_absent(_MARK, uuid.uuid4().hex.encode())
+        mark = storage.get(_MARK) or b""
+    return mark.decode(errors="replace")
+
+
+def _require_same_output(context: dg.AssetExecutionContext, pipeline: Pipeline) -> None:
+    expected, found = context.run.tags.get(MARK_TAG), pipeline.store.storage.get(_MARK)
+    if expected is not None and (found or b"").decode(errors="replace") != expected:
+        raise TileAssetsError(
+            f"On {socket.gethostname()}, {pipeline.store.root} is not the output that the sensor "
+            "or schedule saw, so nothing was written. If runs start on other machines, put the "
+            "output in a bucket or on a volume that all of them mount. If it was deleted, start "
+            "a new run."
+        )
+
+
+def _announce_new_source(
+    context: dg.AssetExecutionContext, pipeline: Pipeline, project: ProjectResource
+) -> None:
+    """Refuse a source that only this run names, and warn of one that the project has changed to."""
+    store, new = pipeline.store, pipeline.source.root
+    if not pipeline.is_new_source or pipeline.is_automated:
+        return
+    old, latest = store.defaults().source, store.latest()
+    if not (old and latest.manifests):
+        return
+    own = read_variables(project.project, ["source"]).source or os.environ.get("TILE_ASSETS_SOURCE")
+    if not (own and resolve_uri(own) == new):
+        raise TileAssetsError(
+            f"This run names the source {new}, and the tables in {store.root} are built from "
+            f"{old}. A run does not change that, since every collection and split would follow. "
+            "Nothing was changed. To change it on purpose, run `tile-assets build --source "
+            f"{new}`, or change the project's source. To try other data, also give the run "
+            "another out."
+        )
+    context.log.warning(
+        f"The project's source is now {new}, and was {old}. All splits of "
+        f"{format_list(latest.collections)} will follow it. Snapshot {latest.number} has the old "
+        f"tables: `tile-assets tag NAME {latest.number}` keeps it."
+    )
 
 
 @contextmanager

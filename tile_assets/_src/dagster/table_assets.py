@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from tile_assets._src.build.outcome import Outcome, bad_files_error
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.planner import describe
 from tile_assets._src.build.run import build_collection
+from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.status import bad_files, split_statuses
 from tile_assets._src.build.stored_checks import check_stored
 from tile_assets._src.dagster import metadata
@@ -23,7 +25,7 @@ from tile_assets._src.errors import Option, TileAssetsError, format_list
 from tile_assets._src.read.output import stored_tables
 from tile_assets._src.schema.collections import SPLITS
 from tile_assets._src.tables.checks import checks_of
-from tile_assets._src.tables.table import Table, Tables
+from tile_assets._src.tables.table import Table, Tables, with_inputs
 
 Context = dg.AssetExecutionContext
 
@@ -95,19 +97,71 @@ def _build(
     if collection in pipeline.source.folders:
         for note in pipeline.source.notes():
             context.log.warning(note)
-    outcome = build_collection(pipeline, collection, splits, scope)
+    try:
+        outcome = build_collection(pipeline, collection, splits, scope)
+    except TileAssetsError:
+        with suppress(TileAssetsError):
+            yield from _still_current(context, names, pipeline, collection, splits, scope)
+        raise
     _explain(context, pipeline, collection, outcome)
-    yield from built_events(context, names, collection, outcome, splits)
+    yield from built_events(context, names, pipeline, collection, outcome, splits)
     outcome.require_success(collection)
 
 
+def _still_current(
+    context: Context,
+    names: Names,
+    pipeline: Pipeline,
+    collection: str,
+    splits: Sequence[str],
+    scope: Scope,
+) -> Iterator[Any]:
+    """After a failure, yield events for the selected tables that needed no work.
+
+    Dagster shows every other one as failed.
+    """
+    snapshot = pipeline.store.latest().readable(collection)
+    found = list(split_statuses(pipeline, snapshot, [collection], splits, scope))
+    lost, bad = pipeline.lost_splits(snapshot, collection), bad_files(found)
+    events = TableEvents(names, History(context.instance), snapshot, collection, lost, bad)
+    lacks_features = bool(pipeline.lacking_features(snapshot, collection))
+    for name, table in pipeline.tables(snapshot, collection).items():
+        if name not in (scope.tables or ()) or (lacks_features and table.has_labels):
+            continue
+        current = [
+            each.state.split
+            for each in found
+            if each.in_source
+            and not any(each.plan.reasons.get(n) for n in with_inputs(each.tables, [name]))
+        ]
+        yield from (events.materialization(table, split) for split in current)
+        yield from _check_results(context, events, table, current)
+
+
+def _check_results(
+    context: Context, events: TableEvents, table: Table, splits: Sequence[str]
+) -> Iterator[dg.AssetCheckEvaluation]:
+    """Yield the results of a table's selected checks."""
+    results = [result for split in splits for result in events.check_results(table, split)]
+    results += events.failures_in_any_split(table) if splits else ()
+    yield from (
+        each for each in results if each.asset_check_key in context.selected_asset_check_keys
+    )
+
+
 def built_events(
-    context: Context, names: Names, collection: str, outcome: Outcome, splits: Sequence[str]
+    context: Context,
+    names: Names,
+    pipeline: Pipeline,
+    collection: str,
+    outcome: Outcome,
+    splits: Sequence[str],
 ) -> Iterator[Any]:
     """Yield events for whatever the run changed, and for these splits of the selected tables."""
     failures = {check: dict.fromkeys(files, "") for check, files in outcome.failures.items()}
     history, snapshot = History(context.instance), outcome.snapshot.readable(collection)
-    events = TableEvents(names, history, snapshot, collection, outcome.bad, failures)
+    lost = pipeline.lost_splits(snapshot, collection)
+    events = TableEvents(names, history, snapshot, collection, lost, outcome.bad, failures)
     # A materialization would show a split as sound that has just failed.
     failed = {key.partition("/")[0] for key in outcome.bad if outcome.stopped} & set(splits)
     for name, table in outcome.tables.items():
@@ -129,12 +183,8 @@ def built_events(
                 for s in due
             ]
             yield from each if failed else materialized(context, each)
-        for split in splits if checks else ():
-            for check_result in events.check_results(table, split):
-                if check_result.asset_check_key in checks and not (
-                    failures and check_result.passed
-                ):
-                    yield check_result
+        results = _check_results(context, events, table, splits if checks else ())
+        yield from (result for result in results if not (failures and result.passed))
     if not (failures or failed):
         yield from _passed(context)
 
@@ -158,16 +208,17 @@ def _check(
     wanted = {key.asset_key.path[-1] for key in checks}
     failures = check_stored(pipeline, snapshot, collection, built, wanted)
     bad = bad_files(split_statuses(pipeline, snapshot, [collection], built))
-    events = TableEvents(names, History(context.instance), snapshot, collection, bad, failures)
+    history, lost = History(context.instance), pipeline.lost_splits(snapshot, collection)
+    events = TableEvents(names, history, snapshot, collection, lost, bad, failures)
     for name, table in stored_tables(snapshot, collection).items():
+        ready = []
         for split in built if name in wanted else ():
             is_expected = table.whole_split in (None, split)
-            if not (is_expected and snapshot.manifest(collection, split).is_behind(name)):
-                yield from (
-                    v for v in events.check_results(table, split) if v.asset_check_key in checks
-                )
-            else:
+            if is_expected and snapshot.manifest(collection, split).is_behind(name):
                 context.log.info(f"{name} is not built for {split}, or is behind its inputs.")
+            else:
+                ready.append(split)
+        yield from _check_results(context, events, table, ready)
     if not built:
         context.log.info(f"Nothing of {collection} is built, so there is nothing to check.")
     chosen = sorted(f"{key.asset_key.path[-1]}/{key.name}" for key in checks)

@@ -1,6 +1,6 @@
 """A collection's tables in one snapshot, as materializations and check results."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,9 +8,10 @@ import dagster as dg
 
 from tile_assets._src.build.outcome import Outcome
 from tile_assets._src.dagster.events import NO_DATA, History, evaluation, version_tags
-from tile_assets._src.dagster.metadata import partition_metadata
+from tile_assets._src.dagster.metadata import column_metadata, partition_metadata
 from tile_assets._src.dagster.naming import Names
-from tile_assets._src.read.output import warnings_of
+from tile_assets._src.read.output import stored_tables, warnings_of
+from tile_assets._src.schema.collections import SPLITS
 from tile_assets._src.schema.graph import FileMetadata
 from tile_assets._src.snapshots.manifest import StoredTable
 from tile_assets._src.snapshots.snapshot import Snapshot
@@ -28,6 +29,8 @@ class TableEvents:
     history: History
     snapshot: Snapshot
     collection: str
+    lost: Sequence[str]
+    """The built splits that the source no longer has."""
     bad: Mapping[str, FileMetadata] = field(default_factory=dict)
     failures: Mapping[str, Findings] = field(default_factory=dict)
     """By `table/check`. A shard is checked as it is written, so most runs have none."""
@@ -61,6 +64,10 @@ class TableEvents:
         if checked:
             tags[CHECK_RESULTS_TAG] = self.check_results_id(table, split)
         metadata = partition_metadata(self.snapshot, self.collection, table.name, split, outcome)
+        # The definitions were loaded before a new feature's columns were known.
+        if table.is_feature or (table.joins and self.snapshot.features.get(self.collection)):
+            built = stored_tables(self.snapshot, self.collection).get(table.name, table)
+            metadata |= column_metadata(self.names, self.collection, built)
         return dg.AssetMaterialization(
             self.key(table.name), partition=split, metadata=metadata, tags=tags
         )
@@ -72,16 +79,36 @@ class TableEvents:
         key, stored = self.key(table.name), self.stored(table.name, split)
         files = self.stored("file", split)
         checked = {"files": files.rows if files else 0, "rows": stored.rows if stored else 0}
-        warnings = [check.name for check in table.warnings]
+        splits = self.snapshot.splits(self.collection)
+        warnings = {check.name: check.remark(splits) for check in table.warnings}
         for name, findings in self._findings(table, split).items():
+            note = warnings.get(name)
             if findings or self.collection in self.snapshot.collections:
                 yield evaluation(
                     dg.AssetCheckKey(key, name),
                     split,
                     findings,
-                    checked | {"snapshot": self.snapshot.number},
+                    checked | {"snapshot": self.snapshot.number} | ({"note": note} if note else {}),
                     self.history.latest(key, split),
                     blocking=name not in warnings,
+                )
+
+    def failures_in_any_split(self, table: Table) -> Iterator[dg.AssetCheckEvaluation]:
+        """Yield a result without a partition for each check that some split fails.
+
+        An asset's overview shows only the result that was stored last, so these must follow the
+        results of the splits.
+        """
+        key, by_split = self.key(table.name), [self._findings(table, split) for split in SPLITS]
+        for name in by_split[0]:
+            if findings := {file: why for each in by_split for file, why in each[name].items()}:
+                yield evaluation(
+                    dg.AssetCheckKey(key, name),
+                    None,
+                    findings,
+                    {"snapshot": self.snapshot.number},
+                    self.history.latest(key),
+                    blocking=all(check.name != name for check in table.warnings),
                 )
 
     def _findings(self, table: Table, split: str) -> dict[str, Findings]:
@@ -96,5 +123,5 @@ class TableEvents:
 
     @cached_property
     def _warnings(self) -> dict[str, Findings]:
-        found = warnings_of(self.snapshot, self.collection, self.bad)
+        found = warnings_of(self.snapshot, self.collection, self.bad, self.lost)
         return {check.name: findings for check, findings in found.items()}

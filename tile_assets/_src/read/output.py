@@ -1,7 +1,7 @@
 """Opening an output, and seeing a snapshot's tables as they were declared."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from tile_assets._src.errors import Option, TileAssetsError
 from tile_assets._src.kinds import kind_of
@@ -12,7 +12,7 @@ from tile_assets._src.snapshots.store import STATE, Store
 from tile_assets._src.storage.keyed import Storage
 from tile_assets._src.storage.uri import Location, resolve_uri
 from tile_assets._src.tables.checks import Findings, WarningCheck
-from tile_assets._src.tables.file import NO_SKIPPED_FILES
+from tile_assets._src.tables.file import LOST_SPLIT, NO_SKIPPED_FILES, SPLIT_IN_SOURCE
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Table, curation_among
 from tile_assets._src.tables.user_features import from_record
@@ -51,9 +51,16 @@ def file_metadata(snapshot: Snapshot, collection: str, split: str) -> dict[str, 
 
 
 def warnings_of(
-    snapshot: Snapshot, collection: str, bad: Mapping[str, FileMetadata] | None = None
+    snapshot: Snapshot,
+    collection: str,
+    bad: Mapping[str, FileMetadata] | None = None,
+    lost: Container[str] = (),
 ) -> dict[WarningCheck, Findings]:
-    """Return the warnings' findings. `bad` adds bad files that the snapshot does not know of."""
+    """Return the warnings' findings.
+
+    `bad` adds bad files that the snapshot does not know of, and `lost` names the splits that the
+    source no longer has.
+    """
     files = {
         (split, file_id): metadata
         for split in snapshot.splits(collection)
@@ -66,6 +73,9 @@ def warnings_of(
         for split in snapshot.splits(collection)
         for file_id, error in snapshot.manifest(collection, split).left_out.items()
     } | {key: str(file.error) for key, file in (bad or {}).items()}
+    found[SPLIT_IN_SOURCE] = {
+        f"{split}/{file_id}": f"{split} {LOST_SPLIT}" for split, file_id in files if split in lost
+    }
     return found
 
 

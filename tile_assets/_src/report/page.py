@@ -48,6 +48,9 @@ def _noise_share(file: FileMetadata) -> float:
 
 def _section(snapshot: Snapshot, name: str, found: Sequence[SplitStatus]) -> dict[str, Any]:
     bad = bad_files(each for each in found if each.state.collection == name)
+    lost = [
+        each.state.split for each in found if each.state.collection == name and not each.in_source
+    ]
     manifests = {split: snapshot.manifest(name, split) for split in snapshot.splits(name)}
     tables, splits = stored_tables(snapshot, name), snapshot.splits(name)
     by_key = {f"{s}/{n}": f for s in splits for n, f in file_metadata(snapshot, name, s).items()}
@@ -73,6 +76,6 @@ def _section(snapshot: Snapshot, name: str, found: Sequence[SplitStatus]) -> dic
         "noise": sorted(measured, key=lambda each: -_noise_share(each[1])),
         "noise_unknown": repeating - len(measured),
         "warnings": [
-            (check, list(f.items())) for check, f in warnings_of(snapshot, name, bad).items()
+            (check, list(f.items())) for check, f in warnings_of(snapshot, name, bad, lost).items()
         ],
     }

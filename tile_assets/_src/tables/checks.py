@@ -1,7 +1,7 @@
 """Blocking checks, which run as a shard is written, and warnings about the data."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -37,6 +37,12 @@ class WarningCheck:
     phrase: str
     """Completes "so many files …"."""
     find: Callable[[Files], Findings]
+    compares_with_train: bool = False
+
+    def remark(self, splits: Container[str]) -> str:
+        """Return what must be said beside a pass, in a collection that has these splits."""
+        is_idle = self.compares_with_train and "train" not in splits
+        return "Nothing was compared, since train is not built." * is_idle
 
 
 def each_file(finding: Callable[[FileMetadata], str | bool | None]) -> Callable[[Files], Findings]:

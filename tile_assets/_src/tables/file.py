@@ -43,6 +43,16 @@ def _leaks(files: Files) -> Findings:
 NO_SKIPPED_FILES = WarningCheck(
     "no_skipped_files", "No bad file was left out.", "left out as bad", each_file(lambda f: f.error)
 )
+SPLIT_IN_SOURCE = WarningCheck(
+    "split_in_source",
+    "The source still has files for each built split.",
+    "in a split that the source has lost",
+    lambda _: {},  # Only those who have listed the source can tell.
+)
+LOST_SPLIT = (
+    "is built, but the source has no files for it. Its rows stay. Restore the files, or remove "
+    "the rows with `tile-assets build --prune`."
+)
 _NO_LEAKAGE = WarningCheck(
     "no_leakage", "No graph occurs in two splits.", "whose graph is also in another split", _leaks
 )
@@ -52,7 +62,7 @@ _NO_LEAKAGE = WarningCheck(
     per="file",
     columns=lambda kind, _: (*_COLUMNS, *kind.file_columns),
     version=1,
-    warnings=[NO_SKIPPED_FILES, _NO_LEAKAGE],
+    warnings=[NO_SKIPPED_FILES, SPLIT_IN_SOURCE, _NO_LEAKAGE],
     summary=lambda shard, _: shard.files,
 )
 def file(shard: Shard, graphs: Graphs) -> pl.DataFrame:

@@ -48,6 +48,7 @@ _SEEN_IN_TRAIN = WarningCheck(
     "Valid and test use only opcodes that train has.",
     "with opcodes that train lacks",
     _unseen_opcodes,
+    compares_with_train=True,
 )
 
 

@@ -1,0 +1,158 @@
+"""The sensors among queues, pools, other people's runs, other machines and billed listings."""
+
+import shutil
+import threading
+import time
+
+import dagster as dg
+import pytest
+from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteRepositoryOrigin
+from sqlalchemy import Engine, event
+
+from tests.building import build
+from tests.dagster.serving import eventually
+from tests.dagster.sites import Site, key, later
+from tests.npz_files import save, tile_arrays, tile_path, tile_source
+from tile_assets._src.dagster import liveness, shared_listing
+from tile_assets._src.storage.uri import resolve_uri
+
+pytestmark = pytest.mark.slow
+SENSORS = ("source_changes", "file_partition_states", "table_states")
+
+
+@dg.asset(key=["tile_xla", "my_model"])
+def theirs(): ...
+
+
+def created(site, status, *assets, **tags):
+    job = site.defs.resolve_job_def("__ASSET_JOB").get_subset(asset_selection=set(map(key, assets)))
+    location = RemoteRepositoryOrigin(RegisteredCodeLocationOrigin("here"), "__repository__")
+    return site.instance.create_run_for_job(
+        job,
+        status=dg.DagsterRunStatus[status],
+        asset_selection=job.asset_selection,
+        tags=tags,
+        remote_job_origin=location.get_job_origin(job.name),
+    )
+
+
+def test_a_run_that_waits_for_a_pool_is_neither_failed_nor_repeated(
+    site, source, on_disk, monkeypatch
+):
+    tile_source(source, 1)
+    monkeypatch.setattr(site.defs.resolve_assets_def(key("tile_xla/node")).op, "_pool", "scarce")
+    slots = site.instance.event_log_storage
+    slots.set_concurrency_slots("scarce", 0)
+    (thread := threading.Thread(target=site.materialize, args=["train"], daemon=True)).start()
+    try:
+        eventually(lambda: slots.get_concurrency_info("scarce").pending_step_count, pause=0.1)
+        later(monkeypatch, 3600, liveness)
+        assert site.tick().run_requests == []
+        assert [run.status.name for run in site.instance.get_runs()] == ["STARTED"]
+    finally:
+        slots.set_concurrency_slots("scarce", 1)
+        thread.join(60)
+    assert [run.status.name for run in site.instance.get_runs()] == ["SUCCESS"]
+
+
+def test_only_a_run_of_ours_whose_step_has_stopped_beating_is_failed(
+    site, source, on_disk, monkeypatch
+):
+    def beating(seconds, *assets):
+        beat = {liveness._BEAT_TAG + "step": f"elsewhere {time.time() + seconds}"}
+        return created(site, "STARTED", *assets, **beat).run_id
+
+    tile_source(source)
+    site.defs = dg.Definitions.merge(site.defs, dg.Definitions([theirs]))
+    ids = {
+        "ours": beating(0, "tile_xla/node"),
+        "a model": beating(0, "tile_xla/scores", "submission"),
+        "partly theirs": beating(0, "tile_xla/node", "tile_xla/my_model"),
+        "still beating": beating(100, "layout_nlp_random/node"),
+        "not yet begun": created(site, "STARTED", "layout_xla_random/node").run_id,
+    }
+    assert site.tick().run_requests == []
+    later(monkeypatch, 100, liveness)
+    assert len(site.tick().run_requests) == 1
+    failed = [name for name, each in ids.items() if site.instance.get_run_by_id(each).is_failure]
+    assert failed == ["ours", "a model"]
+
+
+def test_a_ticks_queries_do_not_grow_with_the_queue(site, source, on_disk):
+    def queries():
+        found = []
+
+        def count(*arguments):
+            found.append(arguments[2])
+
+        event.listen(Engine, "before_cursor_execute", count)
+        try:
+            assert site.tick().run_requests == []
+        finally:
+            event.remove(Engine, "before_cursor_execute", count)
+        return len(found)
+
+    def enqueue(count):
+        for asset in ("tile_xla/my_model", "tile_xla/node") * count:
+            created(site, "QUEUED", asset)
+
+    tile_source(source, 1)
+    site.defs = dg.Definitions.merge(site.defs, dg.Definitions([theirs]))
+    enqueue(1)
+    few = min(queries(), queries())
+    enqueue(6)
+    assert 0 < queries() <= few
+
+
+def test_a_run_that_sees_another_output_than_the_sensor_writes_nothing(site, source, out):
+    tile_source(source, 1)
+    tick = site.tick()
+    shutil.rmtree(out)  # As in a new container.
+    (request,) = tick.run_requests
+    (failure,) = site.run(
+        request.job_name, request.tags, **request.run_config
+    ).get_step_failure_events()
+    said = failure.step_failure_data.user_failure_data.description
+    assert "is not the output that the sensor or schedule saw" in said
+    assert not list(out.rglob("*.parquet"))
+
+
+def test_idle_sensors_share_their_listings_and_back_off(
+    bucket, bucket_server, instance, tmp_path, monkeypatch
+):
+    def put(name):
+        save(path := tile_path(tmp_path / "new", name), tile_arrays())
+        with (resolve_uri(bucket) / f"npz/tile/xla/train/{name}.npz").atomic_write() as draft:
+            shutil.copy(path, draft)
+
+    def listings(start, stop):
+        bucket_server.behave()
+        for seconds in range(start, stop, 10):
+            later(monkeypatch, seconds, shared_listing)
+            requests.extend(each for name in SENSORS for each in site.tick(name).run_requests)
+        return bucket_server.behave()["LIST"]
+
+    put("a")
+    build(f"{bucket}/npz", f"{bucket}/out")
+    site, requests = Site(f"{bucket}/npz", f"{bucket}/out", instance), []
+    site.define(collections=["tile_xla"])
+    for name in SENSORS:
+        site.settle(name)
+    listings(0, 10)
+    one_look = listings(10, 20)
+    assert 0 < one_look <= 8
+    listings(20, 400)
+    assert listings(400, 690) <= one_look
+    assert requests == []
+    put("b")
+    listings(690, 1010)
+    assert [request.job_name for request in requests] == ["tile_xla_tables"]
+
+
+def test_a_run_of_many_files_points_to_their_split(site, source, monkeypatch):
+    monkeypatch.setattr("tile_assets._src.dagster.file_assets._MANY_FILES", 1)
+    tile_source(source, 2)
+    site.tick()
+    result = site.materialize(*site.partitions[:2], job="tile_xla_files")
+    log = " ".join(entry.user_message for entry in site.instance.all_logs(result.run_id))
+    assert "materialize their split of `file`" in log
