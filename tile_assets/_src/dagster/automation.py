@@ -51,7 +51,7 @@ class Look:
         self.being_built = collections_being_built(pipeline.store.storage)
 
     @cached_property
-    def model_files(self) -> list[object]:
+    def model_files(self) -> list[str]:
         return sorted(each.signature for each in self.latest.storage.list("models").values())
 
 
