@@ -3,6 +3,7 @@ import errno
 import re
 import sys
 import tarfile
+from collections import Counter
 from pathlib import Path
 
 import dagster as dg
@@ -318,7 +319,12 @@ def test_checks_alone_read_what_is_built_and_build_nothing(site, source, out):
     assert result.success
     assert (reported(result), stamps(out)) == ([], before)
     assert failed_checks(result) == {"node/opcodes_seen_in_train": ["valid/valid_000"]}
-    assert len(result.get_asset_check_evaluations()) == 2 * len(checks)
+    partitions = Counter(each.partition for each in result.get_asset_check_evaluations())
+    assert partitions == {
+        "train": len(checks),
+        "valid": len(checks),
+        None: 1,
+    }  # None: the overview.
 
     flip_a_bit(next(out.glob("tile_xla/training/split=valid/*")))
     ours = [check for check in checks if check.asset_key == key("tile_xla/training")]

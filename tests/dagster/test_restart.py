@@ -2,9 +2,10 @@ import time
 
 import dagster as dg
 import pytest
+import requests
 
 from tests.dagster.serving import eventually, postgres, ui
-from tests.npz_files import tile_source
+from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets import scan
 
 pytestmark = pytest.mark.slow
@@ -23,7 +24,13 @@ project = ta.Project("source", "out", features=[nodes], collections="tile_xla")
 """
 
 
-def test_on_postgresql_a_ui_that_was_killed_in_a_run_recovers_unaided(
+def mutate(address, call):
+    query = {"query": f"mutation {{{call} {{__typename}}}}"}
+    (answer,) = requests.post(f"{address}/graphql", json=query, timeout=60).json()["data"].values()
+    assert answer["__typename"].endswith("Success")
+
+
+def test_on_postgresql_a_killed_run_heals_unaided_and_a_cancelled_one_can_be_executed_again(
     source, out, tmp_path, monkeypatch
 ):
     tile_source(source)
@@ -46,9 +53,27 @@ def test_on_postgresql_a_ui_that_was_killed_in_a_run_recovers_unaided(
                 old = {tag: f"{beat.split()[0]} {time.time()}" for tag, beat in beats.items()}
                 instance.add_run_tags(killed.run_id, old)
                 instance.report_engine_event("Still at work.", killed)
-            with ui("--project", "mine:project", **options):
+            ours = dg.RunsFilter(tags={"dagster/sensor_name": "source_changes"})
+            with ui("--project", "mine:project", **options) as address:
                 eventually(lambda: any(run.is_success for run in instance.get_runs()))
-            ours = instance.get_runs(dg.RunsFilter(tags={"dagster/sensor_name": "source_changes"}))
-            assert [run.status.name for run in ours] == ["SUCCESS", "FAILURE"]
+                assert [r.status.name for r in instance.get_runs(ours)] == ["SUCCESS", "FAILURE"]
+                assert scan("training", out=out).collect()["nodes"].to_list() == [6] * 36
+
+                (tmp_path / "go").unlink()
+                (tmp_path / "started").unlink()
+                save(tile_path(source, "new"), tile_arrays(configs=5))
+                eventually((tmp_path / "started").exists)
+                run_id = instance.get_runs(ours, limit=1)[0].run_id
+                mutate(address, f'terminateRun(runId: "{run_id}")')
+                eventually(lambda: instance.get_run_by_id(run_id).is_finished)
+                assert instance.get_run_by_id(run_id).status.name == "CANCELED"
+                assert len(scan("training", out=out).collect()) == 36
+
+                (tmp_path / "go").touch()
+                parent = f'{{parentRunId: "{run_id}", strategy: ALL_STEPS}}'
+                mutate(address, f"launchRunReexecution(reexecutionParams: {parent})")
+                children = dg.RunsFilter(tags={"dagster/parent_run_id": run_id})
+                eventually(lambda: instance.get_runs(children)[0].is_finished)
+                assert instance.get_runs(children)[0].is_success
     assert not (tmp_path / "history").exists()
-    assert scan("training", out=out).collect()["nodes"].to_list() == [6] * 36
+    assert scan("training", out=out).collect()["nodes"].to_list() == [6] * 41

@@ -174,6 +174,7 @@ def released(tmp_path_factory):
 
 
 def command_of(commit, folder):
+    needs.extra("bs4")  # Earlier releases depend on it.
     git = [needs.program("git"), "-C", needs.ROOT, "archive", "-o", folder / "code.tar", commit]
     if subprocess.run(git, capture_output=True).returncode:
         pytest.skip("this copy of the project lacks its git history")

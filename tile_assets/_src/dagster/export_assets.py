@@ -9,7 +9,7 @@ from pydantic import Field
 
 from tile_assets._src.dagster.events import NO_DATA, History, materialized, version_tags
 from tile_assets._src.dagster.naming import SPLIT_PARTITIONS, Names
-from tile_assets._src.dagster.steps import RETRIES, SINGLE_RUN, open_step
+from tile_assets._src.dagster.steps import SINGLE_RUN, open_step
 from tile_assets._src.storage.uri import resolve_uri
 from tile_assets._src.tfrecord.defaults import EXAMPLES_PER_FILE
 from tile_assets._src.utils.hashing import digest
@@ -52,7 +52,6 @@ def tfrecord_asset(names: Names, collection: str, *, follows: bool) -> dg.Assets
         name=names.of(f"{collection}__tfrecords"),
         specs=[spec],
         backfill_policy=SINGLE_RUN,
-        retry_policy=RETRIES,
         required_resource_keys={names.warehouse, names.engine},
     )
     def tfrecords(context: dg.AssetExecutionContext, config: ExportConfig) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.run import build_collection
 from tile_assets._src.dagster.events import version_tags
 from tile_assets._src.dagster.naming import Names
-from tile_assets._src.dagster.steps import RETRIES, SETTLE_TAG, SINGLE_RUN, open_step, scope_of
+from tile_assets._src.dagster.steps import SETTLE_TAG, SINGLE_RUN, open_step, scope_of
 from tile_assets._src.dagster.table_assets import built_events
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.kinds import kind_of
@@ -64,7 +64,6 @@ def file_assets(names: Names, collection: str) -> dg.AssetsDefinition:
         ],
         can_subset=True,
         backfill_policy=SINGLE_RUN,
-        retry_policy=RETRIES,
         required_resource_keys={names.warehouse, names.engine},
     )
     def step(context: dg.AssetExecutionContext) -> Iterator[Any]:

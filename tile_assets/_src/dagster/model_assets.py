@@ -12,7 +12,7 @@ from tile_assets._src.dagster.events import current_input_tags
 from tile_assets._src.dagster.model_events import BASELINE_ASSETS, ModelEvents, inputs_of
 from tile_assets._src.dagster.naming import Names, model_step
 from tile_assets._src.dagster.resources import REMEMBERED
-from tile_assets._src.dagster.steps import RETRIES, open_step
+from tile_assets._src.dagster.steps import open_step
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.evaluation.baseline.stored_baseline import StoredBaseline
 from tile_assets._src.evaluation.baseline.train_config import TrainConfig
@@ -124,7 +124,6 @@ def _step(
         specs=specs,
         can_subset=len(specs) > 1,
         config_schema=config,
-        retry_policy=RETRIES,
         required_resource_keys={names.warehouse},
     )
     def step(context: dg.AssetExecutionContext) -> Iterator[Any]:
@@ -196,7 +195,6 @@ def submission_asset(
         group_name=names.of("model"),
         kinds={"csv"},
         config_schema=config | _SNAPSHOT,
-        retry_policy=RETRIES,
         required_resource_keys={names.warehouse},
     )
     def submission(context: dg.AssetExecutionContext) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import dagster as dg
 
-from tile_assets._src.build.builder import io_error
+from tile_assets._src.build.builder import RETRY_DELAYS, io_error
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.scope import Scope
 from tile_assets._src.dagster.liveness import heartbeat
@@ -25,7 +25,6 @@ from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.storage.keyed import Storage
 from tile_assets._src.storage.uri import resolve_uri
 
-RETRIES = dg.RetryPolicy(max_retries=3, delay=1, backoff=dg.Backoff.EXPONENTIAL)
 SINGLE_RUN = dg.BackfillPolicy.single_run()
 SETTLE_TAG = "tile_assets/settle_seconds"
 """Marks a run that automation asked for, and says how long a file must have been still."""
@@ -72,7 +71,7 @@ def open_step(
 ) -> Iterator[Pipeline]:
     """Open the pipeline for a step, and turn its errors into failures.
 
-    Only I/O errors that may pass are left to the retry policy. The engine, which may be a cluster,
+    Only I/O errors that may pass are retried. The engine, which may be a cluster,
     is opened only if the collection `engine_for` is in the source or the output.
     """
     project = project_of(context, names)
@@ -88,16 +87,18 @@ def open_step(
             stack.enter_context(_logging_new_settings(context, pipeline, project.project))
             yield replace(pipeline, reporter=_RunLog(context))
     except TileAssetsError as error:
-        raise dg.Failure(launchpad_message(error), allow_retries=False) from None
+        raise dg.Failure(launchpad_message(error)) from None
     except OSError as error:
-        if is_transient(error) and context.retry_number < RETRIES.max_retries:
+        if is_transient(error) and context.retry_number < len(RETRY_DELAYS):
             context.log.info(f"Trying again after: {error}")
-            raise
+            # With a RetryPolicy, Dagster would also retry the step of a run that is cancelled.
+            delay = RETRY_DELAYS[context.retry_number]
+            raise dg.RetryRequested(len(RETRY_DELAYS), delay) from error
         message = str(io_error(context.op_def.name.replace("__", " "), error))
-        raise dg.Failure(message, allow_retries=False) from error
+        raise dg.Failure(message) from error
     except Exception as error:
         message = f"Unexpected {type(error).__name__}: {error}. The run's log has the traceback."
-        raise dg.Failure(message, allow_retries=False) from error
+        raise dg.Failure(message) from error
 
 
 def output_mark(storage: Storage) -> str:

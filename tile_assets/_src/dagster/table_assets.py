@@ -19,7 +19,7 @@ from tile_assets._src.dagster import metadata
 from tile_assets._src.dagster.events import History, materialized
 from tile_assets._src.dagster.naming import SPLIT_PARTITIONS, Names
 from tile_assets._src.dagster.resources import launchpad_message
-from tile_assets._src.dagster.steps import RETRIES, SINGLE_RUN, open_step, scope_of
+from tile_assets._src.dagster.steps import SINGLE_RUN, open_step, scope_of
 from tile_assets._src.dagster.table_events import TableEvents
 from tile_assets._src.errors import Option, TileAssetsError, format_list
 from tile_assets._src.read.output import stored_tables
@@ -37,7 +37,6 @@ def table_assets(names: Names, collection: str, tables: Tables) -> dg.AssetsDefi
         check_specs=_check_specs(names, collection, tables),
         can_subset=True,
         backfill_policy=SINGLE_RUN,
-        retry_policy=RETRIES,
         required_resource_keys={names.warehouse, names.engine},
     )
     def step(context: Context) -> Iterator[Any]:

@@ -175,7 +175,9 @@ class LocalEngine:
                 "open file or a lock. Make it inside the function, or build with one worker."
             ) from error
         finally:
-            threads.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt))
+            # Ctrl-C, or a run that is cancelled, does not wait for the running tasks.
+            is_interrupted = not isinstance(sys.exception(), Exception | GeneratorExit | None)
+            threads.shutdown(wait=not is_interrupted)
 
 
 def _serve(parent: int) -> None:

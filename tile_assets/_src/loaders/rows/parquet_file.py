@@ -133,9 +133,10 @@ def open_parquet(
         explained(path),
         on_disk(path, copy) as (local, copy),
         pa.OSFile(os.fspath(local)) as source,
+        open(local, "rb", buffering=0) as raw,  # An OSFile has no descriptor in older PyArrow.
     ):
         if isinstance(footer, Section):
-            footer = footer.parse(source.fileno())
+            footer = footer.parse(raw.fileno())
         # A ParquetFile would also index every column by name, each time that it is opened.
         parquet = pq.ParquetReader()
         # With any other settings, PyArrow holds whole column chunks.
@@ -148,7 +149,7 @@ def open_parquet(
             page_checksum_verification=True,
             arrow_extensions_enabled=True,
         )
-        yield parquet, source.fileno(), copy
+        yield parquet, raw.fileno(), copy
 
 
 @contextmanager

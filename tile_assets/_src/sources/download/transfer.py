@@ -20,6 +20,12 @@ from tile_assets._src.utils.sizes import format_sizes
 
 _CHUNK = 1 << 16
 _TIMEOUT = 30.0
+_LONGEST_WAIT = 60
+
+
+class _Retry(Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        return min(super().parse_retry_after(retry_after), _LONGEST_WAIT)
 
 
 class _Setback(Exception):
@@ -37,7 +43,7 @@ class Transfer:
 
     def run(self, retries: int) -> None:
         """Finish downloading `path`. Only failures that bring no new bytes use up the retries."""
-        retry = fresh = Retry(retries, backoff_factor=1, backoff_max=60, retry_after_max=60)
+        retry = fresh = _Retry(retries, backoff_factor=1, backoff_max=_LONGEST_WAIT)
         furthest = self._size()
         with open_session() as session:
             while True:

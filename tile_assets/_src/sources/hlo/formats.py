@@ -9,8 +9,8 @@ from typing import IO, Any
 from isal import igzip, isal_zlib
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.sources.hlo.framing import ModuleText, module_texts
 from tile_assets._src.sources.hlo.hlo_text import parse
+from tile_assets._src.sources.hlo.module_texts import ModuleText, module_texts
 from tile_assets._src.sources.hlo.protos import Program, is_message, programs_in
 from tile_assets._src.utils.sizes import format_size
 from tile_assets._src.utils.text import decode_text

@@ -11,7 +11,7 @@ from tests.building import build, status
 from tests.invoking import invoke
 from tile_assets import TileAssetsError, hlo, scan
 from tile_assets._src.sources.hlo import formats, hlo_text
-from tile_assets._src.sources.hlo.framing import module_texts
+from tile_assets._src.sources.hlo.module_texts import module_texts
 
 needs.extra("jaxlib")
 
