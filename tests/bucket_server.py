@@ -43,9 +43,9 @@ class Server:
     def behave(self, **rules):
         """Returns the requests since the last call, by kind.
 
-        `delay` is seconds for each. `faults` are statuses or "drop", given out in turn to every
-        `every`th request that matches `only`, `most` times at most.
-        `unconditional` ignores If-None-Match.
+        `delay` is seconds for each. `faults` are statuses, "drop" or "pause" (for 2 s), given out
+        in turn to every `every`th request that matches `only`, `most` times at most.
+        `unconditional` ignores If-None-Match. `count_keys` also counts them by access key.
         """
         return Counter(json.loads(self._ask("POST", "_rules", json.dumps(rules).encode())))
 
@@ -79,6 +79,8 @@ def _serve():
         time.sleep(rules.get("delay", 0))
         with one_at_a_time:  # Moto's conditional put is not atomic.
             counts[kind] += 1
+            if rules.get("count_keys"):
+                counts[re.search(r"Credential=([^/]+)", environ["HTTP_AUTHORIZATION"])[1]] += 1
             if rules.get("unconditional"):
                 environ.pop("HTTP_IF_NONE_MATCH", None)
             name = f"{kind} {path}" + " if absent" * ("HTTP_IF_NONE_MATCH" in environ)
@@ -87,7 +89,11 @@ def _serve():
                 turn = rules["turn"] = rules.get("turn", 0) + 1
                 if turn % rules.get("every", 1) == 0:
                     counts["failed"] += 1
-                    return fail(faults[counts["failed"] % len(faults)], environ, respond)
+                    if (fault := faults[counts["failed"] % len(faults)]) != "pause":
+                        return fail(fault, environ, respond)
+                    one_at_a_time.release()
+                    time.sleep(2)
+                    one_at_a_time.acquire()
             return list(moto(environ, respond))
 
     def fail(fault, environ, respond):

@@ -11,7 +11,7 @@ from pathlib import Path
 import polars as pl
 from polars.testing import assert_frame_equal
 
-from tile_assets import Project
+from tile_assets import Project, TileAssetsError
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.run import build_collection
 from tile_assets._src.build.scope import Scope
@@ -171,3 +171,7 @@ def rewritten(out, before):
     return sorted(
         name.split("/")[1] for name, now in stamps(out).items() if before.get(name) != now
     )
+
+
+# Older Polars wraps an error that is raised while it collects a lazy frame.
+READ_ERRORS = TileAssetsError if int(pl.__version__.split(".")[0]) >= 2 else Exception

@@ -36,6 +36,10 @@ for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:
     del os.environ[name]
 # With these, no cloud's client can be made, here or in a child. So a stray URL asks nobody.
 os.environ["AWS_ALLOW_HTTP"] = os.environ["GOOGLE_SERVICE_ACCOUNT"] = "use the bucket fixture"
+# Nor can a cloud's SDK find the developer's sign-in, or ask a metadata address.
+for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "CLOUDSDK_CONFIG"):
+    os.environ[name] = os.devnull
+os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -105,7 +109,7 @@ def bucket(request, tmp_path):
             yield server.new_bucket()
         else:
             stores = defaultdict(MemoryStore)
-            patch.setattr("tile_assets._src.storage.client._store", lambda name, _: stores[name])
+            patch.setattr("tile_assets._src.storage.client._store", lambda name, *_: stores[name])
             yield f"s3://{uuid.uuid4().hex}"
 
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 from xml.etree import ElementTree
 
@@ -6,12 +7,14 @@ import pytest
 from tests.browser import open_page
 from tests.building import build
 from tests.invoking import invoke
-from tests.needs import program
+from tests.needs import SAMPLE, program, real_files
 from tests.npz_files import save, tile_arrays, tile_path, tile_source, worked_example
 
 pytestmark = pytest.mark.slow
 
 HOSTILE = '<img src=x onerror=alert(1)> &lt; \\N " {{7*7}}'
+DESKTOP = {"viewport": {"width": 1400, "height": 800}}
+PHONE = {"viewport": {"width": 390, "height": 700}, "is_mobile": True}
 SVG = "{http://www.w3.org/2000/svg}"
 
 
@@ -55,7 +58,7 @@ def test_the_picture_marks_computations_roots_the_output_and_calls(example, tmp_
     program("dot")
     invoke("show", example, "--to", picture := tmp_path / "x.svg")
     nodes = drawn(picture, "node")
-    assert (len(nodes), len(drawn(picture, "cluster"))) == (13, 3)
+    assert [len(drawn(picture, kind)) for kind in ("node", "node caption", "cluster")] == [13, 3, 3]
     assert [nodes[node][0] for node in ("2", "6", "12")] == [
         "2 add (root) f32[]",
         "6 convolution f32[8,28,28,64]",
@@ -79,7 +82,7 @@ def test_a_large_program_draws_as_a_folded_call_tree_whose_parts_open(real_out, 
     assert "as a call tree" in invoke(*arguments)
     boxes = [text for text, _ in drawn(picture, "node").values()]
     assert len(boxes) == 6
-    assert any(text.startswith("computation 1 and 1,500 identical") for text in boxes)
+    assert any(re.match(r"computation 1 .*one of 1,501 identical", text) for text in boxes)
     invoke(*arguments, "--computation", 1532)
     assert "(output)" in drawn(picture, "node")["21917"][0]
     assert "without the 14,781 nodes" in picture.read_text()
@@ -102,17 +105,15 @@ def test_a_file_name_stays_text_in_the_picture_page_and_the_report(source, out, 
         path = save(tile_path(source, HOSTILE, split), tile_arrays())
     build(source, out)
     invoke("show", path, "--to", tmp_path / "graph.html")
+    invoke("show", path, "--to", tmp_path / "graph.svg")
+    assert HOSTILE in ElementTree.parse(tmp_path / "graph.svg").getroot().itertext()
     invoke("report", "--out", out)
     with open_page() as page:
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         pages = [(tmp_path / "graph.html").as_uri(), (out / "report.html").as_uri()]
         page.goto(pages[0])
-        assert (
-            page.locator("svg text").first.text_content()
-            == page.locator("h1").text_content()
-            == HOSTILE
-        )
+        assert page.title() == page.locator("h1").text_content() == HOSTILE
         page.goto(pages[1])
         assert page.locator("li code").first.text_content() == f"train/{HOSTILE}"
         assert page.locator("img").count() == 0
@@ -128,15 +129,94 @@ def test_a_file_name_stays_text_in_the_picture_page_and_the_report(source, out, 
     assert requests == pages
 
 
-def test_on_a_phone_the_page_is_legible_and_the_picture_scrolls(source, tmp_path):
+def whole_nodes(page):
+    """The ids of the nodes that are wholly on the first screen, with text that can be read."""
+    return page.evaluate("""() => {
+        const frame = document.querySelector("#frame").getBoundingClientRect();
+        return [...document.querySelectorAll(".node:not(.caption)")].filter(node => {
+            const box = node.getBoundingClientRect();
+            return box.left >= frame.left && box.right <= Math.min(frame.right, innerWidth)
+                && box.top >= frame.top && box.bottom <= Math.min(frame.bottom, innerHeight)
+                && node.querySelector("text").getBoundingClientRect().height >= 11;
+        }).map(node => node.id);
+    }""")
+
+
+@pytest.mark.parametrize("files", ["sample", "real"])
+def test_every_page_opens_on_a_whole_node(files, tmp_path):
     program("dot")
-    save(source / "wide.npz", tile_arrays(nodes=60))
-    invoke("show", source / "wide.npz", "--to", tmp_path / "page.html")
-    with open_page(viewport={"width": 390, "height": 800}, is_mobile=True) as page:
+    found = sorted((real_files() / "npz" if files == "real" else SAMPLE).rglob("*.npz"))
+    chosen = found if files == "real" else found[:: len(found) // 6]
+    for number, path in enumerate(chosen):
+        invoke("show", path, "--to", tmp_path / f"{number}.html")
+    for screen in (DESKTOP, PHONE):
+        with open_page(**screen) as page:
+            for number, path in enumerate(chosen):
+                page.goto((tmp_path / f"{number}.html").as_uri())
+                assert whole_nodes(page), path.name
+                widths = page.evaluate("[innerWidth, document.documentElement.scrollWidth]")
+                assert widths == [screen["viewport"]["width"]] * 2
+
+
+def test_a_large_picture_opens_on_its_output_and_can_be_moved_zoomed_and_searched(source, tmp_path):
+    def width():
+        return page.locator("#frame svg").bounding_box()["width"]
+
+    program("dot")
+    save(source / "large.npz", tile_arrays(nodes=200))
+    invoke("show", source / "large.npz", "--to", tmp_path / "page.html")
+    with open_page(**DESKTOP) as page:
         page.goto((tmp_path / "page.html").as_uri())
-        assert page.evaluate("[innerWidth, document.documentElement.scrollWidth]") == [390, 390]
-        assert page.locator("svg .node text").first.bounding_box()["height"] >= 12
-        assert page.locator(".picture").evaluate("box => box.scrollWidth > box.clientWidth")
+        assert page.locator(".node", has_text="(output)").get_attribute("id") in whole_nodes(page)
+        assert "Data flows down" not in page.locator("#frame").text_content()
+        assert "n3" not in whole_nodes(page)
+        page.get_by_role("searchbox").fill("3")
+        assert ("n3" in whole_nodes(page), page.inner_text("output")) == (True, "1 of 1")
+        page.get_by_role("searchbox").fill("F32")
+        page.keyboard.press("Enter")
+        assert page.inner_text("output").startswith("2 of ")
+        page.get_by_role("searchbox").fill("no such node")
+        assert page.inner_text("output") == "No match"
+
+        before = width()
+        page.get_by_label("Zoom in").click()
+        assert width() > before
+        top = page.locator("#frame svg").bounding_box()["y"]
+        page.mouse.move(700, 500)
+        page.mouse.down()
+        page.mouse.move(700, 400, steps=4)
+        page.mouse.up()
+        assert page.locator("#frame svg").bounding_box()["y"] == pytest.approx(top - 100, abs=1)
+        page.get_by_text("Fit", exact=True).click()
+        assert page.locator("#frame").evaluate("frame => frame.scrollHeight <= frame.clientHeight")
+
+
+def test_a_computations_page_lists_that_computation(example, tmp_path):
+    program("dot")
+    invoke("show", example, "--computation", 1, "--to", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "7 = f32[64] reduce(6, 5, computation 0)" in page
+    assert "entry:" not in page
+
+
+def test_the_text_and_the_picture_count_identical_computations_alike(real_out, tmp_path):
+    program("dot")
+    text = invoke("show", "unet3d", "--out", real_out, "--to", tmp_path / "x.svg")
+    boxes = " ".join(text for text, _ in drawn(tmp_path / "x.svg", "node").values())
+    assert "one of 4 identical" in text
+    assert set(re.findall(r"one of \d+", text)) == set(re.findall(r"one of \d+", boxes))
+
+
+def test_on_a_phone_the_report_shows_every_count_and_legible_charts(sample_out, tmp_path):
+    invoke("report", "--out", sample_out, "--to", tmp_path / "report.html")
+    with open_page(**PHONE) as page:
+        page.goto((tmp_path / "report.html").as_uri())
+        for table in page.locator(".counts").all():
+            assert table.evaluate("box => box.scrollHeight <= box.clientHeight")
+            last = table.get_by_text("Rows in test").bounding_box()
+            assert last["x"] + last["width"] <= 390
+        scale = page.locator("svg").first.evaluate("svg => svg.getScreenCTM().a")
+        assert 12 * scale >= 11
 
 
 def test_the_report_describes_its_snapshot_and_says_what_is_stale(source, out):

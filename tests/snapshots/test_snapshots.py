@@ -6,6 +6,7 @@ import pytest
 
 from tests.building import (
     DAY,
+    READ_ERRORS,
     build,
     build_part,
     copy_output,
@@ -132,7 +133,7 @@ def test_gc_keeps_tags_the_latest_and_what_was_lately_the_latest(copied, monkeyp
         lambda: epoch(batches),
         lambda: scan("node", out=copied, snapshot=2),
     ):
-        with pytest.raises(TileAssetsError, match="Snapshot 2 has been collected"):
+        with pytest.raises(READ_ERRORS, match="Snapshot 2 has been collected"):
             read()
 
 
@@ -241,7 +242,7 @@ def test_a_flipped_bit_is_named_by_every_reader_and_mended_by_a_build(copied):
     expected = held.collect()
     flip_a_bit(path := next(copied.glob("tile_xla/training/split=train/*")), 0.002)
     for read in (held.collect, lambda: epoch(batches), lambda: Batches.from_table(out=copied)):
-        with pytest.raises(TileAssetsError, match=f"{path.name} is damaged"):
+        with pytest.raises(READ_ERRORS, match=f"{path.name} is damaged"):
             read()
     assert f"Damaged: {path.relative_to(copied)}" in invoke(
         "status", "--out", copied, "--verify", code=1

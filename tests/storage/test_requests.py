@@ -29,7 +29,7 @@ def impatient(monkeypatch):
 @pytest.mark.parametrize("scheme", client.CREDENTIALS)
 def test_without_the_fixture_no_client_can_be_made(scheme):
     with (
-        pytest.raises(TileAssetsError, match="cannot be used"),
+        pytest.raises(TileAssetsError, match=r"cannot be used|no usable credentials"),
         client.requesting(f"{scheme}://b", ""),
     ):
         pass
@@ -192,3 +192,47 @@ def test_a_key_with_two_slashes_is_named(bucket, bucket_server):
     bucket_server._ask("PUT", f"{bucket.removeprefix('s3://')}/npz/a//b", b"x")
     with pytest.raises(TileAssetsError, match=r"a//b.*Rename or remove"):
         resolve_uri(f"{bucket}/npz").listed()
+
+
+@pytest.fixture
+def limits(monkeypatch):
+    def shorten(**given):
+        for name, value in given.items():
+            monkeypatch.setattr(client, name, value)
+        client._store.cache_clear()
+
+    yield shorten
+    client._store.cache_clear()
+
+
+def test_a_copy_or_an_upload_may_be_silent_for_longer_than_a_read(
+    bucket, bucket_server, impatient, limits
+):
+    limits(_SILENCE="1s")
+    large, copy = resolve_uri(bucket) / "large", resolve_uri(bucket) / "copy"
+    bucket_server.behave(faults=["pause"], only="^(PUT|COPY|GET)")
+    large.write_bytes(bytes(100_000))
+    copy.copy_from(large, None)
+    with pytest.raises(OSError, match="even when tried again"):
+        copy.read_bytes()
+    requests = bucket_server.behave()
+    assert (requests["PUT"], requests["COPY"], copy.read_bytes()) == (1, 1, bytes(100_000))
+
+
+@pytest.mark.parametrize("request_", ["COPY", "PUT .*parquet"])
+def test_a_stalled_copy_or_upload_times_out_and_the_build_tries_again(
+    bucket, bucket_server, source, out, impatient, limits, request_
+):
+    limits(_LONGEST_REQUEST="1500ms")
+    bucket_server.behave(faults=["pause"], only=request_, most=1)
+    build(tile_source(source), bucket)
+    assert bucket_server.behave()["failed"] == 1
+    build(source, out)
+    assert_same_tables(bucket, out)
+
+
+def test_the_users_own_time_limit_is_kept(bucket, bucket_server, impatient, monkeypatch):
+    monkeypatch.setenv("AWS_TIMEOUT", "1s")
+    bucket_server.behave(faults=["pause"], only="PUT")
+    with pytest.raises(OSError, match="even when tried again"):
+        (resolve_uri(bucket) / "large").write_bytes(bytes(100_000))

@@ -77,8 +77,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         if error.name != module.partition(".")[0]:
             raise
         raise TileAssetsError(
-            f"This needs {error.name}, which is not installed. "
-            f"In a checkout of tile-assets, run: pip install '.[{extra}]'"
+            f"This needs {error.name}, which is not installed. Run `pip install {error.name}`, "
+            f"or in a checkout of tile-assets `pip install '.[{extra}]'`."
         ) from None
 
 

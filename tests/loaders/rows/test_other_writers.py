@@ -256,7 +256,7 @@ def test_a_structs_fields_go_by_dotted_names(tmp_path):
             "a.b": [8, 9],
         },
     )
-    with pytest.raises(TileAssetsError, match=r"is a struct\. Name its fields: user\.home\.city"):
+    with pytest.raises(TileAssetsError, match=r"is a struct\. Name its fields: .*user\.home\.city"):
         Batches(path, columns=["user.home"])
     with pytest.raises(TileAssetsError, match=r"'lookup'.* is map"):
         Batches(path, pad=True)

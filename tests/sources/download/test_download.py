@@ -9,6 +9,7 @@ import sys
 import tarfile
 import time
 from email.utils import formatdate
+from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -389,3 +390,26 @@ def test_a_bucket_is_no_place_to_download_to(download, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "needs a local path" in download("--to", "s3://mine/raw", fails=True)
     assert not (tmp_path / "s3:").exists()
+
+
+def test_an_official_archive_with_another_checksum_is_kept_until_it_is_accepted(
+    server, download, raw, monkeypatch
+):
+    module, actual = (
+        "tile_assets._src.sources.download.fetch",
+        sha256(server.files[TRAIN]).hexdigest(),
+    )
+    monkeypatch.setattr(f"{module}.OFFICIAL_URLS", [server.url.rstrip("/")])
+    assert f"--accept-sha256 {actual}" in download(fails=True)
+    assert found(raw) == {}
+    assert (raw / ".download" / f"{TRAIN}.part").read_bytes() == server.files[TRAIN]
+    download("--accept-sha256", "0" * 64, fails=True)
+    archive = server.files.pop(TRAIN)  # It is not needed again.
+    download("--accept-sha256", actual.upper())
+    assert found(raw) == members()
+
+    shutil.rmtree(raw)
+    server.files[TRAIN] = archive
+    monkeypatch.setattr(f"{module}.SHA256", {TRAIN: actual})
+    download()
+    assert found(raw) == members()

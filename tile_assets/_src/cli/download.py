@@ -43,10 +43,22 @@ from tile_assets._src.utils.sizes import format_size
     type=click.IntRange(min=0),
     default=5,
     show_default=True,
-    help="Times to try again without getting further.",
+    help="How often to retry when an attempt brings no new bytes.",
+)
+@click.option(
+    "--accept-sha256",
+    "accepted",
+    metavar="HEX",
+    multiple=True,
+    help="Accept an official archive that has this checksum instead of the expected one.",
 )
 def download(
-    collections: tuple[str, ...], splits: tuple[str, ...], to: Path, base_url: str, retries: int
+    collections: tuple[str, ...],
+    splits: tuple[str, ...],
+    to: Path,
+    base_url: str,
+    retries: int,
+    accepted: tuple[str, ...],
 ) -> None:
     """Fetch the TpuGraphs dataset.
 
@@ -68,7 +80,9 @@ def download(
     for archive in archives:
         add_checksums(archive, to)
         with closing(Display(archive.name)) as display:
-            fetched = fetch(archive, to, base_url=base_url, retries=retries, progress=display)
+            fetched = fetch(
+                archive, to, base_url=base_url, retries=retries, accepted=accepted, progress=display
+            )
         click.echo(
             f"{archive.collection.name}/{archive.split}: {plural(fetched.files, 'file')}, "
             f"{format_size(fetched.bytes)}, {'already ' * fetched.was_present}"

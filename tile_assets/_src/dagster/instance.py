@@ -34,7 +34,7 @@ retention:
       skipped: 1
 """
 _NETWORK = re.compile(
-    r"nfs|cifs|smb|afs|lustre|gpfs|beegfs|ceph|gluster|panfs|9p|sshfs|gcsfuse|s3fs"
+    r"nfs|cifs|smb|afs|lustre|gpfs|beegfs|ceph|gluster|panfs|9p|sshfs|gcsfuse|s3fs|drive|rclone"
 )
 
 

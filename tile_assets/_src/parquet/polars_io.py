@@ -70,10 +70,21 @@ def _write_with_polars(
     if not is_long:
         write_parquet(path, pl.concat([schema.to_frame(), *frames], rechunk=True))
         return
-    rows = register_io_source(lambda *_: frames, schema=schema)
+    failures: list[Exception] = []
+
+    def read(*_: object) -> Iterator[pl.DataFrame]:
+        try:
+            yield from frames
+        except Exception as error:
+            failures.append(error)
+            raise
+
+    rows = register_io_source(read, schema=schema)
     try:
         rows.sink_parquet(path, compression_level=1, row_group_size=_STREAMED_ROW_GROUP)
     except pl.exceptions.ComputeError as error:
+        if failures:  # Older Polars hides the source's error in one of its own.
+            raise failures[0] from None
         # Polars reports a full disk in this way, and the build knows what to do with an OSError.
         if number := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(number[1]), os.strerror(int(number[1])), str(path)) from error

@@ -9,7 +9,7 @@ from html import escape
 from itertools import pairwise
 
 _CONFIG_BINS = (0, 1, 5, 20, 100, 500, 2000, 10_000)
-_WIDTH, _ROW, _LETTER, _LONGEST_NAME = 440, 20, 7, 30
+_WIDTH, _ROW, _LETTER, _LONGEST_NAME = 380, 20, 7, 28
 
 
 @dataclass(frozen=True)

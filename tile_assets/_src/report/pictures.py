@@ -1,13 +1,14 @@
 """Graphs as pictures, laid out by Graphviz."""
 
-from html import escape
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
 import graphviz
 import networkx as nx
 
-from tile_assets._src.errors import TileAssetsError, format_list, plural, printable
+from tile_assets._src.errors import TileAssetsError, format_list, printable
+from tile_assets._src.report import templates
 from tile_assets._src.report.structure import Computation, Structure
 
 WHOLE_GRAPH_LIMIT = 300
@@ -20,15 +21,26 @@ FORMATS = (".svg", ".html", ".dot")
 _CALL = {"style": "dashed", "color": "#c2410c", "fontcolor": "#c2410c", "penwidth": "1.5"}
 _ROOT = {"fillcolor": "#fde68a", "penwidth": "1.5"}
 _OUTPUT = {"fillcolor": "#86efac", "peripheries": "2"}
+_BOX = "#f1f5f9"
+_CAPTION = {"shape": "plaintext", "fillcolor": _BOX, "fontcolor": "#475569", "class": "caption"}
 _ROLES = {"root": _ROOT, "output": _OUTPUT}
 _LEGEND = "Data flows down. Yellow: a root. Green: the output. Dashed: a call."
 
 
-def draw(structure: Structure, computation: int | None = None) -> graphviz.Digraph:
+@dataclass(frozen=True)
+class Picture:
+    graph: graphviz.Digraph
+    subtitle: str
+    legend: str
+    focus: int
+    """The node on which a page opens, if the whole graph is too large to read."""
+
+
+def draw(structure: Structure, computation: int | None = None) -> Picture:
     if computation is not None:
-        return _nodes(
-            structure, [structure.numbered(computation)], structure.computation_label(computation)
-        )
+        found = structure.numbered(computation)
+        place = "entry" if found is structure.entry else found.place
+        return _nodes(structure, [found], f"{structure.computation_label(computation)}, {place}")
     if len(structure.graph) <= WHOLE_GRAPH_LIMIT:
         return _nodes(structure, structure.computations, structure.summary())
     return _call_tree(structure)
@@ -40,41 +52,38 @@ def _label(*lines: str) -> str:
     return cast(str, graphviz.nohtml(r"\n".join(escaped)))
 
 
-def _canvas(structure: Structure, subtitle: str, legend: str) -> graphviz.Digraph:
+def _canvas() -> graphviz.Digraph:
     font = {"fontname": "Helvetica,Arial,sans-serif", "fontsize": "11"}
     return graphviz.Digraph(
         "graph",
-        graph_attr=font
-        | {
-            "label": _label(structure.name, subtitle, legend, " "),
-            "labelloc": "t",
-            "ranksep": "0.3",
-            "pad": "0.2",
-        },
+        # Edges are drawn first, so that they pass behind a node and never through its text.
+        graph_attr=font | {"outputorder": "edgesfirst", "ranksep": "0.3", "pad": "0.2"},
         node_attr=font
         | {"shape": "box", "style": "rounded,filled", "fillcolor": "white", "height": "0.3"},
         edge_attr=font | {"color": "#475569", "arrowsize": "0.7"},
     )
 
 
-def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> graphviz.Digraph:
+def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> Picture:
     graph, inside = structure.graph, {found.id for found in shown}
     large = sum(len(found.nodes) for found in shown) > WHOLE_GRAPH_LIMIT
     undrawn, far = _simplified(structure, shown[0]) if large else (set(), {})
     if undrawn:
         subtitle += f", without the {len(undrawn):,} nodes that are furthest from its end"
-    picture = _canvas(structure, subtitle, _LEGEND + " Distant operands are listed." * bool(far))
+    picture = _canvas()
     if large:
         picture.attr(nslimit="0.1", nslimit1="1", mclimit="0.1", splines="line")
+        picture.edge_attr.update(tailport="s", headport="n")  # So that they run between the rows.
     for found in shown:
         drawn = [node for node in found.nodes if node not in undrawn]
-        # Graphviz is slow to draw a box of this size, and a large computation is shown alone.
-        with picture.subgraph(name=f"{'nodes' if large else 'cluster'}_{found.id}") as box:
-            place = "entry" if found is structure.entry else found.place.removeprefix("at ")
-            box.attr(
-                label=_label(f"{structure.computation_label(found.id)} ({place})"), labeljust="l"
-            )
-            box.attr(style="rounded,filled", fillcolor="#f1f5f9", color="#94a3b8")
+        # A computation that is shown alone needs no box, and Graphviz is slow to draw a large one.
+        with picture.subgraph(name=f"{'cluster' if shown[1:] else 'nodes'}_{found.id}") as box:
+            if shown[1:]:
+                box.attr(style="rounded,filled", fillcolor=_BOX, color="#94a3b8")
+                place = "entry" if found is structure.entry else found.place.removeprefix("at ")
+                caption = _label(structure.computation_label(found.id), f"({place})")
+                # Edges avoid a node, but would cross the box's own label.
+                box.node(f"caption_{found.id}", caption, **_CAPTION)
             for node in drawn:
                 attributes = graph.nodes[node]
                 role = (
@@ -86,7 +95,7 @@ def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> gra
                 ]
                 lines[0] += f" ({role})" if role else ""
                 lines += [f"from {format_list(far[node], 4)}"] if node in far else []
-                box.node(str(node), _label(*lines), **_ROLES.get(role, {}))
+                box.node(str(node), _label(*lines), id=f"n{node}", **_ROLES.get(role, {}))
         for node in drawn:
             listed = set(far.get(node, ()))
             for operand, edge in graph.pred[node].items():
@@ -94,11 +103,14 @@ def _nodes(structure: Structure, shown: list[Computation], subtitle: str) -> gra
                 if callee not in inside:
                     tail = f"callee_{node}_{callee}"
                     picture.node(
-                        tail, _label(structure.computation_label(callee)), style="dashed,rounded"
+                        tail,
+                        _label(structure.computation_label(callee)),
+                        style="dashed,rounded,filled",
                     )
                 if operand not in listed:
                     picture.edge(tail, str(node), **(_CALL if edge["is_call"] else {}))
-    return picture
+    legend = _LEGEND + " Distant operands are listed." * bool(far)
+    return Picture(picture, subtitle, legend, (structure.entry if shown[1:] else shown[0]).root)
 
 
 def _simplified(
@@ -116,37 +128,27 @@ def _simplified(
     return undrawn, far
 
 
-def _call_tree(structure: Structure) -> graphviz.Digraph:
-    legend = "The call tree, with identical computations folded. Results flow to the right."
-    picture = _canvas(structure, structure.summary(), legend)
+def _call_tree(structure: Structure) -> Picture:
+    picture = _canvas()
     picture.attr(rankdir="LR")
-    alike: dict[int, list[Computation]] = {}
-    for found in structure.computations:
-        alike.setdefault(structure.first_identical[found.id], []).append(found)
-    for number, (found, *twins) in alike.items():
+    for number in dict.fromkeys(structure.first_identical[c.id] for c in structure.computations):
+        found = structure.computations[number]
         is_entry = found is structure.entry
-        title = structure.computation_label(found.id) + (
-            f" and {len(twins):,} identical" if twins else ""
-        )
-        result = f"{'output' if is_entry else 'root'}: {structure.describe(found.root)}"
+        title = structure.computation_label(number)
         title += " (entry)" if is_entry else " (uncalled)" * (found.depth < 0)
-        label = _label(title, plural(len(found.nodes), "node"), result)
-        picture.node(str(number), label, **(_OUTPUT if is_entry else {"fillcolor": "#f1f5f9"}))
+        result = f"{'output' if is_entry else 'root'}: {structure.describe(found.root)}"
+        label = _label(title, structure.size_and_copies(found), result)
+        style = _OUTPUT if is_entry else {"fillcolor": _BOX}
+        picture.node(str(number), label, id=f"n{number}", **style)
         for group in structure.callees(found):
             times = f" ×{group.calls:,}" if group.calls > 1 else ""  # noqa: RUF001
             callee = structure.first_identical[group.computations[0]]
             picture.edge(
                 str(callee), str(number), label=_label(f" {group.opcode}{times} "), **_CALL
             )
-    return picture
-
-
-_STYLE = """
-body { font-family: sans-serif; margin: 1rem }
-h1 { font-size: 1.4rem; overflow-wrap: anywhere }
-pre { font-size: 14px; overflow: auto }
-.picture { border: 1px solid #ddd; max-height: 85vh; overflow: auto }
-"""
+    legend = "The call tree, with identical computations folded. Results flow to the right."
+    focus = structure.first_identical[structure.entry.id]
+    return Picture(picture, structure.summary(), legend, focus)
 
 
 def to_svg(picture: graphviz.Digraph) -> str:
@@ -170,14 +172,14 @@ def render(structure: Structure, computation: int | None, to: Path) -> str:
     if suffix not in FORMATS:
         raise TileAssetsError(f"Cannot tell what to write to {to}. End it in {', '.join(FORMATS)}.")
     picture = draw(structure, computation)
-    if suffix == ".dot":
-        return str(picture.source)
-    if suffix == ".svg":
-        return to_svg(picture)
-    name = escape(printable(structure.name))
-    return (
-        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{name}</title>\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<style>{_STYLE}</style>\n<body><h1>{name}</h1>\n<pre>{escape(structure.text())}</pre>\n"
-        f'<div class="picture" tabindex="0">{to_svg(picture)}</div></body></html>\n'
-    )
+    if suffix == ".html":
+        return templates.render(
+            "graph.html",
+            name=printable(structure.name),
+            picture=picture,
+            svg=to_svg(picture.graph),
+            text=structure.text() if computation is None else structure.listing(computation),
+        )
+    heading = _label(structure.name, picture.subtitle, picture.legend, " ")
+    picture.graph.attr(label=heading, labelloc="t")
+    return str(picture.graph.source) if suffix == ".dot" else to_svg(picture.graph)

@@ -143,7 +143,21 @@ class Structure:
             first_identical[found.id] = firsts.setdefault(
                 (body, calls, found.root - start), found.id
             )
-        return first_identical
+        lowest: dict[int, int] = {}
+        return {
+            number: lowest.setdefault(first_identical[number], number)
+            for number in sorted(first_identical)
+        }
+
+    @cached_property
+    def _copies(self) -> Counter[int]:
+        return Counter(self.first_identical.values())
+
+    def size_and_copies(self, computation: Computation) -> str:
+        """Count a computation's nodes, and the identical computations in the whole program."""
+        copies = self._copies[self.first_identical[computation.id]]
+        size = plural(len(computation.nodes), "node")
+        return f"{size}, one of {copies:,} identical" if copies > 1 else size
 
     def callees(self, computation: Computation) -> list[Callees]:
         groups: dict[tuple[str, int], Counter[int]] = {}
@@ -209,14 +223,13 @@ class Structure:
 
     def _tree(self) -> Iterator[str]:
         opened: set[int] = set()
-        stack = [("", "", "entry:", self.entry, 1)]
+        stack = [("", "", "entry:", self.entry)]
         while stack:
-            branch, indent, how, found, alike = stack.pop()
-            twins = f" and {alike - 1:,} identical" if alike > 1 else ""
+            branch, indent, how, found = stack.pop()
             again = " (calls as above)" if found.id in opened and found.calls else ""
             yield (
-                f"{branch}{how} {self.computation_label(found.id)}{twins} "
-                f"({plural(len(found.nodes), 'node')}), root: {self.describe(found.root)}{again}"
+                f"{branch}{how} {self.computation_label(found.id)} "
+                f"({self.size_and_copies(found)}), root: {self.describe(found.root)}{again}"
             )
             groups = [] if found.id in opened else self.callees(found)
             opened.add(found.id)
@@ -225,4 +238,4 @@ class Structure:
                 times = f" ×{group.calls:,}" if group.calls > 1 else ""  # noqa: RUF001
                 callee = self.computations[group.computations[0]]
                 how = f"{group.opcode}{times} calls"
-                stack.append((indent + fork, indent + rail, how, callee, len(group.computations)))
+                stack.append((indent + fork, indent + rail, how, callee))

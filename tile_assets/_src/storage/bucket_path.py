@@ -26,7 +26,8 @@ from tile_assets._src.storage.backend import (
     FileStatus,
     RefusedError,
 )
-from tile_assets._src.storage.client import CREDENTIALS, requesting
+from tile_assets._src.storage.client import requesting
+from tile_assets._src.storage.credentials import CREDENTIALS
 from tile_assets._src.storage.local_path import LocalPath
 from tile_assets._src.storage.object_cache import (
     cached_object,
@@ -42,6 +43,7 @@ from tile_assets._src.utils.prefetch import prefetch
 _CONFLICT_RETRIES = 10
 _PIECE = 4 << 20
 _PIECES_AT_ONCE = 4
+_QUICK_UPLOAD = 64 << 10
 _LARGEST_COPY = 5 * 10**9
 """S3's."""
 
@@ -236,7 +238,8 @@ class BucketPath(Backend):
         """Upload bytes or a local file. A reader never sees a partial object."""
         if not self.key:
             raise TileAssetsError(f"{self} is a bucket. Add the name of a file in it.")
-        with requesting(self.bucket, self.key) as store:
+        is_large = isinstance(content, Path) or len(content) > _QUICK_UPLOAD
+        with requesting(self.bucket, self.key, is_slow=is_large) as store:
             store.put(
                 self.key, content, mode="create" if if_absent else "overwrite", max_concurrency=4
             )
@@ -360,7 +363,7 @@ class BucketPath(Backend):
             with self.open("wb") as file:
                 file.writelines(piece for _, piece in source.pieces(status))
             return
-        with requesting(self.bucket, source.key) as store:
+        with requesting(self.bucket, source.key, is_slow=True) as store:
             store.copy(source.key, self.key)
             # Azure may answer before it has finished, and shows an empty blob until then.
             if self.bucket.startswith("az:") and store.head(self.key)["size"] != status.size:

@@ -11,15 +11,24 @@ from typing import Any
 
 from tile_assets._src.errors import TileAssetsError
 from tile_assets._src.storage.backend import ChangedError, RefusedError
-
-CREDENTIALS = {
-    "s3": "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION",
-    "gs": "GOOGLE_APPLICATION_CREDENTIALS",
-    "az": "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
-}
-"""The schemes, each with its usual variables."""
+from tile_assets._src.storage.credentials import CREDENTIALS, SIGN_IN, sign_in
 
 _RETRIES = 8
+_SILENCE = "30s"
+"""How long a server may send nothing."""
+_LONGEST_REQUEST = "15m"
+"""For one piece of a download or an upload, of about 5 MB, or for a copy on the server."""
+_PREFIXES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
+_CLIENT_OPTIONS = (
+    *("allow_http", "allow_invalid_certificates", "connect_timeout", "default_content_type"),
+    *("http1_only", "http2_keep_alive_interval", "http2_keep_alive_timeout"),
+    *("http2_keep_alive_while_idle", "http2_only", "pool_idle_timeout", "pool_max_idle_per_host"),
+    *("proxy_ca_certificate", "proxy_excludes", "proxy_url", "randomize_addresses"),
+    *("read_timeout", "timeout", "user_agent"),
+)
+_NO_CREDENTIALS = re.compile(
+    r"latest/api/token|computeMetadata|metadata/identity|credential error|service account file"
+)
 _NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound|bucket does not exist")
 _REFUSED = re.compile(
     r"status code: 40[13]|InvalidAccessKeyId|InvalidToken|ExpiredToken|AuthorizationHeader"
@@ -29,8 +38,11 @@ _first_used_by: list[int] = []
 
 
 @contextmanager
-def requesting(bucket: str, key: str) -> Iterator[Any]:
-    """Give the bucket's store, and turn its errors into those that a local file would raise."""
+def requesting(bucket: str, key: str, *, is_slow: bool = False) -> Iterator[Any]:
+    """Give the bucket's store, and turn its errors into those that a local file would raise.
+
+    `is_slow` is for uploads and copies, during which a healthy server sends nothing.
+    """
     from obstore import exceptions
 
     _first_used_by[:] = _first_used_by or [os.getpid()]
@@ -40,13 +52,16 @@ def requesting(bucket: str, key: str) -> Iterator[Any]:
             f"{url} cannot be read in a forked process, where obstore would hang. Start workers "
             'with multiprocessing_context="spawn", or use BatchLoader, which does.'
         )
-    settings = sorted(
-        each for each in os.environ.items() if each[0].startswith(("AWS", "GOOGLE", "AZURE"))
-    )
+    settings = sorted(each for each in os.environ.items() if each[0].startswith(_PREFIXES[scheme]))
     try:
-        yield _store(bucket, tuple(settings))
+        yield _store(bucket, is_slow, tuple(settings))
     except (exceptions.BaseError, FileNotFoundError) as error:
         text = str(error).partition("\n\nDebug source")[0]
+        if _NO_CREDENTIALS.search(text):
+            raise RefusedError(
+                f"There are no usable credentials for {bucket}: {_summarize(text)}. "
+                f"Set {CREDENTIALS[scheme]}. {SIGN_IN[scheme]}."
+            ) from None
         if _NO_BUCKET.search(text):
             raise TileAssetsError(
                 f"There is no bucket {bucket}. Check its name and the endpoint, or create it."
@@ -75,7 +90,7 @@ def requesting(bucket: str, key: str) -> Iterator[Any]:
 
 
 @lru_cache(16)
-def _store(bucket: str, _settings: object) -> Any:
+def _store(bucket: str, is_slow: bool, _settings: object) -> Any:
     from obstore.store import from_url
 
     pauses: Any = {
@@ -88,8 +103,13 @@ def _store(bucket: str, _settings: object) -> Any:
         "backoff": pauses,
         "retry_timeout": timedelta(minutes=3),
     }
-    # Any client option here would void those of the environment, such as AWS_ALLOW_HTTP.
-    return from_url(bucket, retry_config=retries)
+    scheme = bucket.partition(":")[0]
+    options: Any = {"timeout": _LONGEST_REQUEST} | ({} if is_slow else {"read_timeout": _SILENCE})
+    # obstore ignores the environment's client options as soon as it is given any.
+    for name in _CLIENT_OPTIONS:
+        if value := os.environ.get(f"{_PREFIXES[scheme]}_{name.upper()}"):
+            options[name] = value
+    return from_url(bucket, retry_config=retries, client_options=options, **sign_in(scheme))
 
 
 def _summarize(text: str) -> str:

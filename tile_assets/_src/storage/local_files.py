@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from tile_assets._src.errors import TileAssetsError
+
 _FICLONE = 0x40049409  # Linux's ioctl for a reflink.
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
@@ -50,6 +52,9 @@ def fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:  # Some mounts cannot do it for a folder.
+            raise
     finally:
         os.close(descriptor)
 
@@ -86,6 +91,14 @@ def file_lock(path: Path, on_wait: Callable[[], None] | None) -> Iterator[None]:
                 if on_wait:
                     on_wait()
                 fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError as error:
+                if error.errno not in (errno.ENOLCK, *_UNSUPPORTED):
+                    raise
+                raise TileAssetsError(
+                    f"{path.parent} is on a file system without locks, where two commands could "
+                    "undo each other's work. Write to a local disk or a bucket, and copy the "
+                    "result here. A copy of an output can be read without locks."
+                ) from None
             is_current = False
             with suppress(FileNotFoundError):  # The holder that we waited for removed it.
                 is_current = os.path.samestat(os.fstat(file.fileno()), path.stat())

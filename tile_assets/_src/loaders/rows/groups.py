@@ -5,7 +5,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.loaders.rows.casting import dtype_of, require_whole_numbers_kept, view
+from tile_assets._src.loaders.rows.casting import (
+    dtype_of,
+    indices,
+    require_whole_numbers_kept,
+    valid,
+    view,
+)
 from tile_assets._src.loaders.rows.catalog import Catalog
 from tile_assets._src.loaders.rows.lists import is_list, plain
 from tile_assets._src.loaders.rows.outputs import common_type
@@ -24,15 +30,15 @@ def group_edges(catalog: Catalog, name: str, *, may_repeat: bool = False) -> Int
     for chunk in catalog.chunks(name, _CHUNK_ROWS):
         if (dtype := dtype_of(key_type)) is not None:
             require_whole_numbers_kept(plain(chunk), dtype, name)
-        runs = pc.run_end_encode(
-            plain(chunk).cast(key_type, safe=dtype is None), run_end_type=pa.int64()
-        )
+        values = plain(chunk).cast(key_type, safe=dtype is None)
+        firsts = _run_starts(values)
+        runs = values.take(indices(firsts))
         if not may_repeat:
-            _refuse_repeats(name, runs.values)
-        continued = int(last_key is not None and _is_one_run(last_key, runs.values[:1]))
-        starts.append(row + np.r_[0, view(runs.run_ends)[:-1]][continued:])
-        keys.append(runs.values[continued:])
-        last_key = runs.values[-1:]
+            _refuse_repeats(name, runs)
+        continued = int(last_key is not None and _is_one_run(last_key, runs[:1]))
+        starts.append(row + firsts[continued:])
+        keys.append(runs[continued:])
+        last_key = runs[-1:]
         row += len(chunk)
     if keys and not may_repeat:
         _refuse_repeats(name, pa.concat_arrays(keys))
@@ -41,7 +47,16 @@ def group_edges(catalog: Catalog, name: str, *, may_repeat: bool = False) -> Int
 
 def _is_one_run(*keys: pa.Array) -> bool:
     """Whether all values are equal. Unlike `equals`, it counts NaN as equal to NaN."""
-    return len(pc.run_end_encode(pa.concat_arrays(keys)).values) == 1
+    return len(_run_starts(pa.concat_arrays(keys))) == 1
+
+
+def _run_starts(keys: pa.Array) -> Ints:
+    ends = view(pc.run_end_encode(keys, run_end_type=pa.int64()).run_ends)
+    starts: Ints = np.r_[0, ends][:-1]
+    if keys.null_count:  # Older PyArrow may split a run of nulls.
+        is_valid = valid(keys)
+        starts = starts[(starts == 0) | is_valid[starts] | is_valid[starts - 1]]
+    return starts
 
 
 def _refuse_repeats(name: str, keys: pa.Array) -> None:
