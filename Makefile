@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install
+FLOORS := .venv/floors
+PACKAGES := import sysconfig; packages = sysconfig.get_path("purelib")
+PYTEST := pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test quick lint ui bench extras docs
+.PHONY: demo test quick floors lint ui bench extras docs
 
 demo: .venv/.runtime  ## Build the synthetic sample into data/tables with Dagster, and show the tables
 	TILE_ASSETS_SOURCE=data/sample $(BIN)/dagster asset materialize -m tile_assets.definitions \
@@ -16,10 +19,18 @@ ui: .venv/.runtime  ## Start Dagster's UI and daemon
 	$(BIN)/tile-assets ui
 
 test: .venv/.dev  ## Run the tests. Those that lack an extra or a program skip
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 quick: .venv/.dev  ## Run all but the slow tests
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder -m "not slow" $(ARGS)
+	$(BIN)/$(PYTEST) -m "not slow" $(ARGS)
+
+# The second environment has only the dependencies. It borrows the test tools and the frameworks.
+floors: .venv/.dev  ## Run the quick tests with the lowest version of each dependency
+	$(BIN)/python -m venv --without-pip $(FLOORS)
+	$(BIN)/uv pip install --quiet --python $(FLOORS) --resolution lowest-direct --extra model -r pyproject.toml
+	$(BIN)/python -c '$(PACKAGES); print(f"import site; site.addsitedir({packages!r})")' \
+		> "$$($(FLOORS)/bin/python -c '$(PACKAGES); print(packages)')/borrowed.pth"
+	$(FLOORS)/bin/python -m $(PYTEST) -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -42,8 +53,8 @@ $(BIN)/python:
 
 TARGET_runtime := .
 TARGET_dev := .[dev]
-TARGET_extras := .[dev,frameworks,hlo,jax,model,pyg,spark,tensorflow,torch]
-TARGET_bench := .[bench,model,tensorflow,torch]
+TARGET_extras := .[dev,frameworks,hlo,jax,model,pyg,spark,torch]
+TARGET_bench := .[bench,frameworks,model,torch]
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --quiet --constraint constraints.txt --editable '$(TARGET_$*)'

@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import polars as pl
+import pytest
 from polars.testing import assert_frame_equal
 
 from tile_assets import Project, TileAssetsError
@@ -173,5 +174,11 @@ def rewritten(out, before):
     )
 
 
-# Older Polars wraps an error that is raised while it collects a lazy frame.
-READ_ERRORS = TileAssetsError if int(pl.__version__.split(".")[0]) >= 2 else Exception
+def refused_when_collected(rows, message):
+    """Polars 1 wraps our error, or meets the bad file first and raises one of its own."""
+    if pl.__version__.startswith("1."):
+        expected = pytest.raises((pl.exceptions.ComputeError, FileNotFoundError))
+    else:
+        expected = pytest.raises(TileAssetsError, match=message)
+    with expected:
+        rows.collect()

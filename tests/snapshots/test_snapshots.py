@@ -6,13 +6,13 @@ import pytest
 
 from tests.building import (
     DAY,
-    READ_ERRORS,
     build,
     build_part,
     copy_output,
     files_in,
     flip_a_bit,
     forget_objects,
+    refused_when_collected,
     set_clocks,
     stamps,
     status,
@@ -128,12 +128,9 @@ def test_gc_keeps_tags_the_latest_and_what_was_lately_the_latest(copied, monkeyp
     assert [entry["snapshot"] for entry in project.history()] == [3, 1]
     assert project.status(verify=True)["damaged"] == []
     forget_objects()
-    for read in (
-        held.collect,
-        lambda: epoch(batches),
-        lambda: scan("node", out=copied, snapshot=2),
-    ):
-        with pytest.raises(READ_ERRORS, match="Snapshot 2 has been collected"):
+    refused_when_collected(held, "Snapshot 2 has been collected")
+    for read in (lambda: epoch(batches), lambda: scan("node", out=copied, snapshot=2)):
+        with pytest.raises(TileAssetsError, match="Snapshot 2 has been collected"):
             read()
 
 
@@ -241,8 +238,9 @@ def test_a_flipped_bit_is_named_by_every_reader_and_mended_by_a_build(copied):
     held, batches = scan("training", "train", out=copied), Batches.from_table(out=copied)
     expected = held.collect()
     flip_a_bit(path := next(copied.glob("tile_xla/training/split=train/*")), 0.002)
-    for read in (held.collect, lambda: epoch(batches), lambda: Batches.from_table(out=copied)):
-        with pytest.raises(READ_ERRORS, match=f"{path.name} is damaged"):
+    refused_when_collected(held, f"{path.name} is damaged")
+    for read in (lambda: epoch(batches), lambda: Batches.from_table(out=copied)):
+        with pytest.raises(TileAssetsError, match=f"{path.name} is damaged"):
             read()
     assert f"Damaged: {path.relative_to(copied)}" in invoke(
         "status", "--out", copied, "--verify", code=1

@@ -66,7 +66,8 @@ def _discard_logs() -> None:
 
 
 def _parse(text: str, first_line: int) -> tuple[bytes, LeftOut, str]:
-    parser, left_out = import_extra("jaxlib.xla_client", "hlo").hlo, LeftOut()
+    client, left_out = import_extra("jaxlib.xla_client", "hlo"), LeftOut()
+    parser = client.hlo if hasattr(client, "hlo") else client._xla  # Its place in older jaxlib.
     # The parser would fill each elided constant, which may be gigabytes.
     text = _stood_in(text, r"constant(?=\(\{\.\.\.\}\))")
     for _ in range(_MOST_REPAIRS):
