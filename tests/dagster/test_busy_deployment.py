@@ -1,6 +1,9 @@
 """The sensors among queues, pools, other people's runs, other machines and billed listings."""
 
+import json
 import shutil
+import subprocess
+import sys
 import threading
 import time
 
@@ -156,3 +159,38 @@ def test_a_run_of_many_files_points_to_their_split(site, source, monkeypatch):
     result = site.materialize(*site.partitions[:2], job="tile_xla_files")
     log = " ".join(entry.user_message for entry in site.instance.all_logs(result.run_id))
     assert "materialize their split of `file`" in log
+
+
+@pytest.mark.parametrize(
+    ("launcher", "status"), [("localhost", "FAILURE"), ("another-machine", "STARTED")]
+)
+def test_a_run_that_died_before_its_first_step_is_failed_if_that_is_known_and_else_named(
+    site, source, on_disk, monkeypatch, launcher, status
+):
+    tile_source(source, 1)
+    with subprocess.Popen([sys.executable, "-c", ""]) as gone:
+        pass
+    tags = {liveness._LAUNCHER_TAG: json.dumps({"host": launcher, "port": 4000})}
+    run = created(site, "STARTING", "tile_xla/node", **tags)
+    started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=gone.pid)
+    site.instance.report_dagster_event(started, run.run_id)
+    later(monkeypatch, 100, liveness)
+    tick = site.tick()
+    assert site.instance.get_run_by_id(run.run_id).status.name == status
+    if status == "STARTED":
+        assert f"Run {run.run_id} is silent" in site.tick().skip_message
+    else:
+        assert len(tick.run_requests) == 1
+
+
+def test_sensors_back_off_from_a_source_that_has_no_files_yet(
+    bucket, bucket_server, instance, monkeypatch
+):
+    site = Site(f"{bucket}/npz", f"{bucket}/out", instance)
+    site.define(collections=["tile_xla"])
+    listings = []
+    for seconds in range(0, 700, 10):
+        later(monkeypatch, seconds, shared_listing)
+        assert all(f"{bucket}/npz" in site.tick(name).skip_message for name in SENSORS)
+        listings.append(bucket_server.behave()["LIST"])
+    assert sum(listings[-25:]) <= listings[1]

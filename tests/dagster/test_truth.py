@@ -5,11 +5,12 @@ import shutil
 import dagster as dg
 import pytest
 
-from tests.building import build, status
+from tests.building import build, flip_a_bit, status
 from tests.dagster.sites import key
 from tests.invoking import invoke
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets import feature, scan
+from tile_assets._src.dagster.steps import range_tags
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +62,7 @@ def test_a_run_cannot_change_the_source_unless_the_project_does(site, source, ou
     build(tile_source(source, 1, 1), out)
     other = tile_source(tmp_path / "other", 2)
     said = failure(site.materialize("train", source=str(other)))
-    assert f"run `tile-assets build --source {other}`" in said
+    assert "change the project's source" in said
     assert (status(out)["snapshot"], status(out)["source"]) == (1, str(source))
 
     site.source = other
@@ -133,3 +134,57 @@ def test_a_check_says_when_it_compared_nothing(site, source):
     assert site.materialize("valid").success
     shown = overview(site, "tile_xla/node", "opcodes_seen_in_train")
     assert shown.metadata["note"].value == "Nothing was compared, since train is not built."
+
+
+def test_a_sensors_run_that_is_edited_cannot_change_the_source_but_can_use_another_output(
+    site, source, out, tmp_path
+):
+    def edited(**places):
+        config = {"warehouse": {"config": {name: str(path) for name, path in places.items()}}}
+        return site.run(request.job_name, request.tags, resources=config)
+
+    tile_source(source, 1)
+    (request,) = site.tick().run_requests
+    build(source, out)
+    site.source, other = None, tile_source(tmp_path / "other", 3)
+    site.define()
+    assert f"run `tile-assets build --source {other}`" in failure(edited(source=other, out=out))
+    assert edited(source=other, out=tmp_path / "new").success
+    assert [len(scan("file", out=each).collect()) for each in (out, tmp_path / "new")] == [1, 3]
+
+
+def test_a_blocking_failure_stays_in_the_overview_when_another_split_passes(site, source, out):
+    build(tile_source(source, 1, 1), out)
+    site.settle("table_states")
+    flip_a_bit(next(out.glob("tile_xla/node/split=valid/*.parquet")))
+    checks = [dg.AssetCheckKey(key("tile_xla/node"), "schema")]
+    for split in ("valid", "train"):
+        site.run("tile_xla_tables", range_tags([split]), checks=checks)
+    assert site.check_results("tile_xla/node", "schema") == {
+        "train": "SUCCEEDED",
+        "valid": "FAILED",
+    }
+    assert not overview(site, "tile_xla/node", "schema").passed
+    assert site.materialize("valid").success
+    assert overview(site, "tile_xla/node", "schema").passed
+
+
+def test_the_table_sensor_does_not_clear_the_failure_for_a_lost_feature(site, source, out, on_disk):
+    build(tile_source(source, 1), out, features=[nodes])
+    site.settle("source_changes")
+    site.settle("table_states")
+    assert site.shown("tile_xla/training")["train"] == "FAILED"
+
+
+def test_a_repaired_file_gets_one_run_and_then_an_event(site, source, on_disk):
+    path = tile_path(tile_source(source, 2), "train_000")
+    path.write_bytes(b"")
+    site.obey(site.tick())
+    site.obey(site.tick("file_partition_states"))
+    save(path, tile_arrays())
+    site.obey(site.tick())
+    (request,) = site.tick("file_partition_states").run_requests
+    nowhere = {"warehouse": {"config": {"source": str(source / "absent")}}}
+    assert not site.run(request.job_name, request.tags, resources=nowhere).success
+    assert site.settle("file_partition_states") == []
+    assert set(site.shown("tile_xla/converted_npz").values()) == {"MATERIALIZED"}

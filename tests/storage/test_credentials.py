@@ -171,3 +171,9 @@ def test_a_metadata_service_that_does_not_answer_means_no_credentials(bucket, sc
         client.requesting(f"{scheme}://in-memory", ""),
     ):
         raise GenericError(f"Error performing GET http://host/{path} in 5s - HTTP error")
+
+
+def test_the_same_failure_after_a_success_is_an_outage_that_is_retried(bucket):
+    (resolve_uri(bucket) / "file").write_text("")
+    with pytest.raises(OSError, match="tried again"), client.requesting(bucket, ""):
+        raise GenericError("Error performing PUT http://host/latest/api/token in 5s - HTTP error")

@@ -13,7 +13,7 @@ from tile_assets._src.build.file_states import source_files
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.status import SplitStatus, split_statuses
-from tile_assets._src.dagster.liveness import queued_runs, started_runs
+from tile_assets._src.dagster.liveness import is_silent, queued_runs, started_runs
 from tile_assets._src.dagster.naming import SPLIT_PARTITIONS, Names
 from tile_assets._src.dagster.steps import MARK_TAG, SETTLE_TAG, output_mark, range_tags
 from tile_assets._src.schema.collections import SPLITS
@@ -89,10 +89,16 @@ class Tick:
 
     def notes(self) -> list[str]:
         """Describe the problems that no run can solve."""
-        return [
+        lost = [
             f"{collection} {split} {LOST_SPLIT}"
             for collection in self.collections
             for split in self.pipeline.lost_splits(self.latest, collection)
+        ]
+        return lost + [
+            f"Run {run.run_id} is silent, and it is unknown whether it is waiting or dead. If its "
+            "process is gone, terminate it in the UI."
+            for run in self.runs
+            if run.status != dg.DagsterRunStatus.QUEUED and is_silent(self.instance, run)
         ]
 
     def tables(self, collection: str) -> dict[str, Table]:
@@ -170,7 +176,7 @@ class Tick:
 
     @cached_property
     def _mark(self) -> str:
-        return output_mark(self.pipeline.store.storage)
+        return output_mark(self.pipeline.store.storage, str(self.pipeline.store.root))
 
     def request(
         self, job: str, keys: Sequence[str], tags: Mapping[str, str], **more: Any

@@ -163,5 +163,6 @@ def _structure(file: SourceFile) -> dict[str, Any]:
         "structure": dg.MetadataValue.md(f"```\n{structure.text()}\n```"),
     }
     with suppress(TileAssetsError):  # Without Graphviz, only the text is shown.
-        shown["picture"] = dg.MetadataValue.md(markdown_image(to_svg(draw(structure))))
+        svg = to_svg(draw(structure).with_heading(structure.name))
+        shown["picture"] = dg.MetadataValue.md(markdown_image(svg))
     return shown

@@ -82,26 +82,34 @@ def _planned_steps(instance: dg.DagsterInstance, run: dg.DagsterRun) -> set[str]
     return set(plan.step_keys_to_execute)
 
 
+def _heartbeats(run: dg.DagsterRun) -> tuple[set[str], list[float]]:
+    """Return the machines that a run's steps ran on, and the last beat of each unfinished step."""
+    beats = [value.rsplit(" ", 1) for tag, value in run.tags.items() if tag.startswith(_BEAT_TAG)]
+    return {host for host, _ in beats}, [float(state) for _, state in beats if state != _ENDED]
+
+
+def is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+    events = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
+    signs = [*_heartbeats(run)[1], *(event.timestamp for event in events)]
+    return bool(signs) and time.time() - max(signs) > _SILENCE_SECONDS
+
+
 def _is_dead(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
     """Silence alone proves nothing, since a step may be waiting in a queue or for a pool."""
     if instance.run_launcher.supports_check_run_worker_health:  # Then Dagster watches it.
         return False
-    beats = [value.rsplit(" ", 1) for tag, value in run.tags.items() if tag.startswith(_BEAT_TAG)]
-    working = [float(state) for _, state in beats if state != _ENDED]
-    events = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
-    last_sign = max([*working, *(event.timestamp for event in events)], default=time.time())
-    if time.time() - last_sign <= _SILENCE_SECONDS:
+    if not is_silent(instance, run):
         return False
-    # A launcher that is reached by a Unix socket starts its runs on this machine.
-    launcher_socket = json.loads(run.tags.get(_LAUNCHER_TAG, "{}")).get("socket")
-    hosts = {host for host, _ in beats}
-    is_here = socket.gethostname() in hosts if hosts else bool(launcher_socket)
+    hosts, working = _heartbeats(run)
+    launcher = json.loads(run.tags.get(_LAUNCHER_TAG, "{}"))
+    is_launched_here = launcher.get("socket") or launcher.get("host") in ("localhost", "127.0.0.1")
+    is_here = socket.gethostname() in hosts if hosts else is_launched_here
     if not is_here:
         return bool(working)  # A step has stopped beating, and never ended.
     started = instance.get_records_for_run(
         run.run_id, of_type=dg.DagsterEventType.RUN_START, limit=1
     )
-    if not started.records:  # Dagster's run monitoring fails a run that never starts.
+    if not started.records:  # It has no process yet. That is for Dagster's run monitoring.
         return bool(working)
     event = started.records[0].event_log_entry
     pid = event.dagster_event.pid if event.dagster_event else None

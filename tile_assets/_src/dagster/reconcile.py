@@ -124,7 +124,7 @@ def _runs_and_partitions(tick: Tick, _: Cursor) -> object:
     return tick.last_run(), [len(tick.instance.get_dynamic_partitions(name)) for name in names]
 
 
-def _compare_files(tick: Tick, collection: str, _: Cursor) -> Gap:
+def _compare_files(tick: Tick, collection: str, cursor: Cursor) -> Gap:
     """Find the converted files that are not shown, and the bad files not shown as failed."""
     gap, names = Gap(), tick.names
     known = tick.instance.get_dynamic_partitions(names.files(collection))
@@ -142,12 +142,17 @@ def _compare_files(tick: Tick, collection: str, _: Cursor) -> Gap:
             if shown[name] != "MATERIALIZED" or version != converted[name].hash:
                 due.append((name, FILE_ASSETS.index(asset), asset))
     # An event would leave the banner of the failed run on a file's partition. Only a run clears it.
-    repaired = sorted(name for name in converted.keys() & shown if shown[name] == "FAILED")
-    if len(repaired) <= _BAD_FILE_RUNS:
+    # Each file gets one such run. If that does not succeed, the event marks the file.
+    failed = {name for name in converted.keys() & shown if shown[name] == "FAILED"}
+    is_running = "IN_PROGRESS" in shown.values()
+    tried = [name for name in cursor.get(f"{collection}/tried", ()) if is_running or name in failed]
+    if len(failed) <= _BAD_FILE_RUNS:
+        repaired = sorted(failed.difference(tried))
         due = [each for each in due if each[0] not in repaired]
-        for name in repaired[:2] if "IN_PROGRESS" not in shown.values() else ():
-            run_key = digest(out_id(tick.latest), collection, name, tick.last_run(_FAILURE))
-            gap.runs.append(tick.request(names.files(collection), [name], {}, run_key=run_key))
+        for name in () if is_running else repaired[:2]:
+            gap.runs.append(tick.request(names.files(collection), [name], {}))
+            tried.append(name)
+    cursor[f"{collection}/tried"] = tried
     for name, _order, asset in sorted(due)[:_EVENTS_PER_TICK]:
         gap.events.append(file_event(names, tick.latest, collection, asset, name, converted[name]))
 
@@ -188,7 +193,8 @@ def _unreported_tables(
 ) -> Iterator[dg.AssetMaterialization]:
     snapshot, collection = events.snapshot, events.collection
     failed = tick.splits_shown_as(collection, "FAILED")
-    still_failing = failed & tick.failing(statuses)
+    is_refused = tick.pipeline.lacking_features(snapshot, collection)
+    still_failing = failed if is_refused else failed & tick.failing(statuses)
     # No run is ever due for a split that the source lacks, so its failure is cleared here.
     absent = failed - {each.state.split for each in statuses}
     for name, table in tick.tables(collection).items():

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.dagster.automation import Look
+from tile_assets._src.errors import TileAssetsError
 
 _FRESH_SECONDS = 15
 """A listing serves the other sensors for this long. Each of them ticks every 10 s."""
@@ -19,7 +20,7 @@ _QUICK_LOOKS, _FIRST_WAIT, _LONGEST_WAIT = 6, 20, 300
 @dataclass
 class SharedListing:
     lock: threading.Lock = field(default_factory=threading.Lock)
-    _look: Look | None = None
+    _look: Look | TileAssetsError | None = None
     _opened_at: float = 0
     _last_run: object = None
     _users: set[str] = field(default_factory=set)
@@ -29,20 +30,28 @@ class SharedListing:
     def look_for(
         self, sensor: str, last_run: object, open_pipeline: Callable[[], Pipeline]
     ) -> Look | None:
-        """Return a recent look that this sensor has not had, or None if the next is not yet due."""
+        """Return a recent look that this sensor has not had, or None if the next is not yet due.
+
+        An error, such as a source with no files, is shared and kept in the same way.
+        """
         if last_run != self._last_run:
             self.note_change()
         age = time.time() - self._opened_at
         if self._look and sensor not in self._users and age < _FRESH_SECONDS:
             self._users.add(sensor)
-            return self._look
+            return _unless_failed(self._look)
         if self._look and sensor in self._users and age < self.wait:
+            _unless_failed(self._look)
             return None
-        look = Look(pipeline := open_pipeline())
+        pipeline = open_pipeline()
+        try:
+            look: Look | TileAssetsError = Look(pipeline)
+        except TileAssetsError as error:
+            look = error
         if pipeline.source.root.is_remote or pipeline.store.root.is_remote:
             self._look, self._opened_at, self._last_run = look, time.time(), last_run
             self._users, self._idle_looks = {sensor}, self._idle_looks + 1
-        return look
+        return _unless_failed(look)
 
     @property
     def wait(self) -> int:
@@ -52,3 +61,9 @@ class SharedListing:
 
     def note_change(self) -> None:
         self._look, self._idle_looks = None, 0
+
+
+def _unless_failed(look: Look | TileAssetsError) -> Look:
+    if isinstance(look, TileAssetsError):
+        raise look.with_traceback(None)
+    return look

@@ -24,6 +24,7 @@ from tile_assets._src.options import Options, chosen_settings, read_variables
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.storage.keyed import Storage
 from tile_assets._src.storage.uri import resolve_uri
+from tile_assets._src.utils.hashing import digest
 
 SINGLE_RUN = dg.BackfillPolicy.single_run()
 SETTLE_TAG = "tile_assets/settle_seconds"
@@ -79,7 +80,7 @@ def open_step(
         beating = heartbeat(context.instance, context.run.run_id, context.op_def.name)
         with beating, ExitStack() as stack:
             pipeline = project.open(is_automated=SETTLE_TAG in context.run.tags)
-            _require_same_output(context, pipeline)
+            _require_same_output(context, pipeline, project)
             _announce_new_source(context, pipeline, project)
             if engine_for in (*pipeline.source.folders, *pipeline.store.latest().collections):
                 options = read_variables(Options(**getattr(context.resources, names.engine)))
@@ -101,17 +102,21 @@ def open_step(
         raise dg.Failure(message) from error
 
 
-def output_mark(storage: Storage) -> str:
-    """Return a random mark that an output keeps, which tells it from a folder of the same path."""
+def output_mark(storage: Storage, path: str) -> str:
+    """Identify an output by its path, and by a random mark that is stored in it."""
     if (mark := storage.get(_MARK)) is None:
         storage.put_if_absent(_MARK, uuid.uuid4().hex.encode())
-        mark = storage.get(_MARK) or b""
-    return mark.decode(errors="replace")
+        mark = storage.get(_MARK)
+    return f"{digest(path)}-{digest(str(mark))}"
 
 
-def _require_same_output(context: dg.AssetExecutionContext, pipeline: Pipeline) -> None:
-    expected, found = context.run.tags.get(MARK_TAG), pipeline.store.storage.get(_MARK)
-    if expected is not None and (found or b"").decode(errors="replace") != expected:
+def _require_same_output(
+    context: dg.AssetExecutionContext, pipeline: Pipeline, project: ProjectResource
+) -> None:
+    path, _, mark = context.run.tags.get(MARK_TAG, "").partition("-")
+    if path != digest(str(project.given.get("out"))):  # A user has chosen this output.
+        return
+    if mark != digest(str(pipeline.store.storage.get(_MARK))):
         raise TileAssetsError(
             f"On {socket.gethostname()}, {pipeline.store.root} is not the output that the sensor "
             "or schedule saw, so nothing was written. If runs start on other machines, put the "
@@ -125,19 +130,19 @@ def _announce_new_source(
 ) -> None:
     """Refuse a source that only this run names, and warn of one that the project has changed to."""
     store, new = pipeline.store, pipeline.source.root
-    if not pipeline.is_new_source or pipeline.is_automated:
+    if not pipeline.is_new_source:
         return
     old, latest = store.defaults().source, store.latest()
     if not (old and latest.manifests):
         return
     own = read_variables(project.project, ["source"]).source or os.environ.get("TILE_ASSETS_SOURCE")
     if not (own and resolve_uri(own) == new):
+        way = "change the project's source" if own else f"run `tile-assets build --source {new}`"
         raise TileAssetsError(
-            f"This run names the source {new}, and the tables in {store.root} are built from "
-            f"{old}. A run does not change that, since every collection and split would follow. "
-            "Nothing was changed. To change it on purpose, run `tile-assets build --source "
-            f"{new}`, or change the project's source. To try other data, also give the run "
-            "another out."
+            f"This run names the source {new}, but the tables in {store.root} are built from "
+            f"{old}. A run may not change the source, because every collection and split would "
+            f"follow. Nothing was changed. To change it on purpose, {way}. To try other data, "
+            "also give the run another `out`."
         )
     context.log.warning(
         f"The project's source is now {new}, and was {old}. All splits of "

@@ -142,7 +142,7 @@ def _check_results(
 ) -> Iterator[dg.AssetCheckEvaluation]:
     """Yield the results of a table's selected checks."""
     results = [result for split in splits for result in events.check_results(table, split)]
-    results += events.failures_in_any_split(table) if splits else ()
+    results += events.failures_in_any_split(table, splits) if splits else ()
     yield from (
         each for each in results if each.asset_check_key in context.selected_asset_check_keys
     )

@@ -93,15 +93,27 @@ class TableEvents:
                     blocking=name not in warnings,
                 )
 
-    def failures_in_any_split(self, table: Table) -> Iterator[dg.AssetCheckEvaluation]:
+    def failures_in_any_split(
+        self, table: Table, checked: Sequence[str]
+    ) -> Iterator[dg.AssetCheckEvaluation]:
         """Yield a result without a partition for each check that some split fails.
 
         An asset's overview shows only the result that was stored last, so these must follow the
-        results of the splits.
+        results of the `checked` splits.
         """
         key, by_split = self.key(table.name), [self._findings(table, split) for split in SPLITS]
+        # A blocking check of another split did not run now, so its last result stands.
+        blocking = [dg.AssetCheckKey(key, check.__name__) for check in checks_of(table)]
+        storage = self.history.instance.event_log_storage
+        for last in storage.get_asset_check_partition_info(blocking):
+            is_failed = last.is_current and last.latest_execution_status.name == "FAILED"
+            if is_failed and last.partition_key not in (None, *checked):
+                found = {f"{last.partition_key}/": "It failed in an earlier run."}
+                by_split.append({last.check_key.name: found})
         for name in by_split[0]:
-            if findings := {file: why for each in by_split for file, why in each[name].items()}:
+            if findings := {
+                file: why for each in by_split for file, why in each.get(name, {}).items()
+            }:
                 yield evaluation(
                     dg.AssetCheckKey(key, name),
                     None,

@@ -35,6 +35,12 @@ class Picture:
     focus: int
     """The node on which a page opens, if the whole graph is too large to read."""
 
+    def with_heading(self, name: str) -> graphviz.Digraph:
+        """Return the graph with the title and legend in it, for use outside a page."""
+        graph = self.graph.copy()
+        graph.attr(label=_label(name, self.subtitle, self.legend, " "), labelloc="t")
+        return graph
+
 
 def draw(structure: Structure, computation: int | None = None) -> Picture:
     if computation is not None:
@@ -180,6 +186,5 @@ def render(structure: Structure, computation: int | None, to: Path) -> str:
             svg=to_svg(picture.graph),
             text=structure.text() if computation is None else structure.listing(computation),
         )
-    heading = _label(structure.name, picture.subtitle, picture.legend, " ")
-    picture.graph.attr(label=heading, labelloc="t")
-    return str(picture.graph.source) if suffix == ".dot" else to_svg(picture.graph)
+    graph = picture.with_heading(structure.name)
+    return str(graph.source) if suffix == ".dot" else to_svg(graph)
