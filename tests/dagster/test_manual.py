@@ -10,9 +10,11 @@ from tile_assets.definitions import defs
 pytestmark = pytest.mark.slow
 
 
-def test_operations_lists_every_check():
+def test_the_reference_lists_every_check():
     checks = {check.name for asset in defs.assets for check in asset.check_specs}
-    assert [n for n in checks if f"| `{n}` |" not in PAGES["operations.md"].read_text()] == []
+    assert [
+        n for n in checks if f"| `{n}` |" not in PAGES["reference/dagster.md"].read_text()
+    ] == []
 
 
 def test_the_launchpad_examples_are_valid_run_config():

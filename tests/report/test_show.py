@@ -93,7 +93,7 @@ def test_without_graphviz_a_dot_file_still_works_and_a_picture_says_what_to_inst
 ):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "apt-get install graphviz" in invoke("show", example, "--to", tmp_path / "x.svg", code=1)
-    assert "End it in .svg" in invoke("show", example, "--to", tmp_path / "x.png", code=1)
+    assert "End its name in .svg" in invoke("show", example, "--to", tmp_path / "x.png", code=1)
     invoke("show", example, "--to", tmp_path / "x.dot")
     assert "subgraph cluster_2" in (tmp_path / "x.dot").read_text()
     assert not list(tmp_path.glob("x.[sp]*"))

@@ -128,9 +128,9 @@ def test_gc_keeps_tags_the_latest_and_what_was_lately_the_latest(copied, monkeyp
     assert [entry["snapshot"] for entry in project.history()] == [3, 1]
     assert project.status(verify=True)["damaged"] == []
     forget_objects()
-    refused_when_collected(held, "Snapshot 2 has been collected")
+    refused_when_collected(held, "Snapshot 2 has been removed by gc")
     for read in (lambda: epoch(batches), lambda: scan("node", out=copied, snapshot=2)):
-        with pytest.raises(TileAssetsError, match="Snapshot 2 has been collected"):
+        with pytest.raises(TileAssetsError, match="Snapshot 2 has been removed by gc"):
             read()
 
 
@@ -181,7 +181,7 @@ def test_readers_outlive_builds(source, out, small_shards):
     with pytest.raises(TileAssetsError, match="data has changed"):
         Batches.from_table(out=out, batch_size=2, memory="6kB", snapshot=2).load_state_dict(state)
     Project(out=out).gc("0s")
-    with pytest.raises(TileAssetsError, match="Snapshot 1 has been collected"):
+    with pytest.raises(TileAssetsError, match="Snapshot 1 has been removed by gc"):
         Batches.from_table(out=out, batch_size=2, memory="6kB").load_state_dict(state)
 
 

@@ -36,9 +36,9 @@ def test_a_build_says_what_it_passes_over_and_remembers_what_was_named(mine, tmp
         "layout/my/own_search": "run `tile-assets build --collection layout_my_own_search` once",
         "tile/xla/extra": "put its files in a collection's train, valid or test folder",
     }.items():
-        assert f"Passed over the npz files in {source / folder}. To include them, {way}." in printed
+        assert f"Skipped the npz files in {source / folder}. To include them, {way}." in printed
     again = invoke("build", "--out", out, "--dry-run")
-    assert (again.count("Passed over"), "tile_half_done" in again) == (2, True)
+    assert (again.count("Skipped the npz"), "tile_half_done" in again) == (2, True)
     assert list(status(out)["collections"]) == ["tile_xla", "layout_my_own_search", "tile_gpu_v1"]
     assert "--collection tile_gpu_v1" in invoke(
         "build", "--source", source, "--out", tmp_path, "--collection", "tile_gpu", code=1

@@ -123,7 +123,7 @@ def test_a_scaling_of_graphs_is_fitted_on_kept_configs(curated):
     extras = batch["config_extra"][batch["config_mask"]], batch["choice_extra"][has_config]
     for values in (layouts, *extras):
         assert_allclose(values.mean(axis=0), 0, atol=1e-4)
-    with pytest.raises(TileAssetsError, match="into every draw, and configs is 1"):
+    with pytest.raises(TileAssetsError, match="into every sample, and configs is 1"):
         GraphBatches("train", LAYOUT, out, configs=1)
 
 

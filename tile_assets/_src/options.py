@@ -59,10 +59,10 @@ class Options:
     )
     splits: Sequence[Literal["train", "valid", "test"]] = _option((), "Only these splits.")
     max_configs: NonNegativeInt | None = _option(
-        None, "How many configs a file has in `training`, or 0 for all.", "warehouse"
+        None, "The most configs of one file in `training`, or 0 for all.", "warehouse"
     )
-    seed: int | None = _option(None, "The seed for drawing those configs.", "warehouse")
-    dedupe: bool | None = _option(None, "Merge identical configs before the draw.", "warehouse")
+    seed: int | None = _option(None, "The seed for sampling those configs.", "warehouse")
+    dedupe: bool | None = _option(None, "Merge identical configs before sampling.", "warehouse")
     on_bad_file: Literal["fail", "skip"] | None = _option(
         None, "Whether a bad file fails the build, or is left out.", "warehouse"
     )
@@ -70,9 +70,11 @@ class Options:
         None, "How many shards to work on at once. By default, one for each core.", "engine"
     )
     memory: int | str | None = _option(
-        None, "A memory budget such as 1GB, kept by working on fewer shards.", "engine", "SIZE"
+        None, "A memory limit, such as 1GB. Fewer shards then run at once.", "engine", "SIZE"
     )
-    engine: Literal["local", "spark"] = _option("local", "Where shards are worked on.", "engine")
+    engine: Literal["local", "spark"] = _option(
+        "local", "Whether to work on this machine or on Spark.", "engine"
+    )
     master: str | None = _option(None, "The Spark master's URL.", "engine", "URL")
     spark_conf: Sequence[str] = _option((), "Spark settings, as KEY=VALUE.", "engine", "KEY=VALUE")
     plain_folders: bool | None = _option(
@@ -153,7 +155,7 @@ def choices_for(name: str) -> tuple[str, ...]:
 def describe_option(name: str) -> str:
     text = str(FIELDS[name].metadata["help"])
     if hasattr(Settings, name):
-        text += f" The output remembers it, and starts with {str(getattr(Settings, name)).lower()}."
+        text += f" The output remembers it. The default is {str(getattr(Settings, name)).lower()}."
     return text
 
 

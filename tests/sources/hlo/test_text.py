@@ -227,7 +227,7 @@ def proto(text):
     [
         (lambda: "module @jit_f {\n  func.func public @main() {}\n}", r"StableHLO.*as_text"),
         (lambda: b"ML\xefR\x0dStableHLO_v1.9\x00", "StableHLO"),
-        (lambda: PROGRAM[:-30], "at line 14.*Check that it is whole"),
+        (lambda: PROGRAM[:-30], "at line 14.*Check that it is complete"),
         (lambda: PROGRAM.partition("ENTRY")[0], "no ENTRY"),
         (lambda: proto(PROGRAM)[:200], "cut short"),
         (lambda: 'name: "a"\nentry_computation_name: "b"', "text or JSON form"),
@@ -297,7 +297,7 @@ def test_candidates_are_checked_and_saved_under_names_of_their_own(read, source)
         (lambda: module.with_layouts([{"flat": [[], [], [0]]}]), "whose kernel does not exist"),
         (lambda: module.with_tiles([{}], [[]]), "positive number of nanoseconds"),
         (lambda: module.with_tiles([{}], [np.nan]), "positive number of nanoseconds"),
-        (lambda: hlo.Module(*module).with_tiles([]), "has arrays alone"),
+        (lambda: hlo.Module(*module).with_tiles([]), "has only arrays"),
         (lambda: laid_out.save(source, "tile_mine", "test"), "has layout configs"),
         (lambda: module.save(needs.SAMPLE, "tile_xla", "test"), "synthetic sample"),
     ):

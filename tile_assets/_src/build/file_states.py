@@ -34,7 +34,7 @@ def files_named(pipeline: Pipeline, collection: str, keys: Iterable[str]) -> dic
     if missing := [key for key in keys if key not in files]:
         raise TileAssetsError(
             f"{pipeline.source.root} has no {collection} file for {format_list(missing)}. "
-            "Restore it, or run `tile-assets sync` to bring the partitions in step."
+            "Restore it, or run `tile-assets sync` to update the partitions."
         )
     return {key: files[key] for key in keys}
 

@@ -203,7 +203,7 @@ class Pipeline:
                     behind.add(each.name)
         if behind:
             raise TileAssetsError(
-                f"The tables of {collection} are behind the project's code: "
+                f"The tables of {collection} are older than the project's code: "
                 f"{format_list(sorted(behind))} is new, changed or removed. Nothing was trained. "
                 "Build the tables first, or train on them as they are with ",
                 Option("snapshot", snapshot.number),

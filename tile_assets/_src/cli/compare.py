@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 @click.argument("predictions", nargs=-1, required=True)
 @flags.with_snapshot
 @flags.scored_configs
-@click.option("--metric", metavar="NAME", help="The score. [default: the kind's main one]")
+@click.option(
+    "--metric", metavar="NAME", help="The score. [default: top_1_slowdown or kendall_tau]"
+)
 @click.option("--to", metavar="FILE", help="Also write an HTML page, with plots.")
 @flags.as_json
 def compare(

@@ -101,10 +101,10 @@ verbose = click.option("--verbose", is_flag=True, help="Show details and warning
 
 def scored_configs(command: Command) -> Command:
     """Add the flags that say what is scored."""
-    listed = "Score only the configs that it lists for each graph."
+    listed = "A JSON file that lists the configs to score."
     for flag in (
         click.option("--configs", metavar="FILE.json", help=listed),
-        click.option("--collection", type=COLLECTION, help="[default: what the ids say]"),
+        click.option("--collection", type=COLLECTION, help="The collection. [default: detected]"),
         click.option(
             "--split",
             type=click.Choice(SPLITS),

@@ -33,9 +33,9 @@ def history(project: "Project", as_json: bool) -> None:
 @click.argument("name")
 @click.argument("snapshot", required=False)
 @flags.with_project()
-@click.option("--delete", is_flag=True, help="Remove the name, so that gc may take its snapshot.")
+@click.option("--delete", is_flag=True, help="Remove the name, so that gc may remove its snapshot.")
 def tag(project: "Project", name: str, snapshot: str | None, delete: bool) -> None:
-    """Name a snapshot, which keeps it. By default, the latest."""
+    """Give a snapshot a name, so that it is never removed. By default, the latest."""
     number = project.tag(name, snapshot, delete=delete)
     named = f"snapshot {number}" if number else "a snapshot"
     echo(f"{name} {'no longer ' * delete}names {named}.")

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @flags.with_project("source")
-@click.option("--verify", is_flag=True, help="Check every file against its hash. Exits 1 if not.")
+@click.option("--verify", is_flag=True, help="Check every file's hash, and exit with 1 on damage.")
 @flags.as_json
 def status(project: "Project", verify: bool, as_json: bool) -> None:
     """Say what is built, what is stale, and why."""

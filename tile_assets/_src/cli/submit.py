@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 )
 @click.argument("more", metavar="", nargs=-1)  # Click has no option with any number of values.
 @click.option(
-    "--collection", type=flags.COLLECTION, help="That of --predictions. [default: what the ids say]"
+    "--collection",
+    type=flags.COLLECTION,
+    help="The collection of --predictions. [default: detected]",
 )
 @click.option("--model", metavar="NAME", help="One of the project's models. [default: baseline]")
 @flags.with_snapshot

@@ -40,12 +40,14 @@ def _parameter(text: str) -> tuple[str, Any]:
     multiple=True,
     help="A LightGBM parameter. May be repeated.",
 )
-@click.option("--rounds", type=click.IntRange(min=1), help="The most trees. [default: 200]")
+@click.option(
+    "--rounds", type=click.IntRange(min=1), help="The maximum number of trees. [default: 200]"
+)
 @click.option(
     "--early-stopping",
     metavar="ROUNDS",
     type=click.IntRange(min=1),
-    help="Hold some programs out, and stop when they have ranked no better for this long.",
+    help="Hold out some programs, and stop after this many rounds without improvement.",
 )
 @click.option(
     "--folds",

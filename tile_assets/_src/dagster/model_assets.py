@@ -39,7 +39,7 @@ _DESCRIPTIONS = {
 }
 _PARAMETERS = {
     "params": "LightGBM's parameters.",
-    "rounds": "The most trees.",
+    "rounds": "The maximum number of trees.",
     "early_stopping": "Hold some programs out, and stop after this many rounds with no gain.",
 }
 _SNAPSHOT = {

@@ -79,9 +79,9 @@ def require_same_scaling(state: Mapping[str, Any], scaling: Mapping[str, Any] | 
         is_same = saved == now
     if not is_same:
         raise TileAssetsError(
-            "The state was saved by a loader with another scaling, so the model would go on with "
-            "other inputs. Use the same scale, drop_constant and fit_on, or pass the `scaling` "
-            "that was saved with the model as scale."
+            "The state was saved by a loader with another scaling, so the model would continue "
+            "with other inputs. Use the same scale, drop_constant and fit_on, or pass the "
+            "`scaling` that was saved with the model as scale."
         )
 
 

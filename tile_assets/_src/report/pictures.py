@@ -176,7 +176,9 @@ def to_svg(picture: graphviz.Digraph) -> str:
 def render(structure: Structure, computation: int | None, to: Path) -> str:
     suffix = to.suffix.lower()
     if suffix not in FORMATS:
-        raise TileAssetsError(f"Cannot tell what to write to {to}. End it in {', '.join(FORMATS)}.")
+        raise TileAssetsError(
+            f"{to} has no known picture format. End its name in {', '.join(FORMATS)}."
+        )
     picture = draw(structure, computation)
     if suffix == ".html":
         return templates.render(

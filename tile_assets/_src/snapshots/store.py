@@ -170,8 +170,8 @@ class Store:
     def tag(self, tag: str, name: object) -> int:
         if not (isinstance(tag, str) and _TAG.fullmatch(tag)):
             raise TileAssetsError(
-                f"{tag!r} cannot be a tag. Start with a letter, go on with letters, digits, '_', "
-                "'.' and '-', and do not use 'latest'."
+                f"{tag!r} cannot be a tag. Start with a letter, continue with letters, digits, "
+                "'_', '.' and '-', and do not use 'latest'."
             )
         snapshot = self.snapshot(name)
         if not (number := snapshot.number):

@@ -104,6 +104,6 @@ def fetch_all(files: Iterable[StoredFile]) -> None:
 
 def collected_error(number: int) -> TileAssetsError:
     return TileAssetsError(
-        f"Snapshot {number} has been collected, so its rows are gone. Open the tables again for "
-        "the latest ones. To keep a snapshot, name it with `tile-assets tag`."
+        f"Snapshot {number} has been removed by gc, so its rows are gone. Open the tables again "
+        "for the latest ones. To keep a snapshot, name it with `tile-assets tag`."
     )

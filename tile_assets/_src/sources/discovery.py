@@ -194,7 +194,7 @@ class Source:
     def notes(self) -> Iterator[str]:
         """Yield warnings about files that a build leaves out, or that were added to a sample."""
         for folder, way in self._passed_over().items():
-            yield f"Passed over the npz files in {folder}. To include them, {way}."
+            yield f"Skipped the npz files in {folder}. To include them, {way}."
         if self._sample:
             names = {file.rpartition("/")[2] for file in self._sample[1]}
             files = (f for c in self.folders for s in SPLITS for f in self.files(c, s).values())

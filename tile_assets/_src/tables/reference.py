@@ -43,7 +43,7 @@ def _feature_section(feature: Table) -> Iterator[str]:
     The last paragraph of its docstring has a line for each column.
     """
     *paragraphs, columns = (inspect.getdoc(feature.function) or "").split("\n\n")
-    yield f"\n## `{feature.name}`\n\nA [built-in feature](experiments.md#built-in-features)."
+    yield f"\n## `{feature.name}`\n\nA [built-in feature](extending.md#built-in-features)."
     yield "\n\n".join(paragraphs) + "\n\n| Column | Type | Meaning |\n|---|---|---|"
     for line in columns.replace("\n    ", " ").splitlines():
         yield "| `{}` | Float64 | {} |".format(*line.split(": ", 1))

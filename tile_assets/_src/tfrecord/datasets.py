@@ -106,7 +106,9 @@ def _records(plan: Mix, source: RecordSource, share: range, shard_seed: int | No
         )
     )
 
-    is_dense, at_once = all(map(_is_dense, description.features.values())), 1
+    # A mix's dummies count too: before 2.20, TensorFlow crashes when it unbatches an empty tensor.
+    features = [*description.features.values(), *plan.features.values()]
+    is_dense, at_once = all(map(_is_dense, features)), 1
     if is_dense:
         values = sum(tf.TensorShape(f.shape).num_elements() for f in description.features.values())
         at_once = min(_PARSE_BYTES // values + 1, 256)

@@ -177,7 +177,8 @@ def _folder(snapshot: Snapshot, to: StoragePath, collection: str) -> StoragePath
     folder, ours = to / collection, (*OFFICIAL, *snapshot.collections)
     if any(is_within(folder.resolve(), (snapshot.root / name).resolve()) for name in ours):
         raise TileAssetsError(
-            f"{folder} is among the tables, where only Parquet belongs. Export to another folder."
+            f"{folder} is inside the tables' folders, where only Parquet belongs. Export to "
+            "another folder."
         )
     return folder
 

@@ -124,7 +124,7 @@ def _open_source(name: str, folder: StoragePath, split: str) -> RecordSource:
             raise rewritten(folder)
         if lost := [shard.name for shard in shards if shard.name not in versions]:
             raise TileAssetsError(
-                f"{folder} lacks {format_list(lost, 3)}. Copy the folder anew, or write it again."
+                f"{folder} lacks {format_list(lost, 3)}. Copy the folder again, or write it again."
             )
         return RecordSource(name, folder, description, stored, versions, path)
     if place.staging.exists():

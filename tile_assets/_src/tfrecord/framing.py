@@ -55,7 +55,7 @@ def frame_rows(count: int, parts: list[bytes | NDArray[np.uint8]]) -> NDArray[np
 
 def damaged(path: StoragePath, offset: int, cause: str) -> TileAssetsError:
     return TileAssetsError(
-        f"{path}: {cause} at offset {offset}. If it is a TFRecord file, copy it anew or write it "
+        f"{path}: {cause} at offset {offset}. If it is a TFRecord file, copy it again or write it "
         "again, with `tile-assets export --replace` for an export."
     )
 

@@ -38,7 +38,7 @@ def train(
         columns: The features to learn from. By default the built-in costs, and every column of
             `training` that is not constant.
         params: LightGBM's parameters, over our defaults.
-        rounds: The most trees.
+        rounds: The maximum number of trees.
         early_stopping: Stop after this many rounds in which held-out files rank no better.
         stop_on: The ids of those files. By default about a fifth of the training programs.
         snapshot: A number or a tag.

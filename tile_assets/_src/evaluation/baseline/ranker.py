@@ -98,7 +98,7 @@ def _checked_columns(columns: object, known: Sequence[str], collection: str) -> 
     names = list(dict.fromkeys(as_tuple(columns)))
     if unknown := [str(name) for name in names if name not in known]:
         raise TileAssetsError(
-            f"columns has {format_list(unknown)}, which is no feature of {collection}."
+            f"columns has {format_list(unknown)}, which is not a feature of {collection}."
             f"{suggest(unknown[0], known)} Choose from feature_names, and the built-in costs."
         )
     if not names:

@@ -36,7 +36,7 @@ class GraphBatches(Loader):
         collection: One collection, or several of one kind.
         out: The folder of the tables.
         graphs: The most graphs in a batch. By default 8, or with `max_nodes` all that fit.
-        configs: How many configs each graph brings. They are drawn afresh in every epoch.
+        configs: How many configs each graph brings. They are sampled again in every epoch.
         files: The ids of the files to take, from whichever split has them.
         sampler: "uniform"; "thirds", for the fastest, the slowest and a draw of the rest;
             "neighbours" in runtime; or a function of a graph's labels, `configs` and a NumPy
@@ -49,7 +49,7 @@ class GraphBatches(Loader):
             direction, and all edges between the nodes that are kept.
         segment_nodes: Divide each graph into segments, which are ranges of at most this many
             nodes, and add `segment_id`. It counts the nodes that `hops` keeps.
-        segments: How many of its segments each graph brings. They are drawn afresh in every epoch.
+        segments: How many of its segments each graph brings. They are sampled again in every epoch.
         max_nodes: Pack graphs into batches of at most this many nodes, counted after `hops` and
             before padding. A larger graph goes alone.
         pad: Give every batch the same shapes, with masks.
@@ -103,7 +103,7 @@ class GraphBatches(Loader):
         if graphs is not None or not max_nodes:
             graphs = check_int("graphs", _USUAL_GRAPHS if graphs is None else graphs, 1)
         if every_config and sampler != "uniform":
-            raise TileAssetsError("every_config leaves a sampler nothing to choose. Pass only one.")
+            raise TileAssetsError("every_config cannot be used with a sampler. Pass only one.")
         if shuffle_configs and not every_config:
             raise TileAssetsError(
                 "shuffle_configs is for every_config=True. Without that, configs are already drawn "
@@ -111,7 +111,7 @@ class GraphBatches(Loader):
             )
         if segments is not None and segment_nodes is None:
             raise TileAssetsError(
-                "segments needs their size. Pass segment_nodes too, such as 1000."
+                "segments needs a segment size. Pass segment_nodes too, such as 1000."
             )
         batching = GraphBatching(
             graphs=graphs,

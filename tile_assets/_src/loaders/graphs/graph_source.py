@@ -159,7 +159,7 @@ class GraphSource(BatchSource):
         if catalog.always[fullest] > self._batching.configs and not self._batching.every_config:
             raise TileAssetsError(
                 f"The curation puts {catalog.always[fullest]:,} configs of "
-                f"{catalog.file_ids[fullest]} into every draw, and configs is "
+                f"{catalog.file_ids[fullest]} into every sample, and configs is "
                 f"{self._batching.configs:,}. Raise configs, or mark fewer as always."
             )
 

@@ -163,7 +163,7 @@ def common_type(catalog: Catalog, name: str) -> pa.DataType:
     if len(depths) > 1 or len(leaves) > 1:
         found = format_list(f"{each} in {path}" for each, path in types.items())
         raise TileAssetsError(
-            f"Column {name!r} has types that do not go together: {found}. "
+            f"Column {name!r} has incompatible types: {found}. "
             "Write it with one type, or leave it out."
         )
     return lists.ragged_type(depths.pop(), leaves.pop())

@@ -61,7 +61,7 @@ def unpack(
                     draft.replace(folder / name)
                 sizes[name] = member.size
     except tarfile.TarError as error:
-        raise BadArchive(f"it is not a sound tar file ({error})") from None
+        raise BadArchive(f"it is not a valid tar file ({error})") from None
     finally:
         draft.unlink(missing_ok=True)
     return Unpacked(sizes, [member.name for member in members if not _belongs(member, archive)])

@@ -156,8 +156,8 @@ def _from_text(path: Path, module: ModuleText) -> Program | TileAssetsError:
         named = re.match(r"\s*+HloModule\s++([\w.%-]{1,200})", module.text)
         return TileAssetsError(
             f"{path} cannot be read as HLO text, in the module {named[1] + ' ' if named else ''}"
-            f"from line {module.first_line}: {error}. Check that it is whole. If another version "
-            "of XLA wrote it, dump it with --xla_dump_hlo_as_proto."
+            f"from line {module.first_line}: {error}. Check that it is complete. If another "
+            "version of XLA wrote it, dump it with --xla_dump_hlo_as_proto."
         )
     return found[0]._replace(left_out=tuple(left_out))
 

@@ -55,7 +55,7 @@ class Module(_Pair):
 
     @cached_property
     def _nodes(self) -> Nodes:
-        raise TileAssetsError(f"{self.name} has arrays alone. Get it from hlo.read or from_jax.")
+        raise TileAssetsError(f"{self.name} has only arrays. Get it from hlo.read or from_jax.")
 
     @classmethod
     def _of(cls, program: Program | TileAssetsError, where: object, warned: set[str]) -> Self:

@@ -28,7 +28,8 @@ def split_folder(source: StoragePath, collection: str, split: str) -> StoragePat
     found = Source(source, collection, (collection,))
     if found.synthetic_id or sample_listing(source):
         raise TileAssetsError(
-            f"{source} is a synthetic sample, which real programs never join. Use another folder."
+            f"{source} is a synthetic sample, so real programs cannot be added to it. Use another "
+            "folder."
         )
     folders = Collection(collection).folders
     parent = found.folders.get(collection)
