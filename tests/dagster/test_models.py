@@ -93,7 +93,7 @@ def test_training_on_an_old_feature_is_refused_unless_a_snapshot_is_named(built,
     for asset in ("ranker", "oracle"):
         (failure,) = run(built, asset).get_step_failure_events()
         message = failure.step_failure_data.user_failure_data.description
-        assert "behind the project's code: scaled" in message
+        assert "older than the project's code: scaled" in message
         assert "`snapshot: 1` in the Launchpad" in message
     assert run(built, "ranker", snapshot=1).success
 

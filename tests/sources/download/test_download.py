@@ -332,8 +332,8 @@ def _second_header(archive):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda _: b"<html>Sign in</html>", "not a sound tar"),
-        (lambda good: good[:CUT], "not a sound tar"),
+        (lambda _: b"<html>Sign in</html>", "not a valid tar"),
+        (lambda good: good[:CUT], "not a valid tar"),
         (lambda good: good[: _second_header(good)], "cut or damaged"),
         (lambda good: good.replace(b"a.b_-1f", b"a.b_-9f"), "cut or damaged"),
         (lambda _: tar(members("tile/xla/test")), "no npz file in tile/xla/train"),
