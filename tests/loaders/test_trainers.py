@@ -159,4 +159,4 @@ def test_a_command_typed_in_sruns_shell_reads_everything_and_a_task_says_its_ran
         text=True,
     )
     assert json.loads(done.stdout) == [size] * 2
-    assert done.stderr.count("rank 0 of 4, going by SLURM_PROCID") == (size == 4)
+    assert done.stderr.count("rank 0 of 4, detected from SLURM_PROCID") == (size == 4)

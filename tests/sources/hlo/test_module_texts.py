@@ -173,7 +173,7 @@ def test_other_gzip_files_in_a_dump_are_passed_over(tmp_path, source):
     for name, content in (others | {"net.txt": generated(1).encode()}).items():
         (dump / name).write_bytes(content)
     arguments = "import", dump, "--to", source, "--collection", "tile_mine", "--split", "train"
-    assert "1 new file, and 0 already there.\nPassed over 4 other files" in invoke(*arguments)
+    assert "1 new file, and 0 already there.\nSkipped 4 other files" in invoke(*arguments)
     (dump / "cut.txt.gz").write_bytes(gzip.compress(generated(2).encode() + noise)[:50_000])
     assert "cut.txt.gz is a damaged gzip file" in invoke(*arguments, code=1)
 

@@ -320,7 +320,7 @@ def test_an_import_changes_nothing_when_run_again_and_overwrites_nothing(
         "c.ll": "; IR",
     }.items():
         (tmp_path / "dump" / name).write_text(text)
-    assert "2 new files, and 0 already there.\nPassed over 1 other file: c.ll." in imported()
+    assert "2 new files, and 0 already there.\nSkipped 1 other file: c.ll." in imported()
     before = {path: path.stat() for path in source.rglob("*") if path.is_file()}
     assert "0 new files, and 2 already" in imported()
     assert {path: path.stat().st_mtime_ns for path in before} == {

@@ -67,14 +67,16 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
         echo(f"{folder}: {plural(new, 'new file')}, and {len(saved) - new:,} already there.")
     if passed_over:
         names = format_list(file.name for file in passed_over)
-        echo(f"Passed over {plural(len(passed_over), 'other file')}: {printable(names)}.")
+        echo(f"Skipped {plural(len(passed_over), 'other file')}: {printable(names)}.")
     if failures:
         raise TileAssetsError(f"{plural(failures, 'input')} could not be imported. See above.")
     if not saved:
         closest = max(passed_over.values(), key=lambda e: isinstance(e, OtherFormError), default="")
         raise TileAssetsError(f"There is no XLA program in {', '.join(paths)}. {closest}")
     named = f" --collection {collection}" * (collection not in OFFICIAL)
-    echo(f"Next: tile-assets build --source {shlex.quote(to)}{named}")
+    # An output has one source, so the usual one may be in use for the dataset.
+    out = shlex.quote(f"{to.rstrip('/')}_tables")
+    echo(f"Next: tile-assets build --source {shlex.quote(to)} --out {out}{named}")
 
 
 def _files_in(path: Path) -> Iterator[Path]:

@@ -20,7 +20,7 @@ from tile_assets._src.dagster.naming import Names
 from tile_assets._src.dagster.resources import ProjectResource, launchpad_message
 from tile_assets._src.engines.factory import open_engine
 from tile_assets._src.errors import TileAssetsError, format_list, is_transient
-from tile_assets._src.options import Options, chosen_settings, read_variables
+from tile_assets._src.options import Options, chosen_settings, read_variables, variable_of
 from tile_assets._src.snapshots.snapshot import Snapshot
 from tile_assets._src.storage.keyed import Storage
 from tile_assets._src.storage.uri import resolve_uri
@@ -114,7 +114,8 @@ def _require_same_output(
     context: dg.AssetExecutionContext, pipeline: Pipeline, project: ProjectResource
 ) -> None:
     path, _, mark = context.run.tags.get(MARK_TAG, "").partition("-")
-    if path != digest(str(project.given.get("out"))):  # A user has chosen this output.
+    out = project.given.get("out")
+    if variable_of(out) or path != digest(str(out)):  # Automation did not choose this output.
         return
     if mark != digest(str(pipeline.store.storage.get(_MARK))):
         raise TileAssetsError(

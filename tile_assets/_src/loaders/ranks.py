@@ -88,7 +88,7 @@ class Ranks:
 @cache
 def _announce(rank: int, size: int, source: str) -> None:
     logging.getLogger("tile_assets").warning(
-        f"tile-assets: this process reads as rank {rank} of {size}, going by {source}. "
+        f"tile-assets: this process reads as rank {rank} of {size}, detected from {source}. "
         "Pass rank and world_size to choose otherwise."
     )
 
