@@ -158,9 +158,9 @@ class Snapshot:
     def not_built(self, collection: str, table: str, split: str | None) -> TileAssetsError:
         if built := self.splits(collection, table):
             return TileAssetsError(
-                f"{collection}/{table} in {self.root} is not built for {split}: it has no {split} "
-                f"split, only {' and '.join(built)}. Choose one of those, or run "
-                "`tile-assets build`."
+                f"{collection}/{table} in {self.root} is not built for {split}, only for "
+                f"{' and '.join(built)}. Choose one of those. If the source has {split} files, "
+                "run `tile-assets build`."
             )
         parts = [
             f"{collection}/{table} is not built in {self.root}. Run `tile-assets build`, or name "
