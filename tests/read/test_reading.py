@@ -88,7 +88,7 @@ def test_mistakes_get_a_way_out(source, out, tmp_path):
     for mistake, message in [
         (lambda: scan("trainig", out=out), "Did you mean training"),
         (lambda: scan("node", "dev", out=out), "Use train, valid, test"),
-        (lambda: scan("node", "test", out=out), "no test split, only train and valid"),
+        (lambda: scan("node", "test", out=out), "not built for test, only for train and valid"),
         (lambda: scan("node", collection="tile", out=out), "Use tile_xla"),
         (lambda: scan("node", out=tmp_path / "none"), "Run `tile-assets build`"),
         (lambda: load_arrays("trian_001", out=out), "Did you mean train_001"),

@@ -284,7 +284,7 @@ def test_what_is_not_built_is_named(source, tmp_path):
     save(layout_path(tile_source(source), "x", "test"), layout_arrays())
     build(source, tables := tmp_path / "tables")
     options = ("--collection", LAYOUT, "--collection", TILE, "--split", "test")
-    assert "has no test split" in export(tables, tmp_path / "to", *options, fails=True)
+    assert "is not built for test" in export(tables, tmp_path / "to", *options, fails=True)
     assert not (tmp_path / "to").exists()
     assert TILE not in export(tables, tmp_path / "to", "--split", "test")
 
