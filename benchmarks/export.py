@@ -26,6 +26,7 @@ from tabulate import tabulate
 from benchmarks.measure import peak_bytes, training_files
 from tile_assets import TileAssetsError, tfrecord
 from tile_assets._src.read.output import open_snapshot, open_store
+from tile_assets._src.storage.uri import resolve_uri
 
 COLLECTION, SPLIT = "tile_xla", "train"
 TENSORFLOW = "TensorFlow, `tf.train.Example` row by row"
@@ -85,7 +86,7 @@ def ours(workers: int | None = None, compression: str | None = None) -> Writer:
             open_snapshot(out, None),
             COLLECTION,
             SPLIT,
-            to,
+            resolve_uri(to),
             records="rows",
             examples_per_file=100_000,
             compression=compression,
