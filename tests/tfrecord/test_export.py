@@ -290,7 +290,7 @@ def test_what_is_not_built_is_named(source, tmp_path):
 
 
 def test_shards_never_land_among_the_tables(tables):
-    assert "among the tables" in export(tables, tables / TILE / "node", fails=True)
+    assert "inside the tables' folders" in export(tables, tables / TILE / "node", fails=True)
 
 
 def test_tables_of_different_ages_are_not_joined(source, out, tmp_path):
