@@ -196,7 +196,7 @@ def test_a_baseline_of_chosen_columns_is_saved_and_loaded(tables, tmp_path):
     model.save(tmp_path / "model.txt")
     assert model.booster.feature_name() == columns
     assert ta.baseline.load(tmp_path / "model.txt", out).predict().equals(model.predict())
-    with pytest.raises(TileAssetsError, match="columns has label, which is no feature"):
+    with pytest.raises(TileAssetsError, match="columns has label, which is not a feature"):
         ta.baseline.train(out=out, files=["net1_0"], columns=["label"])
 
 

@@ -56,7 +56,7 @@ def test_programs_import_from_python_and_from_a_dump_and_build(tmp_path, source,
     environment = os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", PROGRAMS, source], env=environment, check=True)
     place = ("--to", source, "--collection", "layout_jax_dump", "--split", "train")
-    assert "Skipped the npz" in invoke("import", tmp_path / "dump", *place)
+    assert "other files" in invoke("import", tmp_path / "dump", *place)
     build(source, out, collections=["tile_jax", "layout_jax_dump"])
 
     for collection, names in (

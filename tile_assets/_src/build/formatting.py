@@ -140,7 +140,7 @@ def status_lines(
         yield "The tables hold synthetic data. The next build replaces them all."
     for name, collection in status["collections"].items():
         if lacking := pipeline.lacking_features(pipeline.store.latest(), name):
-            yield f"{name} has {format_list(lacking)}. To build it, pass --project."
+            yield f"{name} has {format_list(lacking)}. To build it, name your project."
         if curation := collection["curation"]:
             yield curation_line(name, curation["name"], curation["splits"])
         for split in collection["missing_from_source"]:
