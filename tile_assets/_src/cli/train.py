@@ -70,14 +70,17 @@ def train(
     """Train the baseline or a model of yours, and score it on valid."""
     from tile_assets._src.errors import TileAssetsError
     from tile_assets._src.evaluation.baseline.train_config import TrainConfig
-    from tile_assets._src.evaluation.project_models import models_for, stored_model, trainable
+    from tile_assets._src.evaluation.project_models import (
+        check_model_name,
+        models_for,
+        stored_model,
+        trainable,
+    )
     from tile_assets._src.schema.collections import TILE_XLA
     from tile_assets._src.snapshots.provenance import BASELINE
-    from tile_assets._src.utils.arguments import check_choice
 
     quiet(verbose)
-    known = [BASELINE, *(each.name for each in scope.project.models)]
-    models = tuple(check_choice("model", name, known) for name in models) or (BASELINE,)
+    models = tuple(check_model_name(scope.project, name) for name in models) or (BASELINE,)
     is_tuned = params or rounds or early_stopping
     if (is_tuned and BASELINE not in models) or (folds and models != (BASELINE,)):
         raise click.UsageError(

@@ -42,7 +42,7 @@ def models_to_submit(
     project: Options, name: str, snapshot: Snapshot, note: Callable[[str], None] | None = None
 ) -> list[StoredModel]:
     """Return a model for each of the project's collections that has it, with train and test."""
-    check_choice("model", name, [BASELINE, *(each.name for each in project.models)])
+    check_model_name(project, name)
     built = [each for each in trainable(snapshot) if "test" in snapshot.splits(each, "config")]
     chosen = [each for each in built if each in (project.collections or built)]
     chosen = [each for each in chosen if name in models_for(project, each)]
@@ -53,6 +53,10 @@ def models_to_submit(
         )
     chosen = [each for each in chosen if each in OFFICIAL] or chosen  # Kaggle accepts no others.
     return [stored_model(project, name, snapshot, each, note) for each in chosen]
+
+
+def check_model_name(project: Options, name: str) -> str:
+    return check_choice("model", name, [BASELINE, *(each.name for each in project.models)])
 
 
 def models_for(project: Options, collection: str) -> list[str]:

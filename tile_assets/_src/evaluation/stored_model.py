@@ -95,9 +95,8 @@ class StoredModel(ABC):
 
     def simple_scores(self) -> dict[str, Scores]:
         """Score two rankings that need no model, unless a curation drops all that one ranks."""
-        found = {}
+        found, files = {}, self._scored_files().items()
         for title, rank in _WITHOUT_A_MODEL.items():
-            files = self._scored_files().items()
             graphs = [Ranking(name, each, rank(len(each.labels))) for name, each in files]
             if not any(np.isnan(each.predictions[each.measured.keep]).all() for each in graphs):
                 found[title] = scores_of(self.snapshot, "valid", {self.collection: graphs})
