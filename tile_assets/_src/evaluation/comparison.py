@@ -24,7 +24,7 @@ from tile_assets._src.evaluation.scores import (
 )
 from tile_assets._src.read.output import open_snapshot
 from tile_assets._src.read.selection import FileIds, Splits, file_ids
-from tile_assets._src.storage.uri import Location, resolve_uri
+from tile_assets._src.storage.uri import Location, writing_result
 from tile_assets._src.utils.arguments import check_choice
 from tile_assets._src.utils.display import TextTable, as_html
 
@@ -59,13 +59,8 @@ class Comparison:
         from tile_assets._src.report.comparison_page import comparison_page
 
         page = comparison_page(self)
-        try:
-            with resolve_uri(path).atomic_write() as draft:
-                draft.write_text(page, "utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise TileAssetsError(
-                f"{path} cannot be written: {error}. Name another file."
-            ) from None
+        with writing_result(path) as draft:
+            draft.write_text(page, "utf-8", errors="backslashreplace")
 
     def _heading(self) -> str:
         graphs = plural(len(self.by_graph) // len(self.table), "graph")

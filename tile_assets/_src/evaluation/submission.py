@@ -17,7 +17,7 @@ from tile_assets._src.kinds import kind_of
 from tile_assets._src.read.output import open_snapshot
 from tile_assets._src.read.selection import select
 from tile_assets._src.schema.collections import OFFICIAL, Collection, in_order
-from tile_assets._src.storage.uri import Location, StoragePath, resolve_uri
+from tile_assets._src.storage.uri import Location, StoragePath, resolve_uri, writing_result
 from tile_assets._src.utils.numbers import Floats
 
 
@@ -70,15 +70,12 @@ def write_submission(
     for name in in_order(*parts):
         files = measured_files(select(opened, [name], "test", None, "config"))
         rankings[name] = matched(pl.concat(parts[name]), name, "test", files, dict.fromkeys(files))
-    try:
-        with target.atomic_write() as draft, draft.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(("ID", "TopConfigs"))
-            for name, graphs in rankings.items():
-                prefix, most = Collection(name).submission_prefix, kind_of(name).configs_submitted
-                writer.writerows((prefix + n, _best(each, most)) for n, each in graphs.items())
-    except OSError as error:
-        raise TileAssetsError(f"{target} cannot be written: {error}. Name another file.") from None
+    with writing_result(target) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(("ID", "TopConfigs"))
+        for name, graphs in rankings.items():
+            prefix, most = Collection(name).submission_prefix, kind_of(name).configs_submitted
+            writer.writerows((prefix + n, _best(each, most)) for n, each in graphs.items())
     counts = {name: len(graphs) for name, graphs in rankings.items()}
     lacking = [name for name in OFFICIAL if name not in counts]
     partly = sum(np.isnan(each).any() for graphs in rankings.values() for each in graphs.values())

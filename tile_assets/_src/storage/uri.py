@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeGuard
 
 from tile_assets._src.errors import TileAssetsError
@@ -57,3 +59,13 @@ def map_requests(
 ) -> Iterator[Result]:
     """As `map`. On remote storage, several calls run at once to hide their latency."""
     return prefetch(function, items, at_once) if where.is_remote else map(function, items)
+
+
+@contextmanager
+def writing_result(path: Location) -> Iterator[Path]:
+    """As `atomic_write`, for a file that the user has named. A failure says to name another."""
+    try:
+        with resolve_uri(path).atomic_write() as draft:
+            yield draft
+    except OSError as error:
+        raise TileAssetsError(f"{path} cannot be written: {error}. Name another file.") from None

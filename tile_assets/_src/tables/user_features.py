@@ -96,14 +96,12 @@ def users_table(
 ) -> Table:
     """Declare a user's function as a table, whose inputs are the function's parameters."""
     name, origin = name_and_origin(function, noun)
-    parameters = inspect.signature(function).parameters.values()
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     table = Table(
         name,
         (inspect.getdoc(function) or f"A {noun} of each {per}.").split("\n\n")[0],
         per,
         "" if version is None else str(version),
-        tuple(each.name for each in named if each.default is each.empty),
+        required_parameters(function),
         function,
         kinds=kinds,
         origin=origin,
@@ -125,6 +123,12 @@ def name_and_origin(function: Callable[..., Any], noun: str) -> tuple[str, str]:
             "ASCII letters, digits and underscores that starts with a letter."
         )
     return name, f"{inner.__code__.co_filename}, line {inner.__code__.co_firstlineno}"
+
+
+def required_parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return tuple(each.name for each in named if each.default is each.empty)
 
 
 def checked_kinds(kinds: object) -> tuple[str, ...]:

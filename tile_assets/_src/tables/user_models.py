@@ -9,7 +9,11 @@ from typing import Any, overload
 
 from tile_assets._src.errors import TileAssetsError, format_list
 from tile_assets._src.kinds import KINDS
-from tile_assets._src.tables.user_features import checked_kinds, name_and_origin
+from tile_assets._src.tables.user_features import (
+    checked_kinds,
+    name_and_origin,
+    required_parameters,
+)
 
 Function = Callable[..., Any]
 _ARGUMENTS = ("collection", "out", "snapshot")
@@ -83,9 +87,7 @@ def model(
         description = (inspect.getdoc(function) or "A model of the project.").split("\n\n")[0]
         label = "" if version is None else str(version)
         declared = UserModel(name, description, function, chosen, label, origin)
-        parameters = inspect.signature(function).parameters.values()
-        named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-        if others := [p.name for p in named if p.default is p.empty and p.name not in _ARGUMENTS]:
+        if others := [each for each in required_parameters(function) if each not in _ARGUMENTS]:
             raise TileAssetsError(
                 f"{declared.title} takes {format_list(others)}, and is only given collection, out "
                 "and snapshot. Rename that parameter, or give it a default."

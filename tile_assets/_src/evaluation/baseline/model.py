@@ -29,7 +29,7 @@ from tile_assets._src.read.examples import example_inputs, example_tables
 from tile_assets._src.read.output import open_snapshot, open_store
 from tile_assets._src.read.selection import FileIds, Splits, StoredShard, file_ids, select
 from tile_assets._src.snapshots.lineage import Lineage, require_one_version
-from tile_assets._src.storage.uri import Location, resolve_uri
+from tile_assets._src.storage.uri import Location, resolve_uri, writing_result
 from tile_assets._src.tables.table import Table
 from tile_assets._src.utils.display import TextTable, as_html
 from tile_assets._src.utils.hashing import bytes_hash
@@ -151,13 +151,8 @@ class Model:
 
     def save(self, path: Location) -> None:
         """Save it in LightGBM's text format, which `load` and `lightgbm.Booster` read."""
-        try:
-            with resolve_uri(path).atomic_write() as draft:
-                draft.write_text(self._text())
-        except OSError as error:
-            raise TileAssetsError(
-                f"{path} cannot be written: {error}. Name another file."
-            ) from None
+        with writing_result(path) as draft:
+            draft.write_text(self._text())
 
     def _text(self) -> str:
         body = self.booster.model_to_string().removeprefix("tree\n")
