@@ -1,20 +1,22 @@
 """What flushing and verifying cost, each in turns with the same work done without it."""
 
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 from benchmarks.building import fresh
 from benchmarks.measure import Cost, cli, markdown, measure, typical
 
-_EPOCH = """
+_READ = """
 import sys, tile_assets as ta
-names = ta.scan("training", "train", out=sys.argv[1]).collect_schema().names()
-options = {"columns": {"x": names[3:], "y": "label"}}
-if sys.argv[2] == "verified":
-    batches = ta.Batches.from_table(out=sys.argv[1], **options)
+from tile_assets._src.snapshots.stored_file import StoredFile
+out, reader, mode = sys.argv[1:]
+if mode == "unverified":
+    StoredFile.verified = lambda file: file.path
+if reader == "epoch":
+    sum(1 for _ in ta.Batches.from_table(out=out))
 else:
-    batches = ta.Batches(sys.argv[1] + "/tile_xla/training/split=train", **options)
-sum(1 for _ in batches)
+    ta.scan("config", "train", out=out).head(5).collect()
 """
 
 
@@ -26,14 +28,15 @@ def compare(corpus: Path, work: Path, repeats: int) -> str:
     for _ in range(repeats):
         runs["unflushed"].append(measure(*build, fresh(out), PYTHONPATH=patch))
         runs["flushed"].append(measure(*build, fresh(out)))
-        for name in ("plain", "verified"):
-            runs[name].append(measure("-c", _EPOCH, out, name))
+        for reader, mode in product(("epoch", "scan"), ("unverified", "verified")):
+            runs[f"{mode} {reader}"].append(measure("-c", _READ, out, reader, mode))
         runs["status"].append(cli("status", "--out", out))
         runs["verify"].append(cli("status", "--out", out, "--verify"))
     fresh(out)
     pairs = {
         "Flushing, in a cold `build`": ("unflushed", "flushed"),
-        "Verifying, in a process that reads one epoch": ("plain", "verified"),
+        "Verifying, in a process that reads one epoch": ("unverified epoch", "verified epoch"),
+        "Verifying, in a process that scans five rows": ("unverified scan", "verified scan"),
         "`--verify`, in `status`": ("status", "verify"),
     }
     rows = []

@@ -2,6 +2,7 @@ import json
 import os
 from datetime import timedelta
 
+import polars as pl
 import pytest
 
 from tests.building import (
@@ -251,16 +252,20 @@ def test_a_flipped_bit_is_named_by_every_reader_and_mended_by_a_build(copied):
 
 
 @pytest.mark.disk_only
-def test_rot_that_no_time_stamp_shows_is_found_by_verify_and_then_mended(copied, monkeypatch):
+def test_damage_that_no_time_stamp_shows_is_found_by_scan_and_verify_and_then_repaired(
+    copied, monkeypatch
+):
     def blind(path, real=LocalPath.status):
         return real(path)._replace(signature=str(path.stat().st_ino))
 
     monkeypatch.setattr(LocalPath, "status", blind)
     build(None, copied)
-    flip_a_bit(path := next(copied.glob("tile_xla/edge/split=train/*")))
+    flip_a_bit(path := max(copied.glob("tile_xla/edge/split=train/*")))
+    stored_file._hash_of.cache_clear()  # As in the next process.
+    with pytest.raises((TileAssetsError, pl.exceptions.ComputeError), match="is damaged"):
+        scan("edge", "train", out=copied).collect()
     assert status(copied)["current"]
     assert Project(out=copied).status(verify=True)["damaged"] == [str(path.relative_to(copied))]
-    stored_file._hash_of.cache_clear()  # As in the next process.
     assert build(None, copied).rebuilt == {"tile_xla/edge": 1}
     assert Project(out=copied).status(verify=True)["damaged"] == []
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations  # So that `help` shows them as they are written.
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import polars as pl
@@ -16,13 +16,13 @@ from tile_assets._src.read.output import open_snapshot, stored_tables
 from tile_assets._src.read.selection import (
     FileIds,
     Splits,
+    StoredShard,
     file_ids,
     named_splits,
     require_ids,
     select,
 )
 from tile_assets._src.schema.choices import Choices
-from tile_assets._src.snapshots.cache import Cache
 from tile_assets._src.snapshots.lineage import require_one_version
 from tile_assets._src.snapshots.sharding import Sharding
 from tile_assets._src.snapshots.snapshot import Snapshot
@@ -57,21 +57,22 @@ def scan(
     splits = opened.splits(collection, stored) if split is None else named_splits(split)
     if not splits:
         raise opened.not_built(collection, stored, None)
-    chosen: dict[str, list[str]] = {name: [] for name in splits}
+    chosen: dict[str, list[StoredShard]] = {name: [] for name in splits}
     if ids is not None:
         require_ids(declared[stored])
         chosen = {}
         for shard in select(opened, [collection], splits, ids):
-            chosen.setdefault(shard.split, []).extend(shard.only or ())
+            chosen.setdefault(shard.split, []).append(shard)
     # One split of a named snapshot can always be looked at, even if its project is gone.
     if snapshot is None or len(chosen) > 1:
         first = next(iter(chosen))
         read = example_inputs(opened, collection, first) if table == "examples" else [table]
         require_one_version(opened, [(collection, name) for name in chosen], read)
     frames = []
-    for name, only in chosen.items():
-        rows = scan_table(opened, collection, table, name)
-        rows = rows.filter(pl.col("file_id").is_in(only)) if only else rows
+    for name, shards in chosen.items():
+        rows = scan_table(opened, collection, table, name, [shard.name for shard in shards])
+        if only := [file_id for shard in shards for file_id in shard.only or ()]:
+            rows = rows.filter(pl.col("file_id").is_in(only))
         frames.append(rows if isinstance(split, str) else rows.with_columns(split=pl.lit(name)))
     return pl.concat(frames, parallel=False) if len(frames) > 1 else frames[0]
 
@@ -94,10 +95,14 @@ def feature_names(
     return [] if declared[name].is_curation else [c.name for c in columns if c.name not in others]
 
 
-def scan_table(snapshot: Snapshot, collection: str, table: str, split: str) -> pl.LazyFrame:
+def scan_table(
+    snapshot: Snapshot, collection: str, table: str, split: str, shards: Sequence[str] = ()
+) -> pl.LazyFrame:
+    """If `shards` are named, the frame may leave out the others."""
     if table == "examples":
         return scan_examples(snapshot, collection, split)
-    rows = _scan_stored(snapshot, collection, table, split)
+    files = snapshot.files(collection, table, split)
+    rows = _scan_stored([files[name] for name in shards or files])
     if table != "config" or not kind_of(collection).has_config_nodes:
         return rows
 
@@ -108,16 +113,15 @@ def scan_table(snapshot: Snapshot, collection: str, table: str, split: str) -> p
     return with_layouts(rows, choices_of)
 
 
-def _scan_stored(snapshot: Snapshot, collection: str, table: str, split: str) -> pl.LazyFrame:
-    files = list(snapshot.files(collection, table, split).values())
-    cache = Cache(snapshot.storage, collection, split)
+def _scan_stored(files: list[StoredFile]) -> pl.LazyFrame:
     schema = scan_parquet(files[0].verified()).collect_schema()
     if not files[0].is_read_in_place:
         return register_io_source(partial(_read_copies, files), schema=schema)
 
     def guard(*_: object) -> Iterator[pl.DataFrame]:
         """Verify the files, and yield no rows. It runs first whenever the frame is collected."""
-        cache.require_intact(files)
+        for file in files:
+            file.verified()
         yield from ()
 
     rows = scan_parquet(*(file.path for file in files), schema=schema)
