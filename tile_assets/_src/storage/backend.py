@@ -189,6 +189,10 @@ class Backend(ABC):
     def lock(self, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[None]:
         """Hold a lock of this name, which ends with its process."""
 
+    def lock_among_machines(self) -> AbstractContextManager[None]:
+        """Hold a lock that processes on other machines wait for too."""
+        return self.lock()
+
     if TYPE_CHECKING:
 
         @property

@@ -26,6 +26,7 @@ from tile_assets._src.storage.backend import (
     FileStatus,
     RefusedError,
 )
+from tile_assets._src.storage.bucket_lock import bucket_lock
 from tile_assets._src.storage.client import requesting
 from tile_assets._src.storage.credentials import CREDENTIALS
 from tile_assets._src.storage.local_path import LocalPath
@@ -399,8 +400,11 @@ class BucketPath(Backend):
         list(prefetch(BucketPath.unlink, self.files()))
 
     def lock(self, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[None]:
-        """Lock among one user's processes on one machine. A bucket itself has no locks."""
+        """Lock among one user's processes on one machine, which costs no request."""
         return (own_folder() / f"{digest(str(self))}.lock").lock(on_wait)
+
+    def lock_among_machines(self) -> AbstractContextManager[None]:
+        return bucket_lock(self)
 
     def move_to(self, target: Any) -> None:
         target.copy_from(self, None)

@@ -79,7 +79,7 @@ class Destination:
             raise TileAssetsError(
                 f"{self.folder} cannot be a folder, as a file is in the way. Choose another."
             ) from None
-        with (self.folder / f".{self.split}.lock").lock():
+        with (self.folder / f".{self.split}.lock").lock_among_machines():
             previous = self._previous(is_export, replace)
             self._clear_staging()
             self.staging.make_folder()

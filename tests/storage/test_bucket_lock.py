@@ -1,0 +1,77 @@
+"""Writers of one split of records in a bucket take turns, whichever machines they are on."""
+
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tile_assets import tfrecord
+from tile_assets._src.storage import bucket_lock
+from tile_assets._src.storage.uri import resolve_uri
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(bucket_lock, "_PAUSE_SECONDS", 0.2)
+
+
+def ids(folder):
+    return [record["id"] for record in tfrecord.read(folder)]
+
+
+def test_a_writer_waits_for_another_machine_for_longer_than_a_claim_lasts(bucket, monkeypatch):
+    def slow_records():
+        yield {"id": 0}
+        has_begun.set()
+        time.sleep(4)
+        events.append("the first has its records")
+        yield {"id": 1}
+
+    def later_records():
+        events.append("the second begins")
+        yield from ({"id": n} for n in (7, 8, 9))
+
+    monkeypatch.setattr(bucket_lock, "_EXPIRY_SECONDS", 3)
+    monkeypatch.setattr(bucket_lock, "this_process", lambda: "elsewhere:1")
+    has_begun, events = threading.Event(), []
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(tfrecord.write, slow_records(), bucket, examples_per_file=1)
+        assert has_begun.wait(60)
+        tfrecord.write(later_records(), bucket, examples_per_file=1)
+    assert first.result().records == 2
+    assert events == ["the first has its records", "the second begins"]
+    assert ids(bucket) == [7, 8, 9]
+    assert not (resolve_uri(bucket) / ".train.lock").files()
+
+
+def test_of_writers_that_start_together_only_one_holds_the_lock(bucket):
+    def hold(number):
+        with (resolve_uri(bucket) / "lock").lock_among_machines():
+            events.append(number)
+            time.sleep(0.1)
+            events.append(number)
+
+    events = []
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(hold, range(4)))
+    assert events[::2] == events[1::2]
+    assert set(events) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("host", "expiry"), [(socket.gethostname(), 300), ("elsewhere", 1)], ids=["here", "elsewhere"]
+)
+def test_a_killed_writers_claim_is_removed(bucket, monkeypatch, host, expiry):
+    with subprocess.Popen([sys.executable, "-c", ""]) as gone:
+        pass
+    monkeypatch.setattr(bucket_lock, "_EXPIRY_SECONDS", expiry)
+    (claim := resolve_uri(bucket) / ".train.lock/left").write_text(f"{host}:{gone.pid}")
+    tfrecord.write([{"id": 1}], bucket)
+    assert ids(bucket) == [1]
+    assert not claim.exists()
