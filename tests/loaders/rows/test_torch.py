@@ -203,3 +203,44 @@ def test_times_stay_numpy_and_what_is_no_loader_is_refused(tmp_path):
     assert batch["at"].tolist() == times.tolist()
     with pytest.raises(TileAssetsError, match="is not a Batches"):
         BatchLoader([1], num_workers=2)
+
+
+IN_A_SPAWNED_WORKER = """
+import json, os, sys
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from tile_assets import Batches, TileAssetsError
+
+class Making(IterableDataset):
+    def __init__(self, **options):
+        self.options = options
+    def __iter__(self):
+        try:
+            yield sum(len(batch["id"]) for batch in Batches(sys.argv[1], 10, **self.options))
+        except TileAssetsError as error:
+            yield str(error)
+
+def report(*options):
+    datasets = torch.utils.data.ChainDataset([Making(**each) for each in options])
+    loader = DataLoader(datasets, None, num_workers=1, multiprocessing_context="spawn")
+    print(json.dumps(list(loader)), flush=True)
+
+def as_a_rank(_):
+    report({}, {"rank": 1, "world_size": 2})
+
+if __name__ == "__main__":
+    report({})
+    torch.multiprocessing.spawn(as_a_rank)
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    report({}, {"world_size": 1})
+"""
+
+
+def test_a_spawned_worker_of_what_may_be_a_rank_must_be_told_its_rank(tmp_path):
+    (script := tmp_path / "job.py").write_text(IN_A_SPAWNED_WORKER)
+    data = write_ids(tmp_path / "data", [[20, 20]])
+    printed = subprocess.check_output([sys.executable, script, data], text=True, timeout=200)
+    alone, child, launched = map(json.loads, printed.splitlines())
+    assert (alone, child[1], launched[1]) == ([40], 20, 40)
+    assert "cannot tell its rank" in child[0]
+    assert "cannot tell its rank" in launched[0]

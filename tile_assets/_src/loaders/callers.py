@@ -2,6 +2,8 @@
 
 import inspect
 import logging
+import multiprocessing
+import os
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -25,6 +27,18 @@ class Worker(NamedTuple):
 def is_in_worker() -> bool:
     data = sys.modules.get("torch.utils.data")
     return bool(data and data.get_worker_info())
+
+
+def may_miss_parents_group() -> bool:
+    """Whether this is a spawned worker whose parent looks like a rank.
+
+    Such a worker cannot see the parent's process group.
+    """
+    parent = multiprocessing.parent_process()
+    if not (parent and is_in_worker()) or multiprocessing.get_start_method() == "fork":
+        return False
+    # Lightning sets this variable, and `torch.multiprocessing.spawn` starts ranks as children.
+    return "MASTER_ADDR" in os.environ or parent.name != "MainProcess"
 
 
 def dataloader_worker(splits: bool | None = True) -> Worker | None:

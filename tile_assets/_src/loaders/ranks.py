@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from tile_assets._src.errors import TileAssetsError
-from tile_assets._src.loaders.callers import is_called_from
+from tile_assets._src.loaders.callers import is_called_from, may_miss_parents_group
 from tile_assets._src.loaders.process_groups import Group, process_group
 from tile_assets._src.utils.arguments import check_int
 
@@ -40,6 +40,12 @@ class Ranks:
             raise TileAssetsError(
                 "Only one of rank and world_size is given, and no launcher has set the other. "
                 "Pass both."
+            )
+        if self._is_open and not found and may_miss_parents_group():
+            raise TileAssetsError(
+                "This spawned DataLoader worker cannot tell its rank, so every rank would read all "
+                "the data. Find rank and world_size in the dataset's __init__, and pass them. If "
+                "there is only one process, pass world_size=1."
             )
         self._take(found)
 
