@@ -8,6 +8,7 @@ from itertools import permutations
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pyarrow.parquet.encryption as encryption
 import pytest
 
@@ -327,3 +328,17 @@ def test_a_key_type_that_arrow_cannot_count_is_named(tmp_path):
     path = write(tmp_path / "a.parquet", {"key": keys, "id": range(3)})
     with pytest.raises(TileAssetsError, match="'key' holds decimal32"):
         Batches(path, columns=["id"], group_by="key")
+
+
+@pytest.mark.parametrize("footer", [{"version": "2.4.8"}, {"sql.parquet.row.metadata": "{}"}])
+def test_an_early_date_of_spark_2_is_refused_and_another_writers_beside_it_is_not(tmp_path, footer):
+    def write_as_spark(day):
+        metadata = {f"org.apache.spark.{key}": value for key, value in footer.items()}
+        pq.write_table(pa.table({"day": [day]}, metadata=metadata), tmp_path / "b.parquet")
+
+    write(tmp_path / "a.parquet", {"day": [date(1, 1, 1)]})
+    write_as_spark(date(2001, 2, 3))
+    assert read(tmp_path, "day") == [date(1, 1, 1), date(2001, 2, 3)]
+    write_as_spark(date(1582, 10, 4))
+    with pytest.raises(TileAssetsError, match=r"'day' of .*b\.parquet has dates before 1582"):
+        Batches(tmp_path)

@@ -1,12 +1,13 @@
 """From a real Spark frame to batches."""
 
 import pickle
+from datetime import date, datetime
 
 import numpy as np
 import pytest
 
 from tests.loaders.rows.writing import joined
-from tile_assets import TileAssetsError
+from tile_assets import Batches, TileAssetsError
 from tile_assets.spark import CachedFrame, to_batches
 
 pytestmark = pytest.mark.slow
@@ -100,3 +101,31 @@ def test_a_structs_fields_go_by_the_names_that_batches_gives_them(clips, cache):
     structs = clips.selectExpr("struct(id, id % 7 as g) s")
     (batch,) = to_batches(structs, cache, columns=["s.id"], group_by="s.g").open()
     assert (sorted(batch["s.id"]), len(batch["group_sizes"])) == (list(range(50)), 7)
+
+
+@pytest.mark.parametrize("mode", ["LEGACY", "CORRECTED"])
+def test_early_dates_in_sparks_old_calendar_are_refused_and_all_others_are_right(
+    spark, tmp_path, mode
+):
+    session = spark.newSession()
+    session.conf.set("spark.sql.session.timeZone", "UTC")
+    for kind in ("datetime", "int96"):
+        session.conf.set(f"spark.sql.parquet.{kind}RebaseModeInWrite", mode)
+    written = {
+        "early_day": date(1000, 1, 1),
+        "early_time": datetime(1000, 1, 1, 12),
+        "day": date(1582, 10, 15),
+        "time": datetime(1900, 1, 1),
+    }
+    literals = [
+        f"{'timestamp' if 'time' in name else 'date'} '{value}' {name}"
+        for name, value in written.items()
+    ]
+    session.range(1).selectExpr(*literals).write.parquet(str(path := tmp_path / "dates"))
+    for name, value in written.items():
+        if mode == "LEGACY" and name.startswith("early"):
+            with pytest.raises(TileAssetsError, match=f"'{name}' of .* old calendar"):
+                Batches(path, columns=[name])
+        else:
+            (batch,) = Batches(path, columns=[name])
+            assert batch[name].astype(np.datetime64(value).dtype).tolist() == [value]

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from tile_assets._src.errors import TileAssetsError, format_list, suggest
 from tile_assets._src.loaders.ranges import Ranges
+from tile_assets._src.loaders.rows.calendars import differs_between_calendars, has_old_calendar
 from tile_assets._src.loaders.rows.casting import view
 from tile_assets._src.loaders.rows.fields import Field, fields_of
 from tile_assets._src.loaders.rows.footers import Section, footer_size, sections
@@ -59,6 +60,7 @@ class Catalog:
         path = list(path) if isinstance(path, Iterator) else path
         self._with_unit = partial(Catalog, path, memory, numbers=numbers)
         self._int96_unit, self._int96 = int96_unit, set[str]()
+        self._old_calendar: dict[str, set[StoragePath]] = defaultdict(set)
         self.features = path.features if isinstance(path, TableFiles) else frozenset()
         given = path if isinstance(path, list) else []
         stored = [file for file in given if isinstance(file, StoredFile)]
@@ -139,11 +141,13 @@ class Catalog:
                         _row_bytes(parquet, i, g, field) for i, g in enumerate(groups) if g.num_rows
                     )
                     self._stored_bytes[name] = max([self._stored_bytes.get(name, 0), *sizes])
-                if (
-                    pa.types.is_timestamp(leaf_type(field.type))
-                    and footer.schema.column(field.leaves[0]).physical_type == "INT96"
-                ):
-                    self._int96.add(name)
+                leaf = leaf_type(field.type)
+                if pa.types.is_timestamp(leaf) or pa.types.is_date32(leaf):
+                    is_int96 = footer.schema.column(field.leaves[0]).physical_type == "INT96"
+                    if is_int96:
+                        self._int96.add(name)
+                    if has_old_calendar(footer.metadata or {}, is_int96=is_int96):
+                        self._old_calendar[name].add(path)
             weight = footer.num_columns * (len(groups) + 2) * _FOOTER_BYTES_A_CHUNK
             rows = tuple(group.num_rows for group in groups)
             return File(
@@ -180,9 +184,22 @@ class Catalog:
                 return wide
         return self
 
-    def _has(self, name: str, test: Callable[[pa.Array], bool]) -> bool:
+    def require_modern_calendar(self, names: Iterable[str]) -> None:
+        """Refuse dates in Spark's old calendar that are early enough to differ."""
+        for name in sorted(self._old_calendar.keys() & set(names)):
+            for file in self.files:
+                is_old = file.path in self._old_calendar[name]
+                if is_old and self._has(name, differs_between_calendars, [file]):
+                    raise TileAssetsError(
+                        f"Column {name!r} of {file.path} has dates before 1582 or times before "
+                        "1900 in Spark's old calendar, which would be read wrongly. Leave out that "
+                        "column, or write the file again with Spark 3.1 or later, with its rebase "
+                        "modes for writing set to CORRECTED."
+                    )
+
+    def _has(self, name: str, test: Callable[[pa.Array], bool], files: Sequence[File] = ()) -> bool:
         self.types(name)
-        with closing(self.chunks(name, 65_536)) as chunks:
+        with closing(self.chunks(name, 65_536, files)) as chunks:
             return any(test(leaf_values(chunk)) for chunk in chunks)
 
     def types(self, name: str) -> dict[pa.DataType, StoragePath]:
@@ -220,9 +237,11 @@ class Catalog:
         """Estimate the bytes of one row of a list or text column, in its heaviest row group."""
         return self._stored_bytes.get(name, 8)
 
-    def chunks(self, name: str, rows: int) -> Generator[pa.Array, None, None]:
-        """Yield one column, from the first row to the last."""
-        for file in self.files:
+    def chunks(
+        self, name: str, rows: int, files: Sequence[File] = ()
+    ) -> Generator[pa.Array, None, None]:
+        """Yield one column of these files, or of all, from the first row to the last."""
+        for file in files or self.files:
             with file.open() as opened:
                 for index in np.flatnonzero(file.row_groups).tolist():
                     for _, (column,) in opened.chunks(index, [name], rows):

@@ -62,7 +62,9 @@ def open_catalog(
     catalog = Catalog(path, batching.memory, numbers=numeric)
     outputs = outputs or name_outputs(catalog.usual_names)
     used = [name for names in (*outputs.values(), batching.group_by) for name in as_tuple(names)]
-    return catalog.for_times_in(used), outputs
+    catalog = catalog.for_times_in(used)
+    catalog.require_modern_calendar(used)
+    return catalog, outputs
 
 
 class RowSource(BatchSource):
