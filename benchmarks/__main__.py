@@ -11,7 +11,7 @@ from benchmarks import building, corpus, ranking, safety, streaming
 from benchmarks.measure import cli
 
 USUAL = ("build", "layout", "loading", "graphs", "features", "export")
-ON_REQUEST = ("safety", "growth", "spark", "planning", "ranking", "buckets")
+ON_REQUEST = ("safety", "growth", "spark", "planning", "ranking", "buckets", "libraries")
 
 
 def parse() -> argparse.Namespace:
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace, work: Path) -> None:
         options.tenfold = options.tenfold or corpus.write_tile(work / "tenfold", 10 * options.scale)
     if set(parts) - {"layout", "planning", "ranking"}:
         tile()
-    from benchmarks import buckets, export, features, graphs, loading, planning
+    from benchmarks import buckets, export, features, graphs, libraries, loading, planning
 
     def tables() -> Path:
         if not (work / "tables").exists():
@@ -72,6 +72,7 @@ def run(options: argparse.Namespace, work: Path) -> None:
         "spark": lambda: building.engines(tile(), options.master, work),
         "planning": lambda: planning.compare(work, options.files),
         "buckets": lambda: buckets.compare(tile(), tables(), work, options.repeats),
+        "libraries": lambda: libraries.compare(tile(), tables(), options.repeats),
         "ranking": lambda: ranking.compare(options.labelled, work),
     }
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")

@@ -58,9 +58,8 @@ def measure(*arguments: object, is_pss_wanted: bool = False, **environment: obje
         if process.returncode:
             log.seek(0)
             raise SystemExit(f"{arguments} failed:\n{log.read()[-3000:]}")
-    print(
-        f"{seconds:7.1f} s {peak / 1e6:6.0f} MB  {' '.join(map(str, arguments))}", file=sys.stderr
-    )
+    shown = " ".join(str(each) for each in arguments if "\n" not in str(each))  # No scripts.
+    print(f"{seconds:7.1f} s {peak / 1e6:6.0f} MB  {shown}", file=sys.stderr)
     return Cost(seconds, peak / 1e6, shared_peak / 1e6)
 
 
