@@ -17,6 +17,7 @@ from tests.dagster.serving import eventually
 from tests.dagster.sites import Site, key, later
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets._src.dagster import liveness, shared_listing
+from tile_assets._src.dagster.steps import range_tags
 from tile_assets._src.storage.uri import resolve_uri
 
 pytestmark = pytest.mark.slow
@@ -46,12 +47,16 @@ def test_a_run_that_waits_for_a_pool_is_neither_failed_nor_repeated(
     monkeypatch.setattr(site.defs.resolve_assets_def(key("tile_xla/node")).op, "_pool", "scarce")
     slots = site.instance.event_log_storage
     slots.set_concurrency_slots("scarce", 0)
-    (thread := threading.Thread(target=site.materialize, args=["train"], daemon=True)).start()
+    tags = range_tags(["train"]) | {liveness._LAUNCHER_TAG: json.dumps({"host": "localhost"})}
+    (
+        thread := threading.Thread(target=site.run, args=["tile_xla_tables", tags], daemon=True)
+    ).start()
     try:
         eventually(lambda: slots.get_concurrency_info("scarce").pending_step_count, pause=0.1)
         later(monkeypatch, 3600, liveness)
         assert site.tick().run_requests == []
         assert [run.status.name for run in site.instance.get_runs()] == ["STARTED"]
+        assert "silent" not in site.tick().skip_message
     finally:
         slots.set_concurrency_slots("scarce", 1)
         thread.join(60)

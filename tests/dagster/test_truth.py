@@ -153,7 +153,10 @@ def test_a_sensors_run_that_is_edited_cannot_change_the_source_but_can_use_anoth
     assert [len(scan("file", out=each).collect()) for each in (out, tmp_path / "new")] == [1, 3]
 
 
-def test_a_blocking_failure_stays_in_the_overview_when_another_split_passes(site, source, out):
+@pytest.mark.parametrize("repair", ["run", "command"])
+def test_a_blocking_failure_shows_until_its_repair_and_stops_no_other_split(
+    site, source, out, repair
+):
     build(tile_source(source, 1, 1), out)
     site.settle("table_states")
     flip_a_bit(next(out.glob("tile_xla/node/split=valid/*.parquet")))
@@ -165,8 +168,17 @@ def test_a_blocking_failure_stays_in_the_overview_when_another_split_passes(site
         "valid": "FAILED",
     }
     assert not overview(site, "tile_xla/node", "schema").passed
-    assert site.materialize("valid").success
+    assert site.materialize("train").success
+    shown = overview(site, "tile_xla/node", "schema")
+    assert (shown.passed, shown.severity.name) == (False, "ERROR")
+    if repair == "run":
+        assert site.materialize("valid").success
+    else:
+        assert site.settle("table_states") == []
+        build(source, out)
+        assert site.settle("table_states")
     assert overview(site, "tile_xla/node", "schema").passed
+    assert set(site.check_results("tile_xla/node", "schema").values()) == {"SUCCEEDED"}
 
 
 def test_the_table_sensor_does_not_clear_the_failure_for_a_lost_feature(site, source, out, on_disk):

@@ -13,7 +13,7 @@ from tile_assets._src.build.file_states import source_files
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.scope import Scope
 from tile_assets._src.build.status import SplitStatus, split_statuses
-from tile_assets._src.dagster.liveness import is_silent, queued_runs, started_runs
+from tile_assets._src.dagster.liveness import Liveness, queued_runs, started_runs
 from tile_assets._src.dagster.naming import SPLIT_PARTITIONS, Names
 from tile_assets._src.dagster.steps import MARK_TAG, SETTLE_TAG, output_mark, range_tags
 from tile_assets._src.schema.collections import SPLITS
@@ -77,11 +77,15 @@ class Tick:
     @cached_property
     def runs(self) -> list[dg.DagsterRun]:
         """The runs that are at work on our assets, and some of those that wait to be."""
-        names, models = self.names, [each.name for each in self.pipeline.options.models]
+        names = self.names
         jobs = [job for c in self.defined for job in (names.tables_job(c), names.files(c))]
         keys = [key for collection in self.defined for key in self._keys(collection)]
-        started = started_runs(self.instance, names.steps(self.defined, models))
-        return [*started, *queued_runs(self.instance, jobs, keys)]
+        return [*(run for run, _ in self._started), *queued_runs(self.instance, jobs, keys)]
+
+    @cached_property
+    def _started(self) -> list[tuple[dg.DagsterRun, Liveness]]:
+        models = [each.name for each in self.pipeline.options.models]
+        return started_runs(self.instance, self.names.steps(self.defined, models))
 
     def _keys(self, collection: str) -> set[dg.AssetKey]:
         assets = ("converted_npz", *self.defined[collection])
@@ -97,8 +101,8 @@ class Tick:
         return lost + [
             f"Run {run.run_id} is silent, and it is unknown whether it is waiting or dead. If its "
             "process is gone, terminate it in the UI."
-            for run in self.runs
-            if run.status != dg.DagsterRunStatus.QUEUED and is_silent(self.instance, run)
+            for run, liveness in self._started
+            if liveness is Liveness.UNKNOWN
         ]
 
     def tables(self, collection: str) -> dict[str, Table]:

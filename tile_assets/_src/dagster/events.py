@@ -140,9 +140,12 @@ def evaluation(
     checked: Mapping[str, int | str],
     target: dg.EventLogRecord | None,
     *,
-    blocking: bool,
+    is_error: bool,
 ) -> dg.AssetCheckEvaluation:
-    """Make a check's result. `findings` has each offending `<split>/<file_id>`, with any detail."""
+    """Make a check's result. `findings` has each offending `<split>/<file_id>`, with any detail.
+
+    A result without a split never stops a run, since it may be about a split that the run lacks.
+    """
     listed = list(findings)[:LISTED]
     metadata: dict[str, Any] = {
         "offending_files": len(findings),
@@ -158,8 +161,8 @@ def evaluation(
         metadata=metadata,
         target_materialization_data=target
         and _Target(storage_id=target.storage_id, run_id=target.run_id, timestamp=target.timestamp),
-        severity=dg.AssetCheckSeverity.ERROR if blocking else dg.AssetCheckSeverity.WARN,
-        blocking=blocking,
+        severity=dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN,
+        blocking=is_error and split is not None,
         partition=split,
     )
 

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
+from enum import Enum, auto
 
 import dagster as dg
 import psutil
@@ -58,21 +59,31 @@ def queued_runs(
     return [run for each in filters for run in instance.get_runs(each, limit=1)]
 
 
-def started_runs(instance: dg.DagsterInstance, steps: Set[str]) -> list[dg.DagsterRun]:
+class Liveness(Enum):
+    ALIVE = auto()
+    DEAD = auto()
+    UNKNOWN = auto()
+    """It is silent, and its process cannot be seen from here."""
+
+
+def started_runs(
+    instance: dg.DagsterInstance, steps: Set[str]
+) -> list[tuple[dg.DagsterRun, Liveness]]:
     """Return the started runs that have some of our `steps`, unless they are known to be dead.
 
     A dead run is failed if it has no other steps.
     """
-    statuses, alive = [_Status.STARTING, _Status.STARTED, _Status.CANCELING], []
+    statuses = [_Status.STARTING, _Status.STARTED, _Status.CANCELING]
+    found: list[tuple[dg.DagsterRun, Liveness]] = []
     for run in instance.get_runs(dg.RunsFilter(statuses=statuses)):
         planned = _planned_steps(instance, run)
         if planned and not planned & steps:
             continue
-        if not _is_dead(instance, run):
-            alive.append(run)
+        if (liveness := _liveness(instance, run)) is not Liveness.DEAD:
+            found.append((run, liveness))
         elif planned and planned <= steps:
             instance.report_run_failed(run, "The process of this run is gone. No table was lost.")
-    return alive
+    return found
 
 
 def _planned_steps(instance: dg.DagsterInstance, run: dg.DagsterRun) -> set[str]:
@@ -88,32 +99,35 @@ def _heartbeats(run: dg.DagsterRun) -> tuple[set[str], list[float]]:
     return {host for host, _ in beats}, [float(state) for _, state in beats if state != _ENDED]
 
 
-def is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+def _is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
     events = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
     signs = [*_heartbeats(run)[1], *(event.timestamp for event in events)]
     return bool(signs) and time.time() - max(signs) > _SILENCE_SECONDS
 
 
-def _is_dead(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+def _liveness(instance: dg.DagsterInstance, run: dg.DagsterRun) -> Liveness:
     """Silence alone proves nothing, since a step may be waiting in a queue or for a pool."""
-    if instance.run_launcher.supports_check_run_worker_health:  # Then Dagster watches it.
-        return False
-    if not is_silent(instance, run):
-        return False
+    is_watched_by_dagster = instance.run_launcher.supports_check_run_worker_health
+    if is_watched_by_dagster or not _is_silent(instance, run):
+        return Liveness.ALIVE
     hosts, working = _heartbeats(run)
     launcher = json.loads(run.tags.get(_LAUNCHER_TAG, "{}"))
     is_launched_here = launcher.get("socket") or launcher.get("host") in ("localhost", "127.0.0.1")
     is_here = socket.gethostname() in hosts if hosts else is_launched_here
-    if not is_here:
-        return bool(working)  # A step has stopped beating, and never ended.
-    started = instance.get_records_for_run(
-        run.run_id, of_type=dg.DagsterEventType.RUN_START, limit=1
-    )
-    if not started.records:  # It has no process yet. That is for Dagster's run monitoring.
-        return bool(working)
-    event = started.records[0].event_log_entry
-    pid = event.dagster_event.pid if event.dagster_event else None
-    return not _is_running(pid, event.timestamp) if pid else bool(working)
+    if is_here and (process := _process_of(instance, run)):
+        return Liveness.ALIVE if _is_running(*process) else Liveness.DEAD
+    # A step that has stopped beating, and never ended, is dead.
+    return Liveness.DEAD if working else Liveness.UNKNOWN
+
+
+def _process_of(instance: dg.DagsterInstance, run: dg.DagsterRun) -> tuple[int, float] | None:
+    """Return the id of a run's process, and the time at which the run started."""
+    of_type = dg.DagsterEventType.RUN_START
+    for record in instance.get_records_for_run(run.run_id, of_type=of_type, limit=1).records:
+        entry = record.event_log_entry
+        if entry.dagster_event and entry.dagster_event.pid:
+            return entry.dagster_event.pid, entry.timestamp
+    return None
 
 
 def _is_running(pid: int, started_by: float) -> bool:

@@ -4,7 +4,7 @@ Each sensor calls `reconcile` with what it watches: the source, the files or the
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -182,10 +182,9 @@ def _compare_tables(tick: Tick, collection: str, cursor: Cursor) -> Gap:
     # A check result points at a stored materialization, so it follows one tick later.
     options, defined = tick.pipeline.options, tick.tables(collection)
     models = ModelEvents(tick.names, tick.instance, options, snapshot, collection, defined)
-    return Gap(
-        events=list(models.unreported()),
-        runs=_check_run(tick, tables, cursor.setdefault(f"{collection}/check_results", {})),
-    )
+    current = {each.state.split for each in statuses if not each.plan.is_stale}
+    sent = cursor.setdefault(f"{collection}/check_results", {})
+    return Gap(events=list(models.unreported()), runs=_check_run(tick, tables, current, sent))
 
 
 def _unreported_tables(
@@ -213,8 +212,10 @@ def _unreported_tables(
                 yield events.materialization(table, split)
 
 
-def _check_run(tick: Tick, events: TableEvents, sent: dict[str, str]) -> list[dg.RunRequest]:
-    """Request a run of the checks whose results changed.
+def _check_run(
+    tick: Tick, events: TableEvents, current: Set[str], sent: dict[str, str]
+) -> list[dg.RunRequest]:
+    """Request a run of the checks whose results may have changed.
 
     It must be a run, because outside runs Dagster accepts only one result for each partition.
     """
@@ -226,6 +227,7 @@ def _check_run(tick: Tick, events: TableEvents, sent: dict[str, str]) -> list[dg
         sent.clear()
     checks, positions = set(), []
     for name, table in tick.tables(collection).items():
+        failed = {split for _, split in events.failed_blocking_checks(table)}
         for split in events.snapshot.splits(collection):
             record = events.history.latest(events.key(name), split)
             if not record:
@@ -234,6 +236,9 @@ def _check_run(tick: Tick, events: TableEvents, sent: dict[str, str]) -> list[dg
             attached = events.history.tags(events.key(name), split).get(CHECK_RESULTS_TAG, "")
             requested = sent.get(f"{name}/{split}", "").partition(f"{record.storage_id}:")[2]
             results = events.check_results_id(table, split)
+            # A command's repair gives the same data version, so only the files show it.
+            if split in failed & current:
+                results = tick.fingerprint(collection, results)
             if results != (requested or attached):
                 sent[f"{name}/{split}"] = f"{record.storage_id}:{results}"
                 checks |= {each.asset_check_key for each in events.check_results(table, split)}

@@ -28,7 +28,7 @@ from tile_assets._src.utils.hashing import digest
 
 SINGLE_RUN = dg.BackfillPolicy.single_run()
 SETTLE_TAG = "tile_assets/settle_seconds"
-"""Marks a run that automation asked for, and says how long a file must have been still."""
+"""Marks a run that automation asked for, and says how long a file must have been unchanged."""
 MARK_TAG = "tile_assets/output_mark"
 """The `output_mark` that automation saw when it asked for a run."""
 _MARK = "cache/mark"

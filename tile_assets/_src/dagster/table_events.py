@@ -90,7 +90,7 @@ class TableEvents:
                     findings,
                     checked | {"snapshot": self.snapshot.number} | ({"note": note} if note else {}),
                     self.history.latest(key, split),
-                    blocking=name not in warnings,
+                    is_error=name not in warnings,
                 )
 
     def failures_in_any_split(
@@ -103,13 +103,10 @@ class TableEvents:
         """
         key, by_split = self.key(table.name), [self._findings(table, split) for split in SPLITS]
         # A blocking check of another split did not run now, so its last result stands.
-        blocking = [dg.AssetCheckKey(key, check.__name__) for check in checks_of(table)]
-        storage = self.history.instance.event_log_storage
-        for last in storage.get_asset_check_partition_info(blocking):
-            is_failed = last.is_current and last.latest_execution_status.name == "FAILED"
-            if is_failed and last.partition_key not in (None, *checked):
-                found = {f"{last.partition_key}/": "It failed in an earlier run."}
-                by_split.append({last.check_key.name: found})
+        for check, split in self.failed_blocking_checks(table):
+            if split not in checked:
+                why = "It failed in an earlier run. Materialize that split to repair it."
+                by_split.append({check: {f"{split}/": why}})
         for name in by_split[0]:
             if findings := {
                 file: why for each in by_split for file, why in each.get(name, {}).items()
@@ -120,8 +117,19 @@ class TableEvents:
                     findings,
                     {"snapshot": self.snapshot.number},
                     self.history.latest(key),
-                    blocking=all(check.name != name for check in table.warnings),
+                    is_error=all(check.name != name for check in table.warnings),
                 )
+
+    def failed_blocking_checks(self, table: Table) -> list[tuple[str, str]]:
+        """Return each blocking check and split whose last result in the instance is a failure."""
+        keys = [dg.AssetCheckKey(self.key(table.name), each.__name__) for each in checks_of(table)]
+        return [
+            (last.check_key.name, last.partition_key)
+            for last in self.history.instance.event_log_storage.get_asset_check_partition_info(keys)
+            if last.partition_key
+            and last.is_current
+            and last.latest_execution_status.name == "FAILED"
+        ]
 
     def _findings(self, table: Table, split: str) -> dict[str, Findings]:
         found = {
