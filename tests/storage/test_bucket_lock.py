@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tile_assets import tfrecord
+from tile_assets import TileAssetsError, tfrecord
 from tile_assets._src.storage import bucket_lock
 from tile_assets._src.storage.uri import resolve_uri
 
@@ -25,7 +25,9 @@ def ids(folder):
     return [record["id"] for record in tfrecord.read(folder)]
 
 
-def test_a_writer_waits_for_another_machine_for_longer_than_a_claim_lasts(bucket, monkeypatch):
+def test_a_writer_waits_for_another_machine_for_longer_than_a_claim_lasts(
+    bucket, monkeypatch, caplog
+):
     def slow_records():
         yield {"id": 0}
         has_begun.set()
@@ -45,6 +47,7 @@ def test_a_writer_waits_for_another_machine_for_longer_than_a_claim_lasts(bucket
         assert has_begun.wait(60)
         tfrecord.write(later_records(), bucket, examples_per_file=1)
     assert first.result().records == 2
+    assert caplog.text.count("waiting for the process elsewhere:1") == 1
     assert events == ["the first has its records", "the second begins"]
     assert ids(bucket) == [7, 8, 9]
     assert not (resolve_uri(bucket) / ".train.lock").files()
@@ -75,3 +78,27 @@ def test_a_killed_writers_claim_is_removed(bucket, monkeypatch, host, expiry):
     tfrecord.write([{"id": 1}], bucket)
     assert ids(bucket) == [1]
     assert not claim.exists()
+
+
+@pytest.mark.parametrize("staged", [0, 1])
+def test_a_writer_that_has_lost_its_turn_says_so_and_harms_nothing(bucket, staged):
+    def interrupted():
+        yield from ({"id": n} for n in range(staged))
+        (resolve_uri(bucket) / ".train.lock").remove_tree()  # As after it has expired.
+        second.append(threads.submit(tfrecord.write, later(), bucket, examples_per_file=1))
+        assert has_taken_over.wait(60)
+        yield {"id": 5}
+
+    def later():
+        yield {"id": 7}
+        has_taken_over.set()
+        assert has_failed.wait(60)
+        yield {"id": 8}
+
+    has_taken_over, has_failed, second = threading.Event(), threading.Event(), []
+    with ThreadPoolExecutor() as threads:
+        with pytest.raises(TileAssetsError, match="Another writer has taken over"):
+            tfrecord.write(interrupted(), bucket, examples_per_file=1)
+        has_failed.set()
+    assert second[0].result().records == 2
+    assert ids(bucket) == [7, 8]

@@ -177,3 +177,12 @@ def test_the_same_failure_after_a_success_is_an_outage_that_is_retried(bucket):
     (resolve_uri(bucket) / "file").write_text("")
     with pytest.raises(OSError, match="tried again"), client.requesting(bucket, ""):
         raise GenericError("Error performing PUT http://host/latest/api/token in 5s - HTTP error")
+
+
+def test_a_sign_in_that_expires_after_a_success_gets_the_advice(bucket):
+    (resolve_uri(bucket) / "file").write_text("")
+    with (
+        pytest.raises(TileAssetsError, match="no usable credentials"),
+        client.requesting(bucket, ""),
+    ):
+        raise GenericError("credential error: the SSO session has expired")

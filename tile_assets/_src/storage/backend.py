@@ -189,9 +189,12 @@ class Backend(ABC):
     def lock(self, on_wait: Callable[[], None] | None = None) -> AbstractContextManager[None]:
         """Hold a lock of this name, which ends with its process."""
 
-    def lock_among_machines(self) -> AbstractContextManager[None]:
-        """Hold a lock that processes on other machines wait for too."""
-        return self.lock()
+    @abstractmethod
+    def lock_among_machines(self) -> AbstractContextManager[Callable[[], bool]]:
+        """Hold a lock that other machines wait for too.
+
+        It gives a function that says whether the lock is still held.
+        """
 
     if TYPE_CHECKING:
 

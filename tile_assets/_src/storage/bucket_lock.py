@@ -4,11 +4,12 @@ A process writes a claim, and then lists all claims. It holds the lock if no oth
 Listings are consistent, so of two processes that claim at once, at least one sees the other.
 """
 
+import logging
 import random
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -24,37 +25,56 @@ _PAUSE_SECONDS = 5.0
 
 
 @contextmanager
-def bucket_lock(folder: "BucketPath") -> Iterator[None]:
-    claim, done = folder / uuid.uuid4().hex, threading.Event()
+def bucket_lock(folder: "BucketPath") -> Iterator[Callable[[], bool]]:
+    """Hold the lock, and give a function that says whether it is still held."""
+    claim, done = _wait_for_claim(folder), threading.Event()
 
-    def renew() -> None:
+    def renew() -> bool:
+        """A claim that has expired and was removed must not come back."""
+        if is_held := claim.is_file():
+            claim.write_text(this_process())
+        return is_held
+
+    def keep_renewing() -> None:
         while not done.wait(_EXPIRY_SECONDS / 10):
             with suppress(OSError, TileAssetsError):  # The next renewal may succeed.
-                claim.write_text(this_process())
+                renew()
 
-    renewing = threading.Thread(target=renew, daemon=True)
+    (renewing := threading.Thread(target=keep_renewing, daemon=True)).start()
     try:
-        while not _try_to_claim(claim):
-            # The pause is random, so that two processes do not keep meeting.
-            time.sleep(random.SystemRandom().uniform(0, _PAUSE_SECONDS))
-        renewing.start()
-        yield
+        yield renew
     finally:
         done.set()
-        if renewing.is_alive():
-            renewing.join()
+        renewing.join()
         with suppress(OSError, TileAssetsError):  # If it cannot be deleted, it expires.
             claim.unlink()
 
 
-def _try_to_claim(claim: "BucketPath") -> bool:
-    claim.write_text(this_process())
+def _wait_for_claim(folder: "BucketPath") -> "BucketPath":
+    is_announced = False
+    while True:
+        (claim := folder / uuid.uuid4().hex).write_text(this_process())
+        if not (rival := _live_rival(claim)):
+            return claim
+        claim.unlink()
+        if not is_announced:
+            is_announced = True
+            logging.getLogger("tile_assets").warning(
+                f"tile-assets: waiting for the process {rival}, which holds {folder}. If it was "
+                f"killed, this takes up to {_EXPIRY_SECONDS:.0f} s."
+            )
+        # The pause is random, so that two processes do not keep meeting.
+        time.sleep(random.SystemRandom().uniform(0, _PAUSE_SECONDS))
+
+
+def _live_rival(claim: "BucketPath") -> str | None:
+    """Return a process that has another live claim. Claims that have ended are removed."""
     others = claim.parent.files()
     now = others.pop(claim).modified
     for other, status in others.items():
         with suppress(FileNotFoundError):
-            if now - status.modified < _EXPIRY_SECONDS and not has_died(other.read_text()):
-                claim.unlink()
-                return False
-        other.unlink()
-    return True
+            process = other.read_text()
+            if now - status.modified < _EXPIRY_SECONDS and not has_died(process):
+                return process
+            other.unlink()
+    return None

@@ -403,7 +403,7 @@ class BucketPath(Backend):
         """Lock among one user's processes on one machine, which costs no request."""
         return (own_folder() / f"{digest(str(self))}.lock").lock(on_wait)
 
-    def lock_among_machines(self) -> AbstractContextManager[None]:
+    def lock_among_machines(self) -> AbstractContextManager[Callable[[], bool]]:
         return bucket_lock(self)
 
     def move_to(self, target: Any) -> None:

@@ -36,7 +36,7 @@ _REFUSED = re.compile(
 _MAY_PASS = re.compile(r"status code: (408|429|5(?!01))|HTTP error|error sending|body|timed out")
 _first_used_by: list[int] = []
 _signed_in: set[str] = set()
-"""The buckets that have answered. For these, a lack of credentials is an outage that may pass."""
+"""The buckets that have answered. For these, a silent credential service is only an outage."""
 
 
 @contextmanager
@@ -60,7 +60,8 @@ def requesting(bucket: str, key: str, *, is_slow: bool = False) -> Iterator[Any]
         _signed_in.add(bucket)
     except (exceptions.BaseError, FileNotFoundError) as error:
         text = str(error).partition("\n\nDebug source")[0]
-        if _NO_CREDENTIALS.search(text) and bucket not in _signed_in:
+        is_outage = bucket in _signed_in and _MAY_PASS.search(text)
+        if _NO_CREDENTIALS.search(text) and not is_outage:
             raise RefusedError(
                 f"There are no usable credentials for {bucket}: {_summarize(text)}. "
                 f"Set {CREDENTIALS[scheme]}. {SIGN_IN[scheme]}."

@@ -222,6 +222,11 @@ class LocalPath(PosixPath, Backend):
         self.parent.make_folder()
         return local_files.file_lock(self, on_wait)
 
+    @contextmanager
+    def lock_among_machines(self) -> Iterator[Callable[[], bool]]:
+        with self.lock():
+            yield lambda: True
+
 
 def _status(found: os.stat_result, problem: str | None = None) -> FileStatus:
     # No copy can restore a change time or an inode.

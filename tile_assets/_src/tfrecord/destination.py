@@ -7,7 +7,7 @@ which files are ours while there is no description.
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +47,15 @@ class Written:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """One writer's turn at a split."""
+
+    previous: Description | None
+    """What the split held when the turn began."""
+    is_held: Callable[[], bool]
+
+
+@dataclass(frozen=True)
 class Destination:
     folder: StoragePath
     split: str
@@ -71,22 +80,26 @@ class Destination:
         return self.staging / "journal.json"
 
     @contextmanager
-    def claimed(self, *, is_export: bool, replace: bool) -> Iterator[Description | None]:
-        """Wait for other writers, refuse files that are not ours, and give what is there."""
+    def claimed(self, *, is_export: bool, replace: bool) -> Iterator[Claim]:
+        """Wait for other writers, and refuse files that are not ours."""
         try:
             self.folder.make_folder()
         except (FileExistsError, NotADirectoryError):
             raise TileAssetsError(
                 f"{self.folder} cannot be a folder, as a file is in the way. Choose another."
             ) from None
-        with (self.folder / f".{self.split}.lock").lock_among_machines():
+        with (self.folder / f".{self.split}.lock").lock_among_machines() as is_held:
             previous = self._previous(is_export, replace)
             self._clear_staging()
             self.staging.make_folder()
             try:
-                yield previous
+                yield Claim(previous, is_held)
+            except FileNotFoundError:
+                self._require(is_held)  # The next writer has cleared the staging folder.
+                raise
             finally:
-                self._clear_staging()
+                if is_held():
+                    self._clear_staging()
 
     def intact(
         self, description: Description | None, *, verify: bool
@@ -106,7 +119,7 @@ class Destination:
         features: dict[str, Feature],
         compression: str | None,
         source: dict[str, Any] | None,
-        previous: Description | None,
+        claim: Claim,
         intact: dict[tuple[int, str], RecordFile],
     ) -> Written:
         """Make these the split's shards. A `RecordFile` is one that is already in place."""
@@ -127,7 +140,8 @@ class Destination:
                 "kept. A generator can be used only once: make a new one. To empty the split, "
                 "delete its files."
             )
-        changed = description != previous or bool(moves) or present != names
+        changed = description != claim.previous or bool(moves) or present != names
+        self._require(claim.is_held)
         if changed:
             self._put(self._journal, json.dumps(sorted(names | present)))
             self.description_path.unlink(missing_ok=True)
@@ -147,6 +161,13 @@ class Destination:
         for name in present:
             (self.folder / name).unlink()
         self._journal.unlink()
+
+    def _require(self, is_held: Callable[[], bool]) -> None:
+        if not is_held():
+            raise TileAssetsError(
+                f"Another writer has taken over the {self.split} records in {self.folder}, because "
+                "this process was out of contact for too long. Write them again."
+            )
 
     def _previous(self, is_export: bool, replace: bool) -> Description | None:
         previous = None

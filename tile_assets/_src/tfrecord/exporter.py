@@ -137,7 +137,8 @@ def export_split(
     source |= origin
     if not replace:
         require_own_folder(snapshot, to, collection)
-    with destination.claimed(is_export=True, replace=replace) as previous:
+    with destination.claimed(is_export=True, replace=replace) as claim:
+        previous = claim.previous
         if previous and not replace and not is_ours(snapshot, destination, previous):
             require_own_folder(snapshot, to, collection)  # It was written while we waited.
         intact = destination.intact(previous, verify=replace)
@@ -159,7 +160,7 @@ def export_split(
             )
             columns = scan_parquet(groups[0]["training"].verified()).collect_schema().names()
             features = encoding.features(kind, extras, columns)
-        written = destination.publish(shards, features, compression, source, previous, intact)
+        written = destination.publish(shards, features, compression, source, claim, intact)
     if replace:
         for other in remove_foreign_splits(snapshot, destination.folder):
             note(f"Removed {collection}/{other}, which another output had exported.")

@@ -27,7 +27,7 @@ def write_split(
         raise TileAssetsError(f"names is {names!r}. Give a dict from features to lists of names.")
     names = {feature: tuple(each) for feature, each in names.items()}
     encoder, destination = Encoder(float64 == "keep", names), Destination(folder, split)
-    with destination.claimed(is_export=False, replace=replace) as previous:
+    with destination.claimed(is_export=False, replace=replace) as claim:
         if (spark := sys.modules.get("pyspark.sql")) and isinstance(records, spark.DataFrame):
             staged = stage_dataframe(records, encoder, destination.staging, sharding)
         elif isinstance(records, Iterable) or hasattr(records, "__getitem__"):
@@ -36,7 +36,7 @@ def write_split(
             raise TileAssetsError(
                 f"Cannot write a {type(records).__name__}. Give dicts, or a Spark DataFrame."
             )
-        intact = destination.intact(previous, verify=True)
+        intact = destination.intact(claim.previous, verify=True)
         return destination.publish(
-            staged, encoder.features(), sharding.compression, None, previous, intact
+            staged, encoder.features(), sharding.compression, None, claim, intact
         )
