@@ -11,7 +11,7 @@ import tile_assets as ta
 from tests import needs
 from tests.building import build
 from tests.invoking import invoke
-from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path
+from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError
 from tile_assets._src.evaluation.intervals import intervals
 
@@ -127,6 +127,31 @@ def test_the_command_gives_the_same_figures(tables, tmp_path):
     printed = json.loads(invoke("compare", old, new, "--out", out, "--json"))
     assert printed["models"] == ta.compare({"old": old, "new": new}, out=out).table.to_dicts()
     assert "holds predictions" in invoke("compare", old, new, "--out", out, "--to", new, code=2)
+
+
+def test_the_commands_score_several_splits_together(source, out, tmp_path):
+    build(tile_source(source, 2, 1), out)
+    rows = ta.scan("examples", ["train", "valid"], out=out)
+    rows.select("file_id", "config_id", prediction="label").sink_csv(path := tmp_path / "all.csv")
+    flags = "--out", out, "--split", "train", "--split", "valid"
+    assert "3 graphs" in invoke("compare", path, *flags)
+    scored = json.loads(invoke("score", path, *flags, "--json"))
+    assert scored["split"] == "train,valid"
+    assert scored["collections"]["tile_xla"]["overall"]["graphs"] == 3
+
+
+def test_the_command_compares_a_file_with_the_baseline_by_name(source, out, tmp_path):
+    needs.extra("lightgbm")
+    build(tile_source(source, 2, 2), out)
+    rows = ta.scan("examples", "valid", out=out).select("file_id", "config_id", prediction="label")
+    rows.sink_csv(path := tmp_path / "oracle.csv")
+    flags = "--model", "baseline", "--out", out
+    invoke("train", "--rounds", "2", "--out", out)
+    baseline, oracle = json.loads(invoke("compare", path, *flags, "--json"))["models"]
+    expected = ta.score(ta.baseline.train(out=out, rounds=2).predict("valid"), out=out)
+    assert (baseline["name"], oracle["name"], oracle["score"]) == ("baseline", "oracle", 0)
+    assert baseline["score"] == pytest.approx(expected.by_graph["top_1_slowdown"].mean())
+    assert "valid alone" in invoke("compare", *flags, "--split", "train", code=2)
 
 
 @pytest.mark.slow

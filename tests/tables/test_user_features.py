@@ -344,7 +344,9 @@ def test_an_output_with_features_is_built_only_with_them_or_when_told_to_drop_th
         build_part(source, out, "train", tables=["training"])
     assert stamps(out) == before
     assert status(out)["current"]
-    assert "To build it, name your project" in repr(status(out))
+    said = repr(status(out))
+    assert "Not checked: " in said
+    assert "Nothing is stale" not in said
 
     build(source, out, features=[widest], prune=True)
     build(source, tmp_path / "clean", features=[widest])

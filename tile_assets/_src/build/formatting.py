@@ -62,7 +62,8 @@ def summary_lines(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
                 )
             elif findings:
                 files = plural(len(findings), "file")
-                yield f"Note: {collection} has {files} {check.phrase}: {format_list(findings, 1)}."
+                example = format_list(findings, 1)
+                yield f"Warning: {collection} has {files} {check.phrase}: {example}."
 
 
 def stale_lines(found: Sequence[SplitStatus], is_all_else_well: bool = True) -> Iterator[str]:
@@ -138,9 +139,14 @@ def status_lines(
     yield from (table, "") if rows else ["Nothing is built. Run `tile-assets build`."]
     if status["synthetic"] and pipeline.source.folders and not pipeline.source.synthetic_id:
         yield "The tables hold synthetic data. The next build replaces them all."
+    is_all_checked = True
     for name, collection in status["collections"].items():
         if lacking := pipeline.lacking_features(pipeline.store.latest(), name):
-            yield f"{name} has {format_list(lacking)}. To build it, name your project."
+            is_all_checked = False
+            yield (
+                f"Not checked: {format_list(lacking)} in {name}. To check or build your own "
+                "features, name your project with --project."
+            )
         if curation := collection["curation"]:
             yield curation_line(name, curation["name"], curation["splits"])
         for split in collection["missing_from_source"]:
@@ -164,11 +170,12 @@ def status_lines(
     ]
     yield from behind
     damaged = status.get("damaged")
-    yield from stale_lines([each for each in found if each.in_source], not behind and not damaged)
+    is_all_else_well = is_all_checked and not (behind or damaged)
+    yield from stale_lines([each for each in found if each.in_source], is_all_else_well)
     if damaged is not None:
         yield from (f"Damaged: {label}" for label in damaged)
         yield (
-            "`tile-assets build` writes anew those of the latest snapshot."
+            "`tile-assets build` repairs those of the latest snapshot."
             if damaged
             else "Every file matches its hash."
         )

@@ -7,10 +7,18 @@ from tile_assets._src.cli import flags
 
 if TYPE_CHECKING:
     from tile_assets._src.snapshots.snapshot import Snapshot
+    from tile_assets._src.storage.uri import StoragePath
 
 
 @click.command()
-@click.argument("predictions", nargs=-1, required=True)
+@click.argument("predictions", nargs=-1)
+@click.option(
+    "--model",
+    "models",
+    metavar="NAME",
+    multiple=True,
+    help="Also compare `baseline` or one of the project's models, on valid. Repeatable.",
+)
 @flags.with_snapshot
 @flags.scored_configs
 @click.option(
@@ -20,8 +28,10 @@ if TYPE_CHECKING:
 @flags.as_json
 def compare(
     predictions: tuple[str, ...],
+    models: tuple[str, ...],
     snapshot: "Snapshot",
-    split: str,
+    scope: flags.ProjectScope,
+    splits: tuple[str, ...],
     collection: str | None,
     configs: str | None,
     metric: str | None,
@@ -30,22 +40,30 @@ def compare(
 ) -> None:
     """Compare models, with 95% intervals.
 
-    Each of PREDICTIONS is a file that `score` takes. The first is the reference.
+    Each of PREDICTIONS is a file that `score` takes, and is shown under its file name. The
+    reference is the first --model, or else the first file.
     """
     from tile_assets._src.cli.terminal import echo, echo_json, echo_note
     from tile_assets._src.evaluation import comparison
     from tile_assets._src.storage.uri import resolve_uri
 
+    if not (predictions or models):
+        raise click.UsageError("Give files of predictions, or --model.")
+    if models and set(splits) != {"valid"}:
+        raise click.UsageError("--model is scored on valid alone. Leave out --split.")
     paths = [resolve_uri(each).resolve() for each in predictions]
     if len(set(paths)) < len(paths):
         raise click.UsageError("A file is named twice. Give each model's predictions once.")
     if to and resolve_uri(to).resolve() in paths:
         raise click.UsageError(f"{to} holds predictions. Give --to another file.")
     stems = [PurePath(each).stem for each in predictions]
-    names = stems if len(set(stems)) == len(stems) else predictions
+    names = stems if len(set(stems) - set(models)) == len(stems) else predictions
+    if models:
+        collection = collection or _only_collection(scope, snapshot)
+    stored = {name: _valid_predictions(scope, name, snapshot, str(collection)) for name in models}
     found = comparison.compare(
-        dict(zip(names, predictions, strict=True)),
-        split,
+        {**stored, **dict(zip(names, predictions, strict=True))},
+        splits,
         collection,
         snapshot.root,
         configs=configs,
@@ -60,3 +78,27 @@ def compare(
     if to:
         found.save(to)
         echo_note(f"Wrote {to}.")
+
+
+def _only_collection(scope: flags.ProjectScope, snapshot: "Snapshot") -> str:
+    from tile_assets._src.evaluation.project_models import trainable
+
+    found = scope.collections(trainable(snapshot))
+    if len(found) != 1:
+        known = ", ".join(found) or "none, so build one"
+        raise click.UsageError(f"--model needs one --collection. Those with labels are: {known}.")
+    return found[0]
+
+
+def _valid_predictions(
+    scope: flags.ProjectScope, name: str, snapshot: "Snapshot", collection: str
+) -> "StoragePath":
+    """Return a model's stored predictions, after training it if they are not up to date."""
+    from tile_assets._src.cli.terminal import echo_note
+    from tile_assets._src.evaluation.project_models import stored_model
+
+    model = stored_model(scope.project, name, snapshot, collection, echo_note)
+    if "valid" not in model.splits:
+        raise snapshot.not_built(collection, "config", "valid")
+    scope.require_current_tables(snapshot, collection)
+    return model.predictions("valid")

@@ -107,10 +107,12 @@ def scored_configs(command: Command) -> Command:
         click.option("--collection", type=COLLECTION, help="The collection. [default: detected]"),
         click.option(
             "--split",
+            "splits",
             type=click.Choice(SPLITS),
-            default="valid",
+            multiple=True,
+            default=["valid"],
             show_default=True,
-            help="The split.",
+            help="The split. Repeat it to score several together, as after cross-validation.",
         ),
     ):
         command = flag(command)

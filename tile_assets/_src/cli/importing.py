@@ -75,8 +75,7 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
         raise TileAssetsError(f"There is no XLA program in {', '.join(paths)}. {closest}")
     named = f" --collection {collection}" * (collection not in OFFICIAL)
     # An output has one source, so the usual one may be in use for the dataset.
-    out = shlex.quote(f"{to.rstrip('/')}_tables")
-    echo(f"Next: tile-assets build --source {shlex.quote(to)} --out {out}{named}")
+    echo(f"Next: tile-assets build --source {shlex.quote(to)} --out data/imported_tables{named}")
 
 
 def _files_in(path: Path) -> Iterator[Path]:

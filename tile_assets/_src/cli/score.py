@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def score(
     predictions: str,
     snapshot: "Snapshot",
-    split: str,
+    splits: tuple[str, ...],
     collection: str | None,
     configs: str | None,
     as_json: bool,
@@ -31,14 +31,18 @@ def score(
 
     found = scores.score(
         predictions,
-        split,
+        splits,
         collection,
         snapshot.root,
         configs=configs,
         snapshot=snapshot.number or None,
     )
     if as_json:
-        about = {"split": split, "snapshot": snapshot.number, "synthetic": snapshot.is_synthetic}
+        about = {
+            "split": ",".join(splits),
+            "snapshot": snapshot.number,
+            "synthetic": snapshot.is_synthetic,
+        }
         echo_json(about | {"collections": found._summaries(), "notes": list(found._notes)})
     else:
         echo(found)
