@@ -79,9 +79,14 @@ def test_only_a_run_of_ours_whose_step_has_stopped_beating_is_failed(
         "still beating": beating(100, "layout_nlp_random/node"),
         "not yet begun": created(site, "STARTED", "layout_xla_random/node").run_id,
     }
+    pools = site.instance.event_log_storage
+    pools.set_concurrency_slots("scarce", 2)
+    for name in ("ours", "still beating"):
+        pools.claim_concurrency_slot("scarce", ids[name], "step")
     assert site.tick().run_requests == []
     later(monkeypatch, 100, liveness)
     assert len(site.tick().run_requests) == 1
+    assert pools.get_concurrency_info("scarce").active_run_ids == {ids["still beating"]}
     failed = [name for name, each in ids.items() if site.instance.get_run_by_id(each).is_failure]
     assert failed == ["ours", "a model"]
 

@@ -82,8 +82,15 @@ def started_runs(
         if (liveness := _liveness(instance, run)) is not Liveness.DEAD:
             found.append((run, liveness))
         elif planned and planned <= steps:
-            instance.report_run_failed(run, "The process of this run is gone. No table was lost.")
+            _fail(instance, run)
     return found
+
+
+def _fail(instance: dg.DagsterInstance, run: dg.DagsterRun) -> None:
+    # By default, Dagster never frees a killed step's slot in a pool, and the next run would wait.
+    if instance.event_log_storage.supports_global_concurrency_limits:
+        instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
+    instance.report_run_failed(run, "The process of this run is gone. No table was lost.")
 
 
 def _planned_steps(instance: dg.DagsterInstance, run: dg.DagsterRun) -> set[str]:
