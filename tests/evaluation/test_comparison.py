@@ -105,6 +105,19 @@ def test_few_programs_are_said_to_be_too_few(tables):
     assert "One program is too few" in repr(alone)
 
 
+@pytest.mark.parametrize(
+    ("metric", "end", "limit"), [("top_1_slowdown", "low", 0), ("kendall_tau", "high", 1)]
+)
+def test_an_interval_has_no_impossible_value(tables, metric, end, limit):
+    out, _ = tables
+    rows = ta.scan("examples", "valid", "layout_xla_random", out).collect()
+    sign = pl.when(file_id="whole0").then(-1).otherwise(1)  # Perfect on two programs of three.
+    model = rows.with_columns(prediction=sign * pl.col("label"))
+    (row,) = ta.compare({"model": model}, out=out, metric=metric).table.to_dicts()
+    assert row["low"] < row["score"] < row["high"]
+    assert row[end] == limit
+
+
 def test_bad_input_names_the_model(tables):
     out, models = tables
     for given, options, message in [

@@ -28,7 +28,7 @@ from tile_assets._src.tables.file import file as file_table
 FILE_ASSETS = ("raw_npz", "converted_npz")
 _MANY_FILES = 100
 _SPLITS_ARE_QUICKER = (
-    "Dagster takes about 0.1 s to plan each file partition of a run. For many files, materialize "
+    "Dagster takes up to 0.1 s to plan each file partition of a run. For many files, materialize "
     "their split of `file`, which does the same work and starts at once."
 )
 

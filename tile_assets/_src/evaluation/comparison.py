@@ -13,7 +13,7 @@ import polars as pl
 from tile_assets._src.errors import Option, TileAssetsError, format_list, plural, printable
 from tile_assets._src.evaluation.intervals import intervals
 from tile_assets._src.evaluation.listed_configs import Listed
-from tile_assets._src.evaluation.metrics import HIGHER_IS_BETTER, direction
+from tile_assets._src.evaluation.metrics import HIGHER_IS_BETTER, direction, value_range
 from tile_assets._src.evaluation.predictions import Predictions
 from tile_assets._src.evaluation.scores import (
     Scores,
@@ -143,7 +143,8 @@ def comparison_of(scores: Mapping[str, Scores], metric: str | None = None) -> Co
     programs = np.unique(graphs["program"].fill_null(graphs["file_id"]), return_inverse=True)[1]
     values = np.hstack([values, values - values[:, :1]])
     figures = np.vstack([values.mean(axis=0), intervals(values, programs)])
-    own, against = figures[:, : len(names)], figures[:, len(names) :]
+    own = figures[:, : len(names)].clip(*value_range(metric))
+    against = figures[:, len(names) :]
     table = {"name": names} | dict(zip(("score", "low", "high"), own, strict=True))
     table |= dict(zip(("difference", "difference_low", "difference_high"), against, strict=True))
     by_graph = pl.concat(

@@ -15,6 +15,11 @@ def direction(name: str) -> str:
     return "higher is better" if name in HIGHER_IS_BETTER else "lower is better"
 
 
+def value_range(name: str) -> tuple[float, float]:
+    """Return the lowest and the highest value that a score can have."""
+    return {"kendall_tau": (-1, 1), "kaggle_score": (-math.inf, 1)}.get(name, (0, math.inf))
+
+
 def graph_scores(
     names: Sequence[str], labels: Floats, runtimes: Ints, predictions: Floats
 ) -> dict[str, float | None]:
