@@ -143,7 +143,7 @@ def test_the_command_gives_the_same_figures(tables, tmp_path):
 
 
 def test_the_commands_score_several_splits_together(source, out, tmp_path):
-    build(tile_source(source, 2, 1), out)
+    build(tile_source(source, 2, 1, 1), out)
     rows = ta.scan("examples", ["train", "valid"], out=out)
     rows.select("file_id", "config_id", prediction="label").sink_csv(path := tmp_path / "all.csv")
     flags = "--out", out, "--split", "train", "--split", "valid"
@@ -151,9 +151,10 @@ def test_the_commands_score_several_splits_together(source, out, tmp_path):
     scored = json.loads(invoke("score", path, *flags, "--json"))
     assert scored["split"] == "train,valid"
     assert scored["collections"]["tile_xla"]["overall"]["graphs"] == 3
+    assert "having no labels: 1 graph" in invoke("score", path, *flags, "--split", "test")
 
 
-def test_the_command_compares_a_file_with_the_baseline_by_name(source, out, tmp_path):
+def test_the_command_compares_a_file_with_the_baseline_by_name(source, out, tmp_path, monkeypatch):
     needs.extra("lightgbm")
     build(tile_source(source, 2, 2), out)
     rows = ta.scan("examples", "valid", out=out).select("file_id", "config_id", prediction="label")
@@ -165,6 +166,8 @@ def test_the_command_compares_a_file_with_the_baseline_by_name(source, out, tmp_
     assert (baseline["name"], oracle["name"], oracle["score"]) == ("baseline", "oracle", 0)
     assert baseline["score"] == pytest.approx(expected.by_graph["top_1_slowdown"].mean())
     assert "valid alone" in invoke("compare", *flags, "--split", "train", code=2)
+    monkeypatch.chdir(tmp_path)
+    assert "both a model and a file" in invoke("compare", path.rename("baseline"), *flags, code=2)
 
 
 @pytest.mark.slow

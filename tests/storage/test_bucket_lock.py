@@ -6,11 +6,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 from tile_assets import TileAssetsError, tfrecord
 from tile_assets._src.storage import bucket_lock
+from tile_assets._src.storage.bucket_path import BucketPath
 from tile_assets._src.storage.uri import resolve_uri
 
 pytestmark = pytest.mark.slow
@@ -102,3 +104,31 @@ def test_a_writer_that_has_lost_its_turn_says_so_and_harms_nothing(bucket, stage
         has_failed.set()
     assert second[0].result().records == 2
     assert ids(bucket) == [7, 8]
+
+
+@pytest.mark.parametrize(("step", "ending"), [("write_bytes", "journal.json"), ("unlink", ".part")])
+def test_a_writer_that_loses_its_turn_while_it_publishes_leaves_the_others_records(
+    bucket, monkeypatch, step, ending
+):
+    real = getattr(BucketPath, step)
+
+    def overtaken(path, *arguments, **options):
+        real(path, *arguments, **options)
+        if path.name.endswith(ending):
+            patch.undo()
+            (resolve_uri(bucket) / ".train.lock").remove_tree()
+            tfrecord.write(({"id": n} for n in (7, 8, 9)), bucket, examples_per_file=1)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BucketPath, step, overtaken)
+        with pytest.raises(TileAssetsError, match="Another writer has taken over"):
+            tfrecord.write([{"id": 1}], bucket)
+    assert ids(bucket) == [7, 8, 9]
+
+
+def test_a_writer_that_is_interrupted_while_it_claims_leaves_no_claim(bucket, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(BucketPath, "files", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            tfrecord.write([{"id": 1}], bucket)
+    assert not resolve_uri(bucket).files()

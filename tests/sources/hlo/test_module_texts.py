@@ -209,3 +209,12 @@ def test_a_computation_that_nothing_calls_changes_no_other(tmp_path, source, out
         assert rows == [(1, False, 3), (-1, False, 3), (0, True, 3)]
     assert nodes.filter("is_output")["node_opcode"].to_list() == ["reduce"] * 3
     assert "conventional_graphs" not in status(out)["collections"]["tile_mine"]["warnings"]
+
+
+@pytest.mark.parametrize(("to", "suggested"), [("mine/", "mine_tables"), (".", "./tables")])
+def test_an_import_suggests_an_output_of_its_own_that_builds(tmp_path, monkeypatch, to, suggested):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.txt").write_text(generated(1))
+    said = invoke("import", "net.txt", "--to", to, "--collection", "tile_mine", "--split", "train")
+    invoke(*said.partition("Next: tile-assets ")[2].splitlines()[0].split())
+    assert len(scan("file", None, "tile_mine", suggested).collect()) == 1

@@ -145,7 +145,8 @@ def status_lines(
             is_all_checked = False
             yield (
                 f"Not checked: {format_list(lacking)} in {name}. To check or build your own "
-                "features, name your project with --project."
+                "features, name the project that has them with --project. To remove them, run "
+                "`tile-assets build --prune`."
             )
         if curation := collection["curation"]:
             yield curation_line(name, curation["name"], curation["splits"])

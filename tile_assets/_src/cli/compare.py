@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     "models",
     metavar="NAME",
     multiple=True,
-    help="Also compare `baseline` or one of the project's models, on valid. Repeatable.",
+    help="Also compare `baseline` or one of the project's models, on valid. Repeatable. "
+    "If several collections have labels, it needs --collection.",
 )
 @flags.with_snapshot
 @flags.scored_configs
@@ -58,6 +59,8 @@ def compare(
         raise click.UsageError(f"{to} holds predictions. Give --to another file.")
     stems = [PurePath(each).stem for each in predictions]
     names = stems if len(set(stems) - set(models)) == len(stems) else predictions
+    if shared := set(names) & set(models):
+        raise click.UsageError(f"{min(shared)} names both a model and a file. Rename the file.")
     if models:
         collection = collection or _only_collection(scope, snapshot)
     stored = {name: _valid_predictions(scope, name, snapshot, str(collection)) for name in models}

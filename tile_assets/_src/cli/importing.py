@@ -1,5 +1,6 @@
+import shlex
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import click
 
@@ -75,7 +76,16 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
         raise TileAssetsError(f"There is no XLA program in {', '.join(paths)}. {closest}")
     named = f" --collection {collection}" * (collection not in OFFICIAL)
     # An output has one source, so the usual one may be in use for the dataset.
-    echo(f"Next: tile-assets build --source {shlex.quote(to)} --out data/imported_tables{named}")
+    echo(f"Next: tile-assets build --source {shlex.quote(to)} --out {_output_for(to)}{named}")
+
+
+def _output_for(source: str) -> str:
+    """Suggest a folder beside the source, or inside it if it is ".", ".." or a whole bucket."""
+    source = source.rstrip("/")
+    is_named = PurePosixPath(source).name not in ("", "..") and not source.rpartition("/")[
+        0
+    ].endswith(":/")
+    return shlex.quote(f"{source}_tables" if is_named else f"{source}/tables")
 
 
 def _files_in(path: Path) -> Iterator[Path]:

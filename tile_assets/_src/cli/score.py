@@ -39,7 +39,7 @@ def score(
     )
     if as_json:
         about = {
-            "split": ",".join(splits),
+            "split": ",".join(dict.fromkeys(splits)),
             "snapshot": snapshot.number,
             "synthetic": snapshot.is_synthetic,
         }

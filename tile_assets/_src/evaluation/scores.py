@@ -213,6 +213,8 @@ def score(
                 f"{name} {place} has no labels, because its runtimes are placeholders. "
                 "Score predictions for valid or train instead."
             )
+        if unlabelled := len(every) - len(labelled):
+            notes.append(f"Left out, as having no labels: {plural(unlabelled, 'graph')} of {name}.")
         needed: Mapping[str, Ints | None] = dict.fromkeys(labelled)
         if listed:
             found_ids = listed_among(listed, labelled).items()

@@ -46,16 +46,25 @@ def bucket_lock(folder: "BucketPath") -> Iterator[Callable[[], bool]]:
     finally:
         done.set()
         renewing.join()
-        with suppress(OSError, TileAssetsError):  # If it cannot be deleted, it expires.
-            claim.unlink()
+        _withdraw(claim)
+
+
+def _withdraw(claim: "BucketPath") -> None:
+    with suppress(OSError, TileAssetsError):  # If it cannot be deleted, it expires.
+        claim.unlink()
 
 
 def _wait_for_claim(folder: "BucketPath") -> "BucketPath":
     is_announced = False
     while True:
-        (claim := folder / uuid.uuid4().hex).write_text(this_process())
-        if not (rival := _live_rival(claim)):
-            return claim
+        claim = folder / uuid.uuid4().hex
+        try:
+            claim.write_text(this_process())
+            if not (rival := _live_rival(claim)):
+                return claim
+        except BaseException:
+            _withdraw(claim)
+            raise
         claim.unlink()
         if not is_announced:
             is_announced = True

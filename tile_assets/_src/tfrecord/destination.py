@@ -144,12 +144,15 @@ class Destination:
         self._require(claim.is_held)
         if changed:
             self._put(self._journal, json.dumps(sorted(names | present)))
+            self._require(claim.is_held)
             self.description_path.unlink(missing_ok=True)
             for name in present - names:
                 (self.folder / name).unlink()
             for name, path in moves.items():
                 path.move_to(self.folder / name)
+            self._require(claim.is_held)
             self._put(self.description_path, description.to_json())
+            self._require(claim.is_held)
         self._journal.unlink(missing_ok=True)
         return Written._of(description, len(moves), changed)
 
