@@ -72,8 +72,11 @@ def commands():
                     yield f"{line} repeats"
                 if parameter.required:
                     yield f"{line} requires a value"
-                if isinstance(facts["default"], str | int):
-                    yield f"{line} defaults to {facts['default']}"
+                default = facts["default"]
+                if isinstance(default, list | tuple) and len(default) == 1:
+                    (default,) = default
+                if isinstance(default, str | int):
+                    yield f"{line} defaults to {default}"
                 if flag != "--collection":  # The tests of each command try the collections.
                     yield from (f"{line} accepts {c}" for c in facts["type"].get("choices", ()))
 

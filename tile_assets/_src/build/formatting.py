@@ -144,8 +144,8 @@ def status_lines(
         if lacking := pipeline.lacking_features(pipeline.store.latest(), name):
             is_all_checked = False
             yield (
-                f"Not checked: {format_list(lacking)} in {name}. To check or build your own "
-                "features, name the project that has them with --project. To remove them, run "
+                f"Not checked: {format_list(lacking)} in {name}. To check your own features, name "
+                "their project: `tile-assets status --project MODULE:NAME`. To remove them, run "
                 "`tile-assets build --prune`."
             )
         if curation := collection["curation"]:
