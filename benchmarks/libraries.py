@@ -13,6 +13,7 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from benchmarks.measure import markdown
+from tile_assets._src.parquet.polars_io import write_options
 from tile_assets._src.sources.npz import NpzFile
 
 _FILES, _SHARDS = 1000, 10
@@ -68,11 +69,11 @@ def _read_with_numpy(names: Sequence[str], path: Path) -> int:
 
 
 def _write(rows: pl.DataFrame, **changes: Any) -> int:
-    options = {"compression_level": 1, "row_group_size": 65_000} | changes
-    rows.write_parquet(buffer := io.BytesIO(), **options)
+    rows.write_parquet(buffer := io.BytesIO(), **(write_options(rows) | changes))
     return buffer.getbuffer().nbytes
 
 
 def _write_with_pyarrow(rows: pl.DataFrame) -> int:
-    pq.write_table(rows.to_arrow(), buffer := io.BytesIO(), 65_000, compression="zstd")
+    buffer = io.BytesIO()
+    pq.write_table(rows.to_arrow(), buffer, compression="zstd", **write_options(rows))
     return buffer.getbuffer().nbytes

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -24,14 +24,17 @@ _WIDE = 100
 _STREAMED_ROW_GROUP, _PAGE_BYTES = 200_000, 1 << 20
 
 
-def write_parquet(path: Path, rows: pl.DataFrame) -> None:
+def write_options(rows: pl.DataFrame) -> dict[str, Any]:
+    """Return the arguments with which Polars writes these rows."""
     is_wide = rows.width > _WIDE
     groups = max(round(len(rows) / (_WIDE_ROW_GROUP if is_wide else _NARROW_ROW_GROUP)), 1)
-    buffer = io.BytesIO()  # Through memory, so that a full disk is a plain OSError.
     # Level 3 shrinks the long runs in wide tables for free. On configs it gains 1% and costs 20%.
-    rows.write_parquet(
-        buffer, compression_level=3 if is_wide else 1, row_group_size=len(rows) // groups + 1
-    )
+    return {"compression_level": 3 if is_wide else 1, "row_group_size": len(rows) // groups + 1}
+
+
+def write_parquet(path: Path, rows: pl.DataFrame) -> None:
+    buffer = io.BytesIO()  # Through memory, so that a full disk is a plain OSError.
+    rows.write_parquet(buffer, **write_options(rows))
     path.write_bytes(buffer.getbuffer())
 
 
