@@ -1,7 +1,6 @@
 import json
 import os
 import pty
-import re
 import shutil
 import socket
 import subprocess
@@ -44,7 +43,9 @@ def test_a_build_sums_up_quietly_and_remembers_its_source_and_settings(source, o
         line.startswith("tile_xla/training 16 ") and line.endswith("2 of 2") for line in lines
     )
     assert len(lines) < 25
-    assert not re.search(r"\wWarning", printed)  # Those of Python, not those about the data.
+    assert [line for line in lines if "Warning" in line] == [
+        "Warning: tile_xla has 1 file with opcodes that train lacks: test/test_000."
+    ]
 
     save(tile_path(source, "new"), tile_arrays())
     before = stamps(out)
