@@ -139,9 +139,9 @@ def status_lines(
     yield from (table, "") if rows else ["Nothing is built. Run `tile-assets build`."]
     if status["synthetic"] and pipeline.source.folders and not pipeline.source.synthetic_id:
         yield "The tables hold synthetic data. The next build replaces them all."
-    is_all_checked = True
+    is_all_checked, latest = True, pipeline.store.latest()
     for name, collection in status["collections"].items():
-        if lacking := pipeline.lacking_features(pipeline.store.latest(), name):
+        if lacking := pipeline.lacking_features(latest, name):
             is_all_checked = False
             yield (
                 f"Not checked: {format_list(lacking)} in {name}. To check your own features, name "

@@ -61,9 +61,10 @@ def compare(
     names = stems if len(set(stems) - set(models)) == len(stems) else predictions
     if shared := set(names) & set(models):
         raise click.UsageError(f"{min(shared)} names both a model and a file. Rename the file.")
+    stored = {}
     if models:
         collection = collection or _only_collection(scope, snapshot)
-    stored = {name: _valid_predictions(scope, name, snapshot, str(collection)) for name in models}
+        stored = {name: _valid_predictions(scope, name, snapshot, collection) for name in models}
     found = comparison.compare(
         {**stored, **dict(zip(names, predictions, strict=True))},
         splits,

@@ -1,6 +1,6 @@
 import shlex
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import click
 
@@ -20,7 +20,6 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
 
     PATH is HLO text, an HLO or tuning protobuf, or a folder of them, such as an XLA dump.
     """
-    import shlex
     import sys
     import warnings
 
@@ -82,10 +81,10 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
 def _output_for(source: str) -> str:
     """Suggest a folder beside the source, or inside it if it is ".", ".." or a whole bucket."""
     source = source.rstrip("/")
-    is_named = PurePosixPath(source).name not in ("", "..") and not source.rpartition("/")[
-        0
-    ].endswith(":/")
-    return shlex.quote(f"{source}_tables" if is_named else f"{source}/tables")
+    parent, _, name = source.rpartition("/")
+    is_bucket = parent.endswith(":/")
+    goes_inside = is_bucket or name in ("", ".", "..")
+    return shlex.quote(f"{source}/tables" if goes_inside else f"{source}_tables")
 
 
 def _files_in(path: Path) -> Iterator[Path]:

@@ -28,6 +28,7 @@ def score(
     """
     from tile_assets._src.cli.terminal import echo, echo_json
     from tile_assets._src.evaluation import scores
+    from tile_assets._src.read.selection import named_splits
 
     found = scores.score(
         predictions,
@@ -39,7 +40,7 @@ def score(
     )
     if as_json:
         about = {
-            "split": ",".join(dict.fromkeys(splits)),
+            "split": ",".join(named_splits(splits)),
             "snapshot": snapshot.number,
             "synthetic": snapshot.is_synthetic,
         }

@@ -36,12 +36,13 @@ class Ranks:
             self._rank = 0
         self._is_open = self._rank is None or self._size is None
         found = (process_group() or _launched(os.environ)) if self._is_open else None
-        if self._is_open and not found and (self._rank or self._size):
+        is_unknown = self._is_open and not found
+        if is_unknown and (self._rank or self._size):
             raise TileAssetsError(
                 "Only one of rank and world_size is given, and no launcher has set the other. "
                 "Pass both."
             )
-        if self._is_open and not found and may_miss_parents_group():
+        if is_unknown and may_miss_parents_group():
             raise TileAssetsError(
                 "This spawned DataLoader worker cannot tell its rank, so every rank would read all "
                 "the data. Find rank and world_size in the dataset's __init__, and pass them. If "

@@ -187,9 +187,10 @@ class Catalog:
     def require_modern_calendar(self, names: Iterable[str]) -> None:
         """Refuse dates in Spark's old calendar that are early enough to differ."""
         for name in sorted(self._old_calendar.keys() & set(names)):
+            self.types(name)  # It refuses a column that cannot be read.
             for file in self.files:
                 is_old = file.path in self._old_calendar[name]
-                if is_old and self._has(name, differs_between_calendars, [file]):
+                if is_old and _file_has(file, name, differs_between_calendars):
                     raise TileAssetsError(
                         f"Column {name!r} of {file.path} has dates before 1582 or times before "
                         "1900 in Spark's old calendar, which would be read wrongly. Leave out that "
@@ -197,10 +198,9 @@ class Catalog:
                         "modes for writing set to CORRECTED."
                     )
 
-    def _has(self, name: str, test: Callable[[pa.Array], bool], files: Sequence[File] = ()) -> bool:
+    def _has(self, name: str, test: Callable[[pa.Array], bool]) -> bool:
         self.types(name)
-        with closing(self.chunks(name, 65_536, files)) as chunks:
-            return any(test(leaf_values(chunk)) for chunk in chunks)
+        return any(_file_has(file, name, test) for file in self.files)
 
     def types(self, name: str) -> dict[pa.DataType, StoragePath]:
         """Return the types that a column has, each with one file that has that type."""
@@ -237,15 +237,10 @@ class Catalog:
         """Estimate the bytes of one row of a list or text column, in its heaviest row group."""
         return self._stored_bytes.get(name, 8)
 
-    def chunks(
-        self, name: str, rows: int, files: Sequence[File] = ()
-    ) -> Generator[pa.Array, None, None]:
-        """Yield one column of these files, or of all, from the first row to the last."""
-        for file in files or self.files:
-            with file.open() as opened:
-                for index in np.flatnonzero(file.row_groups).tolist():
-                    for _, (column,) in opened.chunks(index, [name], rows):
-                        yield column
+    def chunks(self, name: str, rows: int) -> Generator[pa.Array, None, None]:
+        """Yield one column, from the first row to the last."""
+        for file in self.files:
+            yield from _file_chunks(file, name, rows)
 
     @cached_property
     def stamp(self) -> str:
@@ -279,6 +274,18 @@ class Catalog:
                 for offset in offsets:
                     digest.update(os.pread(stream.fileno(), _DIGEST_BLOCK, offset))
         return digest.hexdigest()[:32]
+
+
+def _file_chunks(file: File, name: str, rows: int) -> Generator[pa.Array, None, None]:
+    with file.open() as opened:
+        for index in np.flatnonzero(file.row_groups).tolist():
+            for _, (column,) in opened.chunks(index, [name], rows):
+                yield column
+
+
+def _file_has(file: File, name: str, test: Callable[[pa.Array], bool]) -> bool:
+    with closing(_file_chunks(file, name, 65_536)) as chunks:
+        return any(test(leaf_values(chunk)) for chunk in chunks)
 
 
 def _footer_limit(memory: int) -> int:
