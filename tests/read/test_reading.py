@@ -119,3 +119,14 @@ def test_mistakes_get_a_way_out(source, out, tmp_path):
     build_part(None, out, "train", tables=["node"])
     with pytest.raises(TileAssetsError, match="older than their inputs"):
         scan("examples", "train", out=out)
+
+
+def test_scan_finds_files_by_id_in_a_table_that_is_behind_the_file_table(source, out, small_shards):
+    build(tile_source(source, 4), out)
+    for number in range(8):  # Enough to divide the first shard, which renumbers the second.
+        save(tile_path(source, f"new_{number}"), tile_arrays(50 + number))
+    build_part(source, out, "train", tables=["file"])
+    whole = scan("training", "train", out=out).collect()
+    assert whole["file_id"].n_unique() == 4
+    for (file_id,), rows in whole.group_by("file_id"):
+        assert scan("training", "train", out=out, files=[file_id]).collect().equals(rows)

@@ -98,11 +98,13 @@ def feature_names(
 def scan_table(
     snapshot: Snapshot, collection: str, table: str, split: str, shards: Sequence[str] = ()
 ) -> pl.LazyFrame:
-    """If `shards` are named, the frame may leave out the others."""
+    """If `shards` of the `file` table are named, the frame may leave out other files' rows."""
     if table == "examples":
         return scan_examples(snapshot, collection, split)
     files = snapshot.files(collection, table, split)
-    rows = _scan_stored([files[name] for name in shards or files])
+    if shards and _is_sharded_like_file(snapshot, collection, table, split):
+        files = {name: files[name] for name in shards}
+    rows = _scan_stored(list(files.values()))
     if table != "config" or not kind_of(collection).has_config_nodes:
         return rows
 
@@ -111,6 +113,12 @@ def scan_table(
         return read_choices(snapshot.shard_file(collection, "choice", split, shard).verified())
 
     return with_layouts(rows, choices_of)
+
+
+def _is_sharded_like_file(snapshot: Snapshot, collection: str, table: str, split: str) -> bool:
+    """A table that is behind `file` may have fewer shards, or other files under the same names."""
+    own, of_file = (snapshot.table(collection, name, split) for name in (table, "file"))
+    return own.sharding == of_file.sharding and own.parts.keys() == of_file.parts.keys()
 
 
 def _scan_stored(files: list[StoredFile]) -> pl.LazyFrame:
