@@ -1,6 +1,5 @@
 """Writers of one split of records in a bucket take turns, whichever machines they are on."""
 
-import socket
 import subprocess
 import sys
 import threading
@@ -14,6 +13,8 @@ from tile_assets import TileAssetsError, tfrecord
 from tile_assets._src.storage import bucket_lock
 from tile_assets._src.storage.bucket_path import BucketPath
 from tile_assets._src.storage.uri import resolve_uri
+from tile_assets._src.tfrecord.description import SUFFIX
+from tile_assets._src.utils.machine import has_died, this_process
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +71,9 @@ def test_of_writers_that_start_together_only_one_holds_the_lock(bucket):
 
 
 @pytest.mark.parametrize(
-    ("host", "expiry"), [(socket.gethostname(), 300), ("elsewhere", 1)], ids=["here", "elsewhere"]
+    ("host", "expiry"),
+    [(this_process().rpartition(":")[0], 300), ("elsewhere", 1)],
+    ids=["here", "elsewhere"],
 )
 def test_a_killed_writers_claim_is_removed(bucket, monkeypatch, host, expiry):
     with subprocess.Popen([sys.executable, "-c", ""]) as gone:
@@ -106,24 +109,57 @@ def test_a_writer_that_has_lost_its_turn_says_so_and_harms_nothing(bucket, stage
     assert ids(bucket) == [7, 8]
 
 
-@pytest.mark.parametrize(("step", "ending"), [("write_bytes", "journal.json"), ("unlink", ".part")])
+@pytest.mark.parametrize(
+    ("step", "ending"),
+    [
+        ("write_bytes", "journal.json"),
+        ("unlink", SUFFIX),
+        ("unlink", ".tfrecord"),
+        ("unlink", ".part"),
+        ("write_bytes", SUFFIX),
+    ],
+)
 def test_a_writer_that_loses_its_turn_while_it_publishes_leaves_the_others_records(
     bucket, monkeypatch, step, ending
 ):
     real = getattr(BucketPath, step)
+
+    def write(numbers):
+        tfrecord.write(({"id": n} for n in numbers), bucket, examples_per_file=1)
 
     def overtaken(path, *arguments, **options):
         real(path, *arguments, **options)
         if path.name.endswith(ending):
             patch.undo()
             (resolve_uri(bucket) / ".train.lock").remove_tree()
-            tfrecord.write(({"id": n} for n in (7, 8, 9)), bucket, examples_per_file=1)
+            write(range(10, 16))
 
+    write(range(6))
     with monkeypatch.context() as patch:
         patch.setattr(BucketPath, step, overtaken)
         with pytest.raises(TileAssetsError, match="Another writer has taken over"):
-            tfrecord.write([{"id": 1}], bucket)
-    assert ids(bucket) == [7, 8, 9]
+            write([98, 99])
+    assert ids(bucket) == [10, 11, 12, 13, 14, 15]
+
+
+def test_checking_a_turn_does_not_write_the_claim_each_time(bucket):
+    with (folder := resolve_uri(bucket) / "lock").lock_among_machines() as is_held:
+        (before,) = folder.files().values()
+        assert is_held()
+        assert list(folder.files().values()) == [before]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has namespaces of process ids.")
+def test_a_process_in_another_container_with_this_host_name_is_not_taken_for_dead(monkeypatch):
+    with subprocess.Popen([sys.executable, "-c", ""]) as gone:
+        pass
+    with monkeypatch.context() as patch:
+        patch.setattr("os.getpid", lambda: gone.pid)
+        here = this_process()
+        patch.setattr("os.stat", lambda path: Mock(st_ino=1))
+        in_container = this_process()
+    assert has_died(here)
+    assert not has_died(in_container)
 
 
 def test_a_writer_that_is_interrupted_while_it_claims_leaves_no_claim(bucket, monkeypatch):

@@ -28,15 +28,20 @@ _PAUSE_SECONDS = 5.0
 def bucket_lock(folder: "BucketPath") -> Iterator[Callable[[], bool]]:
     """Hold the lock, and give a function that says whether it is still held."""
     claim, done = _wait_for_claim(folder), threading.Event()
+    renewed_at, interval = time.time(), _EXPIRY_SECONDS / 10
 
     def renew() -> bool:
         """A claim that has expired and was removed must not come back."""
-        if is_held := claim.is_file():
+        nonlocal renewed_at
+        is_held = claim.is_file()
+        # Not at every check, since a bucket may limit how often one object is written.
+        if is_held and time.time() - renewed_at >= interval:
             claim.write_text(this_process())
+            renewed_at = time.time()
         return is_held
 
     def keep_renewing() -> None:
-        while not done.wait(_EXPIRY_SECONDS / 10):
+        while not done.wait(interval):
             with suppress(OSError, TileAssetsError):  # The next renewal may succeed.
                 renew()
 

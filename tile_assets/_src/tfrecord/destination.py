@@ -7,9 +7,10 @@ which files are ours while there is no description.
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tile_assets._src.errors import Option, TileAssetsError, format_list
@@ -44,6 +45,10 @@ class Written:
     def _of(cls, description: Description, shards_written: int, changed: bool) -> "Written":
         size = sum(shard.bytes for shard in description.shards)
         return cls(description.records, len(description.shards), size, shards_written, changed)
+
+
+Step = Callable[[], object]
+"""One change to a split's files."""
 
 
 @dataclass(frozen=True)
@@ -141,29 +146,33 @@ class Destination:
                 "delete its files."
             )
         changed = description != claim.previous or bool(moves) or present != names
-        self._require(claim.is_held)
+        steps: list[Step] = []
         if changed:
-            self._put(self._journal, json.dumps(sorted(names | present)))
-            self._require(claim.is_held)
-            self.description_path.unlink(missing_ok=True)
-            for name in present - names:
-                (self.folder / name).unlink()
-            for name, path in moves.items():
-                path.move_to(self.folder / name)
-            self._require(claim.is_held)
-            self._put(self.description_path, description.to_json())
-            self._require(claim.is_held)
-        self._journal.unlink(missing_ok=True)
+            steps += self._clearing_steps(present, names)
+            steps += [partial(path.move_to, self.folder / name) for name, path in moves.items()]
+            steps.append(partial(self._put, self.description_path, description.to_json()))
+        self._swap(steps, claim)
         return Written._of(description, len(moves), changed)
 
-    def remove(self) -> None:
-        """Delete the split, which must be claimed."""
-        present = sorted(self._shard_sizes())
-        self._put(self._journal, json.dumps(present))
-        self.description_path.unlink(missing_ok=True)
-        for name in present:
-            (self.folder / name).unlink()
-        self._journal.unlink()
+    def remove(self, claim: Claim) -> None:
+        """Delete the split."""
+        self._swap(self._clearing_steps(self._shard_sizes().keys(), set()), claim)
+
+    def _clearing_steps(self, present: Set[str], wanted: Set[str]) -> list[Step]:
+        """Write the journal, and then remove the description and the shards that are not wanted."""
+        return [
+            partial(self._put, self._journal, json.dumps(sorted(wanted | present))),
+            partial(self.description_path.unlink, missing_ok=True),
+            *((self.folder / name).unlink for name in present - wanted),
+        ]
+
+    def _swap(self, steps: Sequence[Step], claim: Claim) -> None:
+        """Take each step only while it is still our turn, and then remove the journal."""
+        for step in steps:
+            self._require(claim.is_held)
+            step()
+        self._require(claim.is_held)
+        self._journal.unlink(missing_ok=True)
 
     def _require(self, is_held: Callable[[], bool]) -> None:
         if not is_held():

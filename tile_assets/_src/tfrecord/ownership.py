@@ -38,8 +38,8 @@ def remove_foreign_splits(snapshot: Snapshot, folder: StoragePath) -> list[str]:
     removed = []
     for place, description in list(_exports(folder)):
         if not is_ours(snapshot, place, description):
-            with place.claimed(is_export=True, replace=True):
-                place.remove()
+            with place.claimed(is_export=True, replace=True) as claim:
+                place.remove(claim)
             removed.append(place.split)
     return removed
 

@@ -34,18 +34,29 @@ def spill_folder() -> str:
     return os.environ.get("TMPDIR") or tempfile.gettempdir()
 
 
+def _this_host() -> str:
+    """Name the place in which process ids are unique.
+
+    Containers may share a host name, but each has its own namespace of process ids.
+    """
+    try:
+        return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:  # Only Linux has such namespaces.
+        return socket.gethostname()
+
+
 def this_process() -> str:
-    return f"{socket.gethostname()}:{os.getpid()}"
+    return f"{_this_host()}:{os.getpid()}"
 
 
 def is_running_here(process: str) -> bool:
-    return process.rpartition(":")[0] == socket.gethostname() and not has_died(process)
+    return process.rpartition(":")[0] == _this_host() and not has_died(process)
 
 
 def has_died(process: str) -> bool:
     """Whether a process has ended. It is False for another machine's, which cannot be checked."""
     host, _, pid = process.rpartition(":")
-    if host != socket.gethostname():
+    if host != _this_host():
         return False
     try:
         os.kill(int(pid), 0)
