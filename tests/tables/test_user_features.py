@@ -346,6 +346,7 @@ def test_an_output_with_features_is_built_only_with_them_or_when_told_to_drop_th
     assert status(out)["current"]
     said = repr(status(out))
     assert "Not checked: " in said
+    assert "`tile-assets build --project MODULE:NAME --prune`" in said
     assert "Nothing is stale" not in said
 
     build(source, out, features=[widest], prune=True)

@@ -144,9 +144,10 @@ def status_lines(
         if lacking := pipeline.lacking_features(latest, name):
             is_all_checked = False
             yield (
-                f"Not checked: {format_list(lacking)} in {name}. To check your own features, name "
-                "their project: `tile-assets status --project MODULE:NAME`. To remove them, run "
-                "`tile-assets build --prune`."
+                f"Not checked: {format_list(lacking)} in {name}. To check a feature, name a "
+                "project that has it: `tile-assets status --project MODULE:NAME`. To remove every "
+                "feature that a project lacks, run `tile-assets build --project MODULE:NAME "
+                "--prune`."
             )
         if curation := collection["curation"]:
             yield curation_line(name, curation["name"], curation["splits"])

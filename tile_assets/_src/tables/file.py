@@ -51,7 +51,8 @@ SPLIT_IN_SOURCE = WarningCheck(
 )
 LOST_SPLIT = (
     "is built, but the source has no files for it. Its rows stay. Restore the files, or remove "
-    "the rows with `tile-assets build --prune`."
+    "the rows with `tile-assets build --prune`. That also removes every feature that the build "
+    "does not name, so name your project and features as usual."
 )
 _NO_LEAKAGE = WarningCheck(
     "no_leakage", "No graph occurs in two splits.", "whose graph is also in another split", _leaks
