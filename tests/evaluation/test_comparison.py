@@ -151,7 +151,7 @@ def test_the_commands_score_several_splits_together(source, out, tmp_path):
     scored = json.loads(invoke("score", path, *flags, "--json"))
     assert scored["split"] == "train,valid"
     assert scored["collections"]["tile_xla"]["overall"]["graphs"] == 3
-    assert "having no labels: 1 graph" in invoke("score", path, *flags, "--split", "test")
+    assert "has 1 graph without labels" in invoke("score", path, *flags, "--split", "test")
 
 
 def test_the_command_compares_a_file_with_the_baseline_by_name(source, out, tmp_path, monkeypatch):

@@ -54,7 +54,7 @@ class Options:
     models: Sequence[Any] = _option((), "Functions that are decorated with `model`.")
     collections: Sequence[str] = _option(
         (),
-        "Only these collections. One of your own must be named in its first build.",
+        "Only these collections. Required the first time that you build a collection of your own.",
         metavar="NAME",
     )
     splits: Sequence[Literal["train", "valid", "test"]] = _option((), "Only these splits.")

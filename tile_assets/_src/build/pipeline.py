@@ -173,7 +173,9 @@ class Pipeline:
         if self.source.synthetic_id and snapshot.manifests and not snapshot.is_synthetic:
             raise TileAssetsError(
                 f"{self.source.root} is a synthetic sample, but {self.store.root} holds tables "
-                "of other data, and the two never mix. Give another ",
+                "of other data, and the two never mix. Give that data as ",
+                Option("source"),
+                ", give another ",
                 Option("out"),
                 ", or use ",
                 Option("prune", True),

@@ -88,9 +88,13 @@ def _only_collection(scope: flags.ProjectScope, snapshot: "Snapshot") -> str:
     from tile_assets._src.evaluation.project_models import trainable
 
     found = scope.collections(trainable(snapshot))
-    if len(found) != 1:
-        known = ", ".join(found) or "none, so build one"
-        raise click.UsageError(f"--model needs one --collection. Those with labels are: {known}.")
+    if not found:
+        raise click.UsageError(
+            f"--model needs tables with labels, and {snapshot.root} has none. "
+            "Run `tile-assets build`, or name the folder of your tables with --out."
+        )
+    if len(found) > 1:
+        raise click.UsageError(f"--model needs one --collection. Choose from {', '.join(found)}.")
     return found[0]
 
 

@@ -214,7 +214,8 @@ def score(
                 "Score predictions for valid or train instead."
             )
         if unlabelled := len(every) - len(labelled):
-            notes.append(f"Left out, as having no labels: {plural(unlabelled, 'graph')} of {name}.")
+            graphs = plural(unlabelled, "graph")
+            notes.append(f"{name} has {graphs} without labels, which the scores leave out.")
         needed: Mapping[str, Ints | None] = dict.fromkeys(labelled)
         if listed:
             found_ids = listed_among(listed, labelled).items()
@@ -317,6 +318,6 @@ def scores_of(
 
 def curated_note(collection: str, dropped: int) -> str:
     return (
-        f"{collection} is curated, with {plural(dropped, 'config')} of these graphs dropped. So "
-        "the scores are not comparable with published figures."
+        f"{collection} is curated, so its scores are not comparable with published figures. "
+        f"The curation drops {plural(dropped, 'config')} of these graphs."
     )
