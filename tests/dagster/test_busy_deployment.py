@@ -204,3 +204,23 @@ def test_sensors_back_off_from_a_source_that_has_no_files_yet(
         assert all(f"{bucket}/npz" in site.tick(name).skip_message for name in SENSORS)
         listings.append(bucket_server.behave()["LIST"])
     assert sum(listings[-25:]) <= listings[1]
+
+
+@pytest.mark.parametrize("is_same_container", [True, False])
+def test_a_run_between_steps_is_failed_only_where_its_process_id_can_be_looked_up(
+    site, source, on_disk, monkeypatch, is_same_container
+):
+    tile_source(source, 1)
+    with subprocess.Popen([sys.executable, "-c", ""]) as gone:
+        pass
+    run = created(site, "STARTING", "tile_xla/node")
+    started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=gone.pid)
+    site.instance.report_dagster_event(started, run.run_id)
+    with monkeypatch.context() as patch:
+        if not is_same_container:
+            patch.setattr("tile_assets._src.utils.machine.digest", lambda *_: "another")
+        with liveness.heartbeat(site.instance, run.run_id, "step"):
+            pass
+    later(monkeypatch, 100, liveness)
+    site.tick()
+    assert site.instance.get_run_by_id(run.run_id).is_failure == is_same_container

@@ -130,3 +130,17 @@ def test_scan_finds_files_by_id_in_a_table_that_is_behind_the_file_table(source,
     assert whole["file_id"].n_unique() == 4
     for (file_id,), rows in whole.group_by("file_id"):
         assert scan("training", "train", out=out, files=[file_id]).collect().equals(rows)
+
+
+def test_scan_finds_a_file_whose_shard_has_the_name_of_another_in_the_file_table(
+    source, out, small_shards
+):
+    build(tile_source(source, 8), out)
+    for number in range(1, 8):
+        tile_path(source, f"train_{number:03}").unlink()
+    build_part(source, out, "train", tables=["file"])
+    for number in range(7):  # There are four shards again, and train_000 is now in the last.
+        save(tile_path(source, f"new_{number}"), tile_arrays(50 + number))
+    build_part(source, out, "train", tables=["file"])
+    rows = scan("training", "train", out=out, files=["train_000"]).collect()
+    assert len(rows) == len(tile_arrays()["config_runtime"])

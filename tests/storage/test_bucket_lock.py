@@ -14,7 +14,7 @@ from tile_assets._src.storage import bucket_lock
 from tile_assets._src.storage.bucket_path import BucketPath
 from tile_assets._src.storage.uri import resolve_uri
 from tile_assets._src.tfrecord.description import SUFFIX
-from tile_assets._src.utils.machine import has_died, this_process
+from tile_assets._src.utils.machine import has_died, this_host, this_process
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +72,7 @@ def test_of_writers_that_start_together_only_one_holds_the_lock(bucket):
 
 @pytest.mark.parametrize(
     ("host", "expiry"),
-    [(this_process().rpartition(":")[0], 300), ("elsewhere", 1)],
+    [(this_host(), 300), ("elsewhere", 1)],
     ids=["here", "elsewhere"],
 )
 def test_a_killed_writers_claim_is_removed(bucket, monkeypatch, host, expiry):
@@ -142,24 +142,34 @@ def test_a_writer_that_loses_its_turn_while_it_publishes_leaves_the_others_recor
     assert ids(bucket) == [10, 11, 12, 13, 14, 15]
 
 
-def test_checking_a_turn_does_not_write_the_claim_each_time(bucket):
+def test_checking_a_turn_renews_the_claim_only_once_the_clock_has_moved(bucket, monkeypatch):
     with (folder := resolve_uri(bucket) / "lock").lock_among_machines() as is_held:
         (before,) = folder.files().values()
         assert is_held()
         assert list(folder.files().values()) == [before]
+        for seconds in (100, -600):
+            before = folder.files()
+            monkeypatch.setattr(bucket_lock, "time", Mock(time=lambda s=seconds: time.time() + s))
+            assert is_held()
+            assert folder.files() != before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has namespaces of process ids.")
-def test_a_process_in_another_container_with_this_host_name_is_not_taken_for_dead(monkeypatch):
+@pytest.mark.parametrize(
+    ("reader", "other"),
+    [("os.stat", Mock(st_ino=1)), ("pathlib.Path.read_text", "another boot id")],
+    ids=["container", "cloned machine"],
+)
+def test_a_process_elsewhere_with_this_host_name_is_not_taken_for_dead(monkeypatch, reader, other):
     with subprocess.Popen([sys.executable, "-c", ""]) as gone:
         pass
     with monkeypatch.context() as patch:
         patch.setattr("os.getpid", lambda: gone.pid)
         here = this_process()
-        patch.setattr("os.stat", lambda path: Mock(st_ino=1))
-        in_container = this_process()
+        patch.setattr(reader, lambda path: other)
+        elsewhere = this_process()
     assert has_died(here)
-    assert not has_died(in_container)
+    assert not has_died(elsewhere)
 
 
 def test_a_writer_that_is_interrupted_while_it_claims_leaves_no_claim(bucket, monkeypatch):

@@ -4,7 +4,6 @@ Dagster's default launcher cannot tell: after a kill its runs stay started, and 
 """
 
 import json
-import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator, Set
@@ -14,6 +13,8 @@ from enum import Enum, auto
 import dagster as dg
 import psutil
 import sqlalchemy
+
+from tile_assets._src.utils.machine import this_host
 
 OUT_TAG = "tile_assets/out"
 _BEAT_TAG = ".dagster/tile_assets_heartbeat."
@@ -31,7 +32,7 @@ def heartbeat(instance: dg.DagsterInstance, run_id: str, step: str) -> Iterator[
 
     def record(state: object) -> None:
         with suppress(sqlalchemy.exc.DBAPIError):  # The next heartbeat may succeed.
-            instance.add_run_tags(run_id, {_BEAT_TAG + step: f"{socket.gethostname()} {state}"})
+            instance.add_run_tags(run_id, {_BEAT_TAG + step: f"{this_host()} {state}"})
 
     def beat() -> None:
         record(time.time())
@@ -120,7 +121,7 @@ def _liveness(instance: dg.DagsterInstance, run: dg.DagsterRun) -> Liveness:
     hosts, working = _heartbeats(run)
     launcher = json.loads(run.tags.get(_LAUNCHER_TAG, "{}"))
     is_launched_here = launcher.get("socket") or launcher.get("host") in ("localhost", "127.0.0.1")
-    is_here = socket.gethostname() in hosts if hosts else is_launched_here
+    is_here = this_host() in hosts if hosts else is_launched_here
     if is_here and (process := _process_of(instance, run)):
         return Liveness.ALIVE if _is_running(*process) else Liveness.DEAD
     # A step that has stopped beating, and never ended, is dead.

@@ -5,6 +5,9 @@ import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+from tile_assets._src.utils.hashing import digest
 
 
 def available_cores() -> int:
@@ -34,29 +37,31 @@ def spill_folder() -> str:
     return os.environ.get("TMPDIR") or tempfile.gettempdir()
 
 
-def _this_host() -> str:
+def this_host() -> str:
     """Name the place in which process ids are unique.
 
-    Containers may share a host name, but each has its own namespace of process ids.
+    A host name is not enough, since containers and cloned machines may share one.
     """
     try:
-        return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
-    except OSError:  # Only Linux has such namespaces.
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        namespace = os.stat("/proc/self/ns/pid").st_ino
+    except OSError:  # Only Linux has these.
         return socket.gethostname()
+    return f"{socket.gethostname()}/{digest(boot, namespace)[:8]}"
 
 
 def this_process() -> str:
-    return f"{_this_host()}:{os.getpid()}"
+    return f"{this_host()}:{os.getpid()}"
 
 
 def is_running_here(process: str) -> bool:
-    return process.rpartition(":")[0] == _this_host() and not has_died(process)
+    return process.rpartition(":")[0] == this_host() and not has_died(process)
 
 
 def has_died(process: str) -> bool:
     """Whether a process has ended. It is False for another machine's, which cannot be checked."""
     host, _, pid = process.rpartition(":")
-    if host != _this_host():
+    if host != this_host():
         return False
     try:
         os.kill(int(pid), 0)
