@@ -107,7 +107,9 @@ def test_a_damaged_table_file_is_explained(source, out):
 def test_pruning_removes_a_vanished_split_only_when_asked(source, out):
     build(tile_source(source, 1, 1), out)
     shutil.rmtree(source / "tile/xla/valid")
-    assert "--prune" in invoke("build", "--out", out, code=1)
+    refusal = invoke("build", "--out", out, code=1)
+    assert "--prune" in refusal
+    assert "keeps only the features and the curation" in refusal
     assert "tile_xla valid would be removed" in invoke(
         "build", "--out", out, "--prune", "--dry-run"
     )

@@ -54,7 +54,7 @@ class Options:
     models: Sequence[Any] = _option((), "Functions that are decorated with `model`.")
     collections: Sequence[str] = _option(
         (),
-        "Only these collections. Required the first time that you build a collection of your own.",
+        "Only these collections. The first build of a collection of your own must name it.",
         metavar="NAME",
     )
     splits: Sequence[Literal["train", "valid", "test"]] = _option((), "Only these splits.")

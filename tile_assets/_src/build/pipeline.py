@@ -20,6 +20,7 @@ from tile_assets._src.snapshots.store import Store
 from tile_assets._src.sources.discovery import Source
 from tile_assets._src.storage.uri import resolve_uri
 from tile_assets._src.tables.costs import ALL_COSTS, with_built_in
+from tile_assets._src.tables.file import WHAT_PRUNING_KEEPS
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Table
 from tile_assets._src.tables.user_features import with_columns
@@ -164,7 +165,7 @@ class Pipeline:
                 Option("splits"),
                 ", or use ",
                 Option("prune", True),
-                " to remove those tables.",
+                f" to remove those tables. {WHAT_PRUNING_KEEPS}",
             )
 
     def require_compatible(self, snapshot: Snapshot, collections: Sequence[str]) -> None:
@@ -189,7 +190,7 @@ class Pipeline:
                 "them, through `--project module:name`, TILE_ASSETS_PROJECT or "
                 "Project(features=..., curation=...). To drop them, use ",
                 Option("prune", True),
-                " once.",
+                f" once. {WHAT_PRUNING_KEEPS}",
             )
 
     def require_built_with_this_code(self, snapshot: Snapshot, collection: str) -> None:

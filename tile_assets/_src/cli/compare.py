@@ -90,8 +90,8 @@ def _only_collection(scope: flags.ProjectScope, snapshot: "Snapshot") -> str:
     found = scope.collections(trainable(snapshot))
     if not found:
         raise click.UsageError(
-            f"--model needs tables with labels, and {snapshot.root} has none. "
-            "Run `tile-assets build`, or name the folder of your tables with --out."
+            f"--model found no collection with labels in {snapshot.root}. Run `tile-assets build`, "
+            "or choose other tables with --out or --collection."
         )
     if len(found) > 1:
         raise click.UsageError(f"--model needs one --collection. Choose from {', '.join(found)}.")

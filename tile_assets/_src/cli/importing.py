@@ -66,7 +66,7 @@ def import_(paths: tuple[str, ...], to: str, collection: str, split: str) -> Non
     if saved:
         echo(f"{folder}: {plural(new, 'new file')}, and {len(saved) - new:,} already there.")
     if passed_over:
-        names = format_list(dict.fromkeys(file.name for file in passed_over), 3)
+        names = format_list((file.name for file in passed_over), 3)
         echo(f"Skipped {plural(len(passed_over), 'other file')}: {printable(names)}.")
     if failures:
         raise TileAssetsError(f"{plural(failures, 'input')} could not be imported. See above.")

@@ -49,10 +49,10 @@ SPLIT_IN_SOURCE = WarningCheck(
     "in a split that the source has lost",
     lambda _: {},  # Only those who have listed the source can tell.
 )
+WHAT_PRUNING_KEEPS = "Pruning keeps only the features and the curation that its build names."
 LOST_SPLIT = (
     "is built, but the source has no files for it. Its rows stay. Restore the files, or remove "
-    "the rows with `tile-assets build --prune`. That also removes every feature that the build "
-    "does not name, so name your project and features as usual."
+    f"the rows with `tile-assets build --prune`. {WHAT_PRUNING_KEEPS}"
 )
 _NO_LEAKAGE = WarningCheck(
     "no_leakage", "No graph occurs in two splits.", "whose graph is also in another split", _leaks
