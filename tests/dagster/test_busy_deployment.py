@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import threading
 import time
 
@@ -175,14 +173,12 @@ def test_a_run_of_many_files_points_to_their_split(site, source, monkeypatch):
     ("launcher", "status"), [("localhost", "FAILURE"), ("another-machine", "STARTED")]
 )
 def test_a_run_that_died_before_its_first_step_is_failed_if_that_is_known_and_else_named(
-    site, source, on_disk, monkeypatch, launcher, status
+    site, source, on_disk, monkeypatch, dead_pid, launcher, status
 ):
     tile_source(source, 1)
-    with subprocess.Popen([sys.executable, "-c", ""]) as gone:
-        pass
     tags = {liveness._LAUNCHER_TAG: json.dumps({"host": launcher, "port": 4000})}
     run = created(site, "STARTING", "tile_xla/node", **tags)
-    started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=gone.pid)
+    started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=dead_pid)
     site.instance.report_dagster_event(started, run.run_id)
     later(monkeypatch, 100, liveness)
     tick = site.tick()
@@ -208,13 +204,11 @@ def test_sensors_back_off_from_a_source_that_has_no_files_yet(
 
 @pytest.mark.parametrize("is_same_container", [True, False])
 def test_a_run_between_steps_is_failed_only_where_its_process_id_can_be_looked_up(
-    site, source, on_disk, monkeypatch, is_same_container
+    site, source, on_disk, monkeypatch, dead_pid, is_same_container
 ):
     tile_source(source, 1)
-    with subprocess.Popen([sys.executable, "-c", ""]) as gone:
-        pass
     run = created(site, "STARTING", "tile_xla/node")
-    started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=gone.pid)
+    started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=dead_pid)
     site.instance.report_dagster_event(started, run.run_id)
     with monkeypatch.context() as patch:
         if not is_same_container:

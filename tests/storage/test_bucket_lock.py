@@ -1,6 +1,5 @@
 """Writers of one split of records in a bucket take turns, whichever machines they are on."""
 
-import subprocess
 import sys
 import threading
 import time
@@ -75,11 +74,9 @@ def test_of_writers_that_start_together_only_one_holds_the_lock(bucket):
     [(this_host(), 300), ("elsewhere", 1)],
     ids=["here", "elsewhere"],
 )
-def test_a_killed_writers_claim_is_removed(bucket, monkeypatch, host, expiry):
-    with subprocess.Popen([sys.executable, "-c", ""]) as gone:
-        pass
+def test_a_killed_writers_claim_is_removed(bucket, monkeypatch, dead_pid, host, expiry):
     monkeypatch.setattr(bucket_lock, "_EXPIRY_SECONDS", expiry)
-    (claim := resolve_uri(bucket) / ".train.lock/left").write_text(f"{host}:{gone.pid}")
+    (claim := resolve_uri(bucket) / ".train.lock/left").write_text(f"{host}:{dead_pid}")
     tfrecord.write([{"id": 1}], bucket)
     assert ids(bucket) == [1]
     assert not claim.exists()
@@ -160,11 +157,11 @@ def test_checking_a_turn_renews_the_claim_only_once_the_clock_has_moved(bucket, 
     [("os.stat", Mock(st_ino=1)), ("pathlib.Path.read_text", "another boot id")],
     ids=["container", "cloned machine"],
 )
-def test_a_process_elsewhere_with_this_host_name_is_not_taken_for_dead(monkeypatch, reader, other):
-    with subprocess.Popen([sys.executable, "-c", ""]) as gone:
-        pass
+def test_a_process_elsewhere_with_this_host_name_is_not_taken_for_dead(
+    monkeypatch, dead_pid, reader, other
+):
     with monkeypatch.context() as patch:
-        patch.setattr("os.getpid", lambda: gone.pid)
+        patch.setattr("os.getpid", lambda: dead_pid)
         here = this_process()
         patch.setattr(reader, lambda path: other)
         elsewhere = this_process()
