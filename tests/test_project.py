@@ -8,6 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
@@ -231,7 +232,9 @@ def test_an_io_error_that_may_pass_is_retried_and_a_full_disk_is_not(source, out
 
     errors, waits = [errno.EIO, errno.EIO], []
     monkeypatch.setattr("tile_assets._src.build.run.make_shard", flaky)
-    monkeypatch.setattr(time, "sleep", waits.append)
+    # Not `time.sleep` itself: other threads call it too, such as that of a Spark session.
+    clock = Mock(wraps=time, sleep=waits.append)
+    monkeypatch.setattr("tile_assets._src.build.builder.time", clock)
     assert ta.Project(tile_source(source), out).build().snapshot == 1
     errors.append(errno.ENOSPC)
     with pytest.raises(ta.TileAssetsError, match="Finished shards are kept"):
