@@ -2,17 +2,21 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import threading
 import time
 
 import dagster as dg
 import pytest
+from dagster._core.execution.plan.objects import StepFailureData
 from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteRepositoryOrigin
 from sqlalchemy import Engine, event
 
 from tests.building import build
 from tests.dagster.serving import eventually
 from tests.dagster.sites import Site, key, later
+from tests.needs import ROOT
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets._src.dagster import liveness, shared_listing
 from tile_assets._src.dagster.steps import range_tags
@@ -38,6 +42,17 @@ def created(site, status, *assets, **tags):
     )
 
 
+def beat_elsewhere(site, run, seconds=0):
+    """Give a run one heartbeat from another machine, dated so many seconds ahead."""
+    beat = {f"{liveness._BEAT_TAG}{run.run_id}.1": f"elsewhere {time.time() + seconds}"}
+    site.instance.add_run_tags(run.run_id, beat)
+    return site.instance.get_run_by_id(run.run_id)
+
+
+def move_to_another_container(monkeypatch):
+    monkeypatch.setattr("tile_assets._src.utils.machine.digest", lambda *_: "another")
+
+
 def test_a_run_that_waits_for_a_pool_is_neither_failed_nor_repeated(
     site, source, on_disk, monkeypatch
 ):
@@ -45,7 +60,7 @@ def test_a_run_that_waits_for_a_pool_is_neither_failed_nor_repeated(
     monkeypatch.setattr(site.defs.resolve_assets_def(key("tile_xla/node")).op, "_pool", "scarce")
     slots = site.instance.event_log_storage
     slots.set_concurrency_slots("scarce", 0)
-    tags = range_tags(["train"]) | {liveness._LAUNCHER_TAG: json.dumps({"host": "localhost"})}
+    tags = range_tags(["train"])
     (
         thread := threading.Thread(target=site.run, args=["tile_xla_tables", tags], daemon=True)
     ).start()
@@ -61,12 +76,72 @@ def test_a_run_that_waits_for_a_pool_is_neither_failed_nor_repeated(
     assert [run.status.name for run in site.instance.get_runs()] == ["SUCCESS"]
 
 
-def test_only_a_run_of_ours_whose_step_has_stopped_beating_is_failed(
+WAITING_RUN = """
+import sys, dagster as dg
+from tests.dagster.sites import Site, key
+
+source, out, home, asset = sys.argv[1:]
+site = Site(source, out, dg.DagsterInstance.from_config(home))
+site.defs.resolve_assets_def(key(asset)).op._pool = "scarce"
+tables = [each.to_user_string() for each in site.defs.resolve_assets_def(key("tile_xla/file")).keys]
+site.run("__ASSET_JOB", {"dagster/partition": "train"}, [*tables, "tile_xla/tfrecords"])
+"""
+
+
+@pytest.mark.parametrize(("waits", "steps_done"), [("tile_xla/file", 0), ("tile_xla/tfrecords", 1)])
+def test_a_run_that_is_killed_while_it_waits_for_a_pool_is_failed_after_a_reboot(
+    site, source, out, on_disk, monkeypatch, waits, steps_done
+):
+    tile_source(source, 1)
+    slots = site.instance.event_log_storage
+    slots.set_concurrency_slots("scarce", 0)
+    arguments = [source, out, site.instance.root_directory, waits]
+    with subprocess.Popen([sys.executable, "-c", WAITING_RUN, *arguments], cwd=ROOT) as process:
+        try:
+            eventually(
+                lambda: process.poll() or slots.get_concurrency_info("scarce").pending_step_count
+            )
+            assert process.poll() is None
+            eventually(lambda: liveness._BEAT_TAG in str(site.instance.get_runs()[0].tags))
+        finally:
+            process.kill()
+    move_to_another_container(monkeypatch)
+    later(monkeypatch, 100, liveness)
+    site.tick()
+    (run,) = site.instance.get_runs()
+    assert site.instance.get_run_stats(run.run_id).steps_succeeded == steps_done
+    assert run.is_failure
+
+
+def test_a_re_executed_run_is_not_judged_by_the_heartbeat_that_it_inherits(
+    site, source, on_disk, monkeypatch
+):
+    tile_source(source, 1)
+    killed = beat_elsewhere(site, created(site, "FAILURE", "tile_xla/node"))
+    again = created(site, "STARTED", "tile_xla/node", **killed.tags)
+    later(monkeypatch, 100, liveness)
+    assert site.tick().run_requests == []
+    assert site.instance.get_run_by_id(again.run_id).status.name == "STARTED"
+
+
+def test_a_run_that_has_outlived_the_process_of_a_step_is_not_failed(
+    site, source, on_disk, monkeypatch
+):
+    tile_source(source, 1)
+    run = beat_elsewhere(site, created(site, "STARTED", "tile_xla/node"), -5)
+    crash = StepFailureData(error=None, user_failure_data=None)
+    failure = dg.DagsterEvent("STEP_FAILURE", run.job_name, event_specific_data=crash)
+    site.instance.report_dagster_event(failure, run.run_id)
+    later(monkeypatch, 100, liveness)
+    assert site.tick().run_requests == []
+    assert site.instance.get_run_by_id(run.run_id).status.name == "STARTED"
+
+
+def test_only_a_run_of_ours_whose_heartbeat_has_stopped_is_failed(
     site, source, on_disk, monkeypatch
 ):
     def beating(seconds, *assets):
-        beat = {liveness._BEAT_TAG + "step": f"elsewhere {time.time() + seconds}"}
-        return created(site, "STARTED", *assets, **beat).run_id
+        return beat_elsewhere(site, created(site, "STARTED", *assets), seconds).run_id
 
     tile_source(source)
     site.defs = dg.Definitions.merge(site.defs, dg.Definitions([theirs]))
@@ -170,13 +245,20 @@ def test_a_run_of_many_files_points_to_their_split(site, source, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "status"), [("localhost", "FAILURE"), ("another-machine", "STARTED")]
+    ("launcher", "status"),
+    [
+        ({"host": "localhost", "socket": __file__}, "FAILURE"),
+        ({"host": "localhost", "socket": "/in/another/container"}, "STARTED"),
+        ({"host": "localhost", "port": 4000}, "STARTED"),
+        ({"host": "another-machine", "port": 4000}, "STARTED"),
+    ],
+    ids=["socket here", "socket elsewhere", "any localhost", "another machine"],
 )
 def test_a_run_that_died_before_its_first_step_is_failed_if_that_is_known_and_else_named(
     site, source, on_disk, monkeypatch, dead_pid, launcher, status
 ):
     tile_source(source, 1)
-    tags = {liveness._LAUNCHER_TAG: json.dumps({"host": launcher, "port": 4000})}
+    tags = {liveness._LAUNCHER_TAG: json.dumps(launcher)}
     run = created(site, "STARTING", "tile_xla/node", **tags)
     started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=dead_pid)
     site.instance.report_dagster_event(started, run.run_id)
@@ -203,7 +285,7 @@ def test_sensors_back_off_from_a_source_that_has_no_files_yet(
 
 
 @pytest.mark.parametrize("is_same_container", [True, False])
-def test_a_run_between_steps_is_failed_only_where_its_process_id_can_be_looked_up(
+def test_a_run_between_step_processes_is_failed_only_where_its_process_id_can_be_looked_up(
     site, source, on_disk, monkeypatch, dead_pid, is_same_container
 ):
     tile_source(source, 1)
@@ -212,8 +294,8 @@ def test_a_run_between_steps_is_failed_only_where_its_process_id_can_be_looked_u
     site.instance.report_dagster_event(started, run.run_id)
     with monkeypatch.context() as patch:
         if not is_same_container:
-            patch.setattr("tile_assets._src.utils.machine.digest", lambda *_: "another")
-        with liveness.heartbeat(site.instance, run.run_id, "step"):
+            move_to_another_container(patch)
+        with liveness.heartbeat(site.instance, run.run_id):
             pass
     later(monkeypatch, 100, liveness)
     site.tick()

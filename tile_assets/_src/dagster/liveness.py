@@ -4,8 +4,10 @@ Dagster's default launcher cannot tell: after a kill its runs stay started, and 
 """
 
 import json
+import os
 import threading
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
@@ -18,21 +20,25 @@ from tile_assets._src.utils.machine import this_host
 
 OUT_TAG = "tile_assets/out"
 _BEAT_TAG = ".dagster/tile_assets_heartbeat."
-"""Followed by a step's name. The UI hides tags that start so."""
+"""Followed by the run's id, since a re-executed run inherits tags. The UI hides these tags."""
 _LAUNCHER_TAG = ".dagster/grpc_info"
 _ENDED = "ended"
 _BEAT_SECONDS, _SILENCE_SECONDS = 10, 60
+_STEP_FAILURES = {dg.DagsterEventType.STEP_FAILURE, dg.DagsterEventType.STEP_UP_FOR_RETRY}
 _Status = dg.DagsterRunStatus
 
 
 @contextmanager
-def heartbeat(instance: dg.DagsterInstance, run_id: str, step: str) -> Iterator[None]:
-    """Keep a tag of the run up to date with this machine and the time, while a step works."""
-    done = threading.Event()
+def heartbeat(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
+    """Keep a tag of the run up to date with this machine and the time.
+
+    Each process that runs steps has a tag of its own.
+    """
+    tag, done = f"{_BEAT_TAG}{run_id}.{uuid.uuid4().hex[:8]}", threading.Event()
 
     def record(state: object) -> None:
         with suppress(sqlalchemy.exc.DBAPIError):  # The next heartbeat may succeed.
-            instance.add_run_tags(run_id, {_BEAT_TAG + step: f"{this_host()} {state}"})
+            instance.add_run_tags(run_id, {tag: f"{this_host()} {state}"})
 
     def beat() -> None:
         record(time.time())
@@ -101,31 +107,45 @@ def _planned_steps(instance: dg.DagsterInstance, run: dg.DagsterRun) -> set[str]
     return set(plan.step_keys_to_execute)
 
 
-def _heartbeats(run: dg.DagsterRun) -> tuple[set[str], list[float]]:
-    """Return the machines that a run's steps ran on, and the last beat of each unfinished step."""
-    beats = [value.rsplit(" ", 1) for tag, value in run.tags.items() if tag.startswith(_BEAT_TAG)]
-    return {host for host, _ in beats}, [float(state) for _, state in beats if state != _ENDED]
+def _heartbeats(run: dg.DagsterRun) -> tuple[set[str], float]:
+    """Return the machines of a run's heartbeats, and the last beat of those that have not ended.
+
+    That time is 0 if there is none.
+    """
+    own = _BEAT_TAG + run.run_id
+    beats = [value.rsplit(" ", 1) for tag, value in run.tags.items() if tag.startswith(own)]
+    times = [float(state) for _, state in beats if state != _ENDED]
+    return {host for host, _ in beats}, max(times, default=0)
 
 
-def _is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
-    events = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
-    signs = [*_heartbeats(run)[1], *(event.timestamp for event in events)]
-    return bool(signs) and time.time() - max(signs) > _SILENCE_SECONDS
+def _last_event_time(
+    instance: dg.DagsterInstance, run: dg.DagsterRun, types: set[dg.DagsterEventType] | None = None
+) -> float:
+    found = instance.get_records_for_run(run.run_id, of_type=types, limit=1, ascending=False)
+    return found.records[0].timestamp if found.records else 0
 
 
 def _liveness(instance: dg.DagsterInstance, run: dg.DagsterRun) -> Liveness:
     """Silence alone proves nothing, since a step may be waiting in a queue or for a pool."""
-    is_watched_by_dagster = instance.run_launcher.supports_check_run_worker_health
-    if is_watched_by_dagster or not _is_silent(instance, run):
+    if instance.run_launcher.supports_check_run_worker_health:
         return Liveness.ALIVE
-    hosts, working = _heartbeats(run)
-    launcher = json.loads(run.tags.get(_LAUNCHER_TAG, "{}"))
-    is_launched_here = launcher.get("socket") or launcher.get("host") in ("localhost", "127.0.0.1")
-    is_here = this_host() in hosts if hosts else is_launched_here
+    hosts, last_beat = _heartbeats(run)
+    last_sign = max(last_beat, _last_event_time(instance, run))
+    if not last_sign or time.time() - last_sign <= _SILENCE_SECONDS:
+        return Liveness.ALIVE
+    is_here = this_host() in hosts if hosts else _is_launched_here(run)
     if is_here and (process := _process_of(instance, run)):
         return Liveness.ALIVE if _is_running(*process) else Liveness.DEAD
-    # A step that has stopped beating, and never ended, is dead.
-    return Liveness.DEAD if working else Liveness.UNKNOWN
+    # A heartbeat that stopped without ending was in a process that died. If the run then reported
+    # a failed step, that was only the step's process.
+    has_died = last_beat > _last_event_time(instance, run, _STEP_FAILURES)
+    return Liveness.DEAD if has_died else Liveness.UNKNOWN
+
+
+def _is_launched_here(run: dg.DagsterRun) -> bool:
+    """Only a socket file shows that. Every container has a `localhost`."""
+    launcher = json.loads(run.tags.get(_LAUNCHER_TAG, "{}"))
+    return os.path.exists(launcher.get("socket") or "")
 
 
 def _process_of(instance: dg.DagsterInstance, run: dg.DagsterRun) -> tuple[int, float] | None:

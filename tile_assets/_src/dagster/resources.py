@@ -1,12 +1,14 @@
 """The project as two resources, whose config is the Launchpad's form."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import dagster as dg
 
 from tile_assets._src.build.pipeline import Pipeline
+from tile_assets._src.dagster.liveness import heartbeat
 from tile_assets._src.dagster.loaded_code import LoadedCode
 from tile_assets._src.dagster.naming import Names
 from tile_assets._src.errors import Option, TileAssetsError, render_message
@@ -50,11 +52,14 @@ def resources_for(names: Names, options: Options) -> dict[str, dg.ResourceDefini
     force = dg.Field(bool, False, description="Rebuild the selected assets even if current.")
 
     @dg.resource(_config_fields(options, "warehouse") | {"force": force})
-    def warehouse(context: dg.InitResourceContext) -> ProjectResource:
+    def warehouse(context: dg.InitResourceContext) -> Iterator[ProjectResource]:
         """Where the npz files and the tables are, and the settings that shape the tables."""
         given = {name: _from_config(value) for name, value in context.resource_config.items()}
         force = given.pop("force")
-        return ProjectResource(options, given, force, loaded)
+        # A resource lasts for all the steps of a process, and for the waits between them.
+        instance, run = context.instance, context.run
+        with heartbeat(instance, run.run_id) if instance and run else nullcontext():
+            yield ProjectResource(options, given, force, loaded)
 
     @dg.resource(_config_fields(options, "engine"))
     def engine(context: dg.InitResourceContext) -> dict[str, Any]:

@@ -15,7 +15,6 @@ import dagster as dg
 from tile_assets._src.build.builder import RETRY_DELAYS, io_error
 from tile_assets._src.build.pipeline import Pipeline
 from tile_assets._src.build.scope import Scope
-from tile_assets._src.dagster.liveness import heartbeat
 from tile_assets._src.dagster.naming import Names
 from tile_assets._src.dagster.resources import ProjectResource, launchpad_message
 from tile_assets._src.engines.factory import open_engine
@@ -77,8 +76,7 @@ def open_step(
     """
     project = project_of(context, names)
     try:
-        beating = heartbeat(context.instance, context.run.run_id, context.op_def.name)
-        with beating, ExitStack() as stack:
+        with ExitStack() as stack:
             pipeline = project.open(is_automated=SETTLE_TAG in context.run.tags)
             _require_same_output(context, pipeline, project)
             _announce_new_source(context, pipeline, project)
