@@ -33,7 +33,7 @@ def test_a_writer_waits_for_another_machine_for_longer_than_a_claim_lasts(
     def slow_records():
         yield {"id": 0}
         has_begun.set()
-        time.sleep(4)
+        time.sleep(12)
         events.append("the first has its records")
         yield {"id": 1}
 
@@ -41,7 +41,7 @@ def test_a_writer_waits_for_another_machine_for_longer_than_a_claim_lasts(
         events.append("the second begins")
         yield from ({"id": n} for n in (7, 8, 9))
 
-    monkeypatch.setattr(bucket_lock, "_EXPIRY_SECONDS", 3)
+    monkeypatch.setattr(bucket_lock, "_EXPIRY_SECONDS", 10)
     monkeypatch.setattr(bucket_lock, "this_process", lambda: "elsewhere:1")
     has_begun, events = threading.Event(), []
     with ThreadPoolExecutor() as threads:
@@ -74,12 +74,13 @@ def test_of_writers_that_start_together_only_one_holds_the_lock(bucket):
     [(this_host(), 300), ("elsewhere", 1)],
     ids=["here", "elsewhere"],
 )
-def test_a_killed_writers_claim_is_removed(bucket, monkeypatch, dead_pid, host, expiry):
+def test_a_killed_writers_claim_is_removed(bucket, monkeypatch, caplog, dead_pid, host, expiry):
     monkeypatch.setattr(bucket_lock, "_EXPIRY_SECONDS", expiry)
     (claim := resolve_uri(bucket) / ".train.lock/left").write_text(f"{host}:{dead_pid}")
     tfrecord.write([{"id": 1}], bucket)
     assert ids(bucket) == [1]
     assert not claim.exists()
+    assert f"waiting for the process {this_host()}" not in caplog.text
 
 
 @pytest.mark.parametrize("staged", [0, 1])

@@ -34,8 +34,8 @@ def bucket_lock(folder: "BucketPath") -> Iterator[Callable[[], bool]]:
         """A claim that has expired and was removed must not come back."""
         nonlocal renewed_at
         is_held = claim.is_file()
-        # Not at every check, since a bucket may limit how often one object is written. The clock
-        # may also be set back.
+        # Not at every check, since a bucket may limit how often one object is written. `abs` is
+        # for a clock that is set back.
         if is_held and abs(time.time() - renewed_at) >= interval:
             claim.write_text(this_process())
             renewed_at = time.time()
