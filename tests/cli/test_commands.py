@@ -109,7 +109,7 @@ def test_pruning_removes_a_vanished_split_only_when_asked(source, out):
     shutil.rmtree(source / "tile/xla/valid")
     refusal = invoke("build", "--out", out, code=1)
     assert "--prune" in refusal
-    assert "keeps only the features and the curation" in refusal
+    assert "also removes any feature or curation" in refusal
     assert "tile_xla valid would be removed" in invoke(
         "build", "--out", out, "--prune", "--dry-run"
     )

@@ -98,7 +98,8 @@ class Project(Options):
 
         Args:
             force: Rebuild everything.
-            prune: Remove the splits that the source lacks, and the features that the project lacks.
+            prune: Remove splits that the source lacks, and any feature or curation that the
+                project lacks.
             dry_run: Change nothing. The result says what is stale, and why.
             verbose: Make the result say why each table was rebuilt.
         """

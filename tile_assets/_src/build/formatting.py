@@ -12,7 +12,7 @@ from tile_assets._src.read.output import warnings_of
 from tile_assets._src.schema.collections import SPLITS
 from tile_assets._src.snapshots.provenance import BASELINE
 from tile_assets._src.snapshots.store import FORMAT_VERSION
-from tile_assets._src.tables.file import LOST_SPLIT, NO_SKIPPED_FILES, WHAT_PRUNING_KEEPS
+from tile_assets._src.tables.file import LOST_SPLIT, NO_SKIPPED_FILES, PRUNING_NOTE
 from tile_assets._src.utils.display import TextTable
 from tile_assets._src.utils.sizes import format_size
 
@@ -146,7 +146,8 @@ def status_lines(
             yield (
                 f"Not checked: {format_list(lacking)} in {name}. To check a feature, name a "
                 "project that has it: `tile-assets status --project MODULE:NAME`. To remove it, "
-                f"run `tile-assets build --project MODULE:NAME --prune`. {WHAT_PRUNING_KEEPS}"
+                "name a project that lacks it: `tile-assets build --project MODULE:NAME --prune`. "
+                f"{PRUNING_NOTE}"
             )
         if curation := collection["curation"]:
             yield curation_line(name, curation["name"], curation["splits"])

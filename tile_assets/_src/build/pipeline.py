@@ -20,7 +20,7 @@ from tile_assets._src.snapshots.store import Store
 from tile_assets._src.sources.discovery import Source
 from tile_assets._src.storage.uri import resolve_uri
 from tile_assets._src.tables.costs import ALL_COSTS, with_built_in
-from tile_assets._src.tables.file import WHAT_PRUNING_KEEPS
+from tile_assets._src.tables.file import PRUNING_NOTE
 from tile_assets._src.tables.registry import tables_of
 from tile_assets._src.tables.table import Table
 from tile_assets._src.tables.user_features import with_columns
@@ -165,7 +165,7 @@ class Pipeline:
                 Option("splits"),
                 ", or use ",
                 Option("prune", True),
-                f" to remove those tables. {WHAT_PRUNING_KEEPS}",
+                f" to remove those tables. {PRUNING_NOTE}",
             )
 
     def require_compatible(self, snapshot: Snapshot, collections: Sequence[str]) -> None:
@@ -190,7 +190,7 @@ class Pipeline:
                 "them, through `--project module:name`, TILE_ASSETS_PROJECT or "
                 "Project(features=..., curation=...). To drop them, use ",
                 Option("prune", True),
-                f" once. {WHAT_PRUNING_KEEPS}",
+                f" once. {PRUNING_NOTE}",
             )
 
     def require_built_with_this_code(self, snapshot: Snapshot, collection: str) -> None:

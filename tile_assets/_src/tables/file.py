@@ -49,10 +49,10 @@ SPLIT_IN_SOURCE = WarningCheck(
     "in a split that the source has lost",
     lambda _: {},  # Only those who have listed the source can tell.
 )
-WHAT_PRUNING_KEEPS = "Pruning keeps only the features and the curation that its build names."
+PRUNING_NOTE = "Pruning also removes any feature or curation that you do not name in that build."
 LOST_SPLIT = (
     "is built, but the source has no files for it. Its rows stay. Restore the files, or remove "
-    f"the rows with `tile-assets build --prune`. {WHAT_PRUNING_KEEPS}"
+    f"the rows with `tile-assets build --prune`. {PRUNING_NOTE}"
 )
 _NO_LEAKAGE = WarningCheck(
     "no_leakage", "No graph occurs in two splits.", "whose graph is also in another split", _leaks
