@@ -9,8 +9,9 @@ import time
 
 import dagster as dg
 import pytest
-from dagster._core.execution.plan.objects import StepFailureData
+from dagster._core.execution.plan import objects
 from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteRepositoryOrigin
+from dagster._utils.error import SerializableErrorInfo
 from sqlalchemy import Engine, event
 
 from tests.building import build
@@ -43,10 +44,15 @@ def created(site, status, *assets, **tags):
 
 
 def beat_elsewhere(site, run, seconds=0):
-    """Give a run one heartbeat from another machine, dated so many seconds ahead."""
+    """Give a run one heartbeat from process 1 of another machine, dated so many seconds ahead."""
     beat = {f"{liveness._BEAT_TAG}{run.run_id}.1": f"elsewhere {time.time() + seconds}"}
     site.instance.add_run_tags(run.run_id, beat)
     return site.instance.get_run_by_id(run.run_id)
+
+
+def has_heartbeat(site):
+    (run,) = site.instance.get_runs()
+    return any(tag.startswith(liveness._BEAT_TAG) for tag in run.tags)
 
 
 def move_to_another_container(monkeypatch):
@@ -102,7 +108,7 @@ def test_a_run_that_is_killed_while_it_waits_for_a_pool_is_failed_after_a_reboot
                 lambda: process.poll() or slots.get_concurrency_info("scarce").pending_step_count
             )
             assert process.poll() is None
-            eventually(lambda: liveness._BEAT_TAG in str(site.instance.get_runs()[0].tags))
+            eventually(lambda: has_heartbeat(site))
         finally:
             process.kill()
     move_to_another_container(monkeypatch)
@@ -124,17 +130,49 @@ def test_a_re_executed_run_is_not_judged_by_the_heartbeat_that_it_inherits(
     assert site.instance.get_run_by_id(again.run_id).status.name == "STARTED"
 
 
-def test_a_run_that_has_outlived_the_process_of_a_step_is_not_failed(
-    site, source, on_disk, monkeypatch
+@pytest.mark.parametrize(
+    ("end", "details"),
+    [
+        ("STEP_SUCCESS", objects.StepSuccessData(duration_ms=1.0)),
+        ("STEP_FAILURE", objects.StepFailureData(error=None, user_failure_data=None)),
+        ("STEP_UP_FOR_RETRY", objects.StepRetryData(error=SerializableErrorInfo("I/O", [], None))),
+    ],
+)
+@pytest.mark.parametrize(("run_pid", "status"), [(1, "FAILURE"), (2, "STARTED")])
+def test_a_heartbeat_that_stopped_before_a_steps_end_counts_only_for_the_runs_own_process(
+    site, source, monkeypatch, end, details, run_pid, status
 ):
     tile_source(source, 1)
-    run = beat_elsewhere(site, created(site, "STARTED", "tile_xla/node"), -5)
-    crash = StepFailureData(error=None, user_failure_data=None)
-    failure = dg.DagsterEvent("STEP_FAILURE", run.job_name, event_specific_data=crash)
-    site.instance.report_dagster_event(failure, run.run_id)
+    run = beat_elsewhere(site, created(site, "STARTING", "tile_xla/node"), -5)
+    for each in (
+        dg.DagsterEvent("PIPELINE_START", run.job_name, pid=run_pid),
+        dg.DagsterEvent(end, run.job_name, event_specific_data=details),
+    ):
+        site.instance.report_dagster_event(each, run.run_id)
     later(monkeypatch, 100, liveness)
-    assert site.tick().run_requests == []
-    assert site.instance.get_run_by_id(run.run_id).status.name == "STARTED"
+    site.tick()
+    assert site.instance.get_run_by_id(run.run_id).status.name == status
+
+
+def test_a_heartbeat_goes_on_after_any_error_of_the_database(site, on_disk, monkeypatch):
+    def add_run_tags(*arguments):
+        if errors:
+            raise errors.pop()
+        write(*arguments)
+
+    run, write = created(site, "STARTED", "tile_xla/node"), site.instance.add_run_tags
+    errors = [Exception("too many retries for DB connection")]
+    monkeypatch.setattr(site.instance, "add_run_tags", add_run_tags)
+    monkeypatch.setattr(liveness, "_BEAT_SECONDS", 0.05)
+    with liveness.heartbeat(site.instance, run.run_id):
+        eventually(lambda: has_heartbeat(site), pause=0.05)
+    assert errors == []
+
+
+def test_a_run_in_memory_has_no_heartbeat_that_could_lock_its_tables(site, source):
+    tile_source(source, 1)
+    assert site.materialize("train").success
+    assert not has_heartbeat(site)
 
 
 def test_only_a_run_of_ours_whose_heartbeat_has_stopped_is_failed(

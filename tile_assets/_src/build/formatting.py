@@ -145,9 +145,9 @@ def status_lines(
             is_all_checked = False
             yield (
                 f"Not checked: {format_list(lacking)} in {name}. To check a feature, name a "
-                "project that has it: `tile-assets status --project MODULE:NAME`. To remove it, "
-                "name a project that lacks it: `tile-assets build --project MODULE:NAME --prune`. "
-                f"{PRUNING_NOTE}"
+                "project that has it: `tile-assets status --project MODULE:NAME`. To remove "
+                "the feature, name a project that lacks it: "
+                f"`tile-assets build --project MODULE:NAME --prune`. {PRUNING_NOTE}"
             )
         if curation := collection["curation"]:
             yield curation_line(name, curation["name"], curation["splits"])

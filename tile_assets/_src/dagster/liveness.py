@@ -7,37 +7,36 @@ import json
 import os
 import threading
 import time
-import uuid
 from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 
 import dagster as dg
 import psutil
-import sqlalchemy
 
 from tile_assets._src.utils.machine import this_host
 
 OUT_TAG = "tile_assets/out"
 _BEAT_TAG = ".dagster/tile_assets_heartbeat."
-"""Followed by the run's id, since a re-executed run inherits tags. The UI hides these tags."""
+"""Followed by the ids of the run and the process. A re-executed run inherits its parent's tags.
+
+The UI hides tags that start with a dot.
+"""
 _LAUNCHER_TAG = ".dagster/grpc_info"
 _ENDED = "ended"
 _BEAT_SECONDS, _SILENCE_SECONDS = 10, 60
-_STEP_FAILURES = {dg.DagsterEventType.STEP_FAILURE, dg.DagsterEventType.STEP_UP_FOR_RETRY}
-_Status = dg.DagsterRunStatus
+_Status, _Event = dg.DagsterRunStatus, dg.DagsterEventType
+_STEP_ENDS = {_Event.STEP_SUCCESS, _Event.STEP_FAILURE, _Event.STEP_UP_FOR_RETRY}
 
 
 @contextmanager
 def heartbeat(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
-    """Keep a tag of the run up to date with this machine and the time.
-
-    Each process that runs steps has a tag of its own.
-    """
-    tag, done = f"{_BEAT_TAG}{run_id}.{uuid.uuid4().hex[:8]}", threading.Event()
+    """Keep this process's tag of the run up to date with this machine and the time."""
+    tag, done = f"{_BEAT_TAG}{run_id}.{os.getpid()}", threading.Event()
 
     def record(state: object) -> None:
-        with suppress(sqlalchemy.exc.DBAPIError):  # The next heartbeat may succeed.
+        # Each database has errors of its own. None may stop the later beats, or fail the run.
+        with suppress(Exception):
             instance.add_run_tags(run_id, {tag: f"{this_host()} {state}"})
 
     def beat() -> None:
@@ -107,15 +106,16 @@ def _planned_steps(instance: dg.DagsterInstance, run: dg.DagsterRun) -> set[str]
     return set(plan.step_keys_to_execute)
 
 
-def _heartbeats(run: dg.DagsterRun) -> tuple[set[str], float]:
-    """Return the machines of a run's heartbeats, and the last beat of those that have not ended.
-
-    That time is 0 if there is none.
-    """
-    own = _BEAT_TAG + run.run_id
-    beats = [value.rsplit(" ", 1) for tag, value in run.tags.items() if tag.startswith(own)]
-    times = [float(state) for _, state in beats if state != _ENDED]
-    return {host for host, _ in beats}, max(times, default=0)
+def _heartbeats(run: dg.DagsterRun) -> tuple[set[str], dict[int, float]]:
+    """Return the machines of a run's processes, and the last beat of each that has not ended."""
+    prefix, hosts, last_beats = f"{_BEAT_TAG}{run.run_id}.", set(), {}
+    for tag, value in run.tags.items():
+        if tag.startswith(prefix):
+            host, state = value.rsplit(" ", 1)
+            hosts.add(host)
+            if state != _ENDED:
+                last_beats[int(tag.removeprefix(prefix))] = float(state)
+    return hosts, last_beats
 
 
 def _last_event_time(
@@ -129,17 +129,22 @@ def _liveness(instance: dg.DagsterInstance, run: dg.DagsterRun) -> Liveness:
     """Silence alone proves nothing, since a step may be waiting in a queue or for a pool."""
     if instance.run_launcher.supports_check_run_worker_health:
         return Liveness.ALIVE
-    hosts, last_beat = _heartbeats(run)
+    hosts, last_beats = _heartbeats(run)
+    last_beat = max(last_beats.values(), default=0)
     last_sign = max(last_beat, _last_event_time(instance, run))
     if not last_sign or time.time() - last_sign <= _SILENCE_SECONDS:
         return Liveness.ALIVE
-    is_here = this_host() in hosts if hosts else _is_launched_here(run)
-    if is_here and (process := _process_of(instance, run)):
-        return Liveness.ALIVE if _is_running(*process) else Liveness.DEAD
-    # A heartbeat that stopped without ending was in a process that died. If the run then reported
-    # a failed step, that was only the step's process.
-    has_died = last_beat > _last_event_time(instance, run, _STEP_FAILURES)
-    return Liveness.DEAD if has_died else Liveness.UNKNOWN
+    if process := _process_of(instance, run):
+        pid, started_by = process
+        is_here = this_host() in hosts if hosts else _is_launched_here(run)
+        if is_here:
+            return Liveness.ALIVE if _is_running(pid, started_by) else Liveness.DEAD
+        if pid in last_beats:  # The run's own process has stopped beating.
+            return Liveness.DEAD
+    # A step's process may have died alone, or its end may not have been recorded. In both cases,
+    # a live run reports the end of that step.
+    is_unreported = last_beat > _last_event_time(instance, run, _STEP_ENDS)
+    return Liveness.DEAD if is_unreported else Liveness.UNKNOWN
 
 
 def _is_launched_here(run: dg.DagsterRun) -> bool:
@@ -150,8 +155,8 @@ def _is_launched_here(run: dg.DagsterRun) -> bool:
 
 def _process_of(instance: dg.DagsterInstance, run: dg.DagsterRun) -> tuple[int, float] | None:
     """Return the id of a run's process, and the time at which the run started."""
-    of_type = dg.DagsterEventType.RUN_START
-    for record in instance.get_records_for_run(run.run_id, of_type=of_type, limit=1).records:
+    starts = instance.get_records_for_run(run.run_id, of_type=_Event.RUN_START, limit=1)
+    for record in starts.records:
         entry = record.event_log_entry
         if entry.dagster_event and entry.dagster_event.pid:
             return entry.dagster_event.pid, entry.timestamp

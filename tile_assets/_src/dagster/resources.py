@@ -1,7 +1,7 @@
 """The project as two resources, whose config is the Launchpad's form."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,7 +58,9 @@ def resources_for(names: Names, options: Options) -> dict[str, dg.ResourceDefini
         force = given.pop("force")
         # A resource lasts for all the steps of a process, and for the waits between them.
         instance, run = context.instance, context.run
-        with heartbeat(instance, run.run_id) if instance and run else nullcontext():
+        with ExitStack() as stack:
+            if run and instance and not instance.is_ephemeral:  # No sensor sees one in memory.
+                stack.enter_context(heartbeat(instance, run.run_id))
             yield ProjectResource(options, given, force, loaded)
 
     @dg.resource(_config_fields(options, "engine"))
