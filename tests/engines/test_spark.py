@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import time
 from contextlib import suppress
+from unittest.mock import Mock
 
 import polars as pl
 import psutil
@@ -20,6 +22,7 @@ from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_path, tile_source
 from tile_assets import scan
 from tile_assets._src.build.progress import TerminalReporter
+from tile_assets._src.engines.executors import package_archive
 from tile_assets._src.engines.local_engine import LocalEngine
 
 pytestmark = pytest.mark.slow
@@ -152,6 +155,12 @@ def test_every_task_run_twice_does_no_harm(source, out, tmp_path, small_shards, 
     monkeypatch.setattr(LocalEngine, "map", twice)
     build(source, out)
     assert_same_tables(out, tmp_path / "once")
+
+
+def test_the_packages_archive_has_the_same_bytes_whenever_it_is_made(monkeypatch):
+    first = package_archive.__wrapped__()
+    monkeypatch.setattr("zipfile.time", Mock(wraps=time, time=lambda: time.time() + 3600))
+    assert package_archive.__wrapped__().read_bytes() == first.read_bytes()
 
 
 def test_missing_pyspark_or_java_says_what_to_install(source, out, monkeypatch):

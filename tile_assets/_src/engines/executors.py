@@ -44,7 +44,8 @@ def package_archive() -> Path:
     path = Path(folder, f"tile_assets-{package_identity().replace('+', '-')}.zip")
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in _contents().items():
-            archive.writestr(name, content)
+            # With no time stamp, since Spark refuses two different files of one name.
+            archive.writestr(zipfile.ZipInfo(name), content)
     return path
 
 
