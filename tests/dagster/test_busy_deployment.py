@@ -9,6 +9,7 @@ import time
 
 import dagster as dg
 import pytest
+from dagster._core.events import EngineEventData
 from dagster._core.execution.plan import objects
 from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteRepositoryOrigin
 from dagster._utils.error import SerializableErrorInfo
@@ -44,7 +45,7 @@ def created(site, status, *assets, **tags):
 
 
 def beat_elsewhere(site, run, seconds=0):
-    """Give a run one heartbeat from process 1 of another machine, dated so many seconds ahead."""
+    """Give a run one heartbeat from another machine, dated so many seconds ahead."""
     beat = {f"{liveness._BEAT_TAG}{run.run_id}.1": f"elsewhere {time.time() + seconds}"}
     site.instance.add_run_tags(run.run_id, beat)
     return site.instance.get_run_by_id(run.run_id)
@@ -130,28 +131,39 @@ def test_a_re_executed_run_is_not_judged_by_the_heartbeat_that_it_inherits(
     assert site.instance.get_run_by_id(again.run_id).status.name == "STARTED"
 
 
+STEP_DETAILS = {
+    "WORKER_STARTING": EngineEventData(),
+    "SUCCESS": objects.StepSuccessData(duration_ms=1.0),
+    "FAILURE": objects.StepFailureData(error=None, user_failure_data=None),
+    "UP_FOR_RETRY": objects.StepRetryData(error=SerializableErrorInfo("I/O", [], None)),
+}
+
+
 @pytest.mark.parametrize(
-    ("end", "details"),
+    ("events", "is_dead"),
     [
-        ("STEP_SUCCESS", objects.StepSuccessData(duration_ms=1.0)),
-        ("STEP_FAILURE", objects.StepFailureData(error=None, user_failure_data=None)),
-        ("STEP_UP_FOR_RETRY", objects.StepRetryData(error=SerializableErrorInfo("I/O", [], None))),
+        ("tables:START tables:FAILURE", True),
+        ("tables:WORKER_STARTING tables:START", True),
+        ("tables:WORKER_STARTING tables:START tables:SUCCESS", False),
+        ("tables:WORKER_STARTING tables:START tables:FAILURE", False),
+        ("tables:WORKER_STARTING tables:START tables:UP_FOR_RETRY", False),
+        ("tables:WORKER_STARTING tables:START tables:UP_FOR_RETRY tables:RESTARTED", True),
+        ("tables:WORKER_STARTING tables:START tfrecords:START tfrecords:SUCCESS", True),
+        ("tables:WORKER_STARTING tables:START tables:FAILURE my_model:START", False),
     ],
 )
-@pytest.mark.parametrize(("run_pid", "status"), [(1, "FAILURE"), (2, "STARTED")])
-def test_a_heartbeat_that_stopped_before_a_steps_end_counts_only_for_the_runs_own_process(
-    site, source, monkeypatch, end, details, run_pid, status
+def test_a_stopped_heartbeat_proves_a_run_dead_unless_it_may_be_between_step_processes(
+    site, source, monkeypatch, events, is_dead
 ):
     tile_source(source, 1)
-    run = beat_elsewhere(site, created(site, "STARTING", "tile_xla/node"), -5)
-    for each in (
-        dg.DagsterEvent("PIPELINE_START", run.job_name, pid=run_pid),
-        dg.DagsterEvent(end, run.job_name, event_specific_data=details),
-    ):
-        site.instance.report_dagster_event(each, run.run_id)
+    run = beat_elsewhere(site, created(site, "STARTED", "tile_xla/node"))
+    for step, kind in (each.split(":") for each in events.split()):
+        details = {"step_key": f"tile_xla__{step}", "event_specific_data": STEP_DETAILS.get(kind)}
+        step_event = dg.DagsterEvent(f"STEP_{kind}", run.job_name, **details)
+        site.instance.report_dagster_event(step_event, run.run_id)
     later(monkeypatch, 100, liveness)
     site.tick()
-    assert site.instance.get_run_by_id(run.run_id).status.name == status
+    assert site.instance.get_run_by_id(run.run_id).is_failure == is_dead
 
 
 def test_a_heartbeat_goes_on_after_any_error_of_the_database(site, on_disk, monkeypatch):

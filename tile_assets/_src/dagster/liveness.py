@@ -7,6 +7,7 @@ import json
 import os
 import threading
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
@@ -18,21 +19,20 @@ from tile_assets._src.utils.machine import this_host
 
 OUT_TAG = "tile_assets/out"
 _BEAT_TAG = ".dagster/tile_assets_heartbeat."
-"""Followed by the ids of the run and the process. A re-executed run inherits its parent's tags.
-
-The UI hides tags that start with a dot.
-"""
+"""Followed by the run's id, since a re-executed run inherits tags. The UI hides these tags."""
 _LAUNCHER_TAG = ".dagster/grpc_info"
 _ENDED = "ended"
 _BEAT_SECONDS, _SILENCE_SECONDS = 10, 60
 _Status, _Event = dg.DagsterRunStatus, dg.DagsterEventType
+_WORKER_STARTS = {_Event.STEP_WORKER_STARTING, _Event.STEP_WORKER_STARTED}
+_STEP_STARTS = {_Event.STEP_START, _Event.STEP_RESTARTED}
 _STEP_ENDS = {_Event.STEP_SUCCESS, _Event.STEP_FAILURE, _Event.STEP_UP_FOR_RETRY}
 
 
 @contextmanager
 def heartbeat(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
     """Keep this process's tag of the run up to date with this machine and the time."""
-    tag, done = f"{_BEAT_TAG}{run_id}.{os.getpid()}", threading.Event()
+    tag, done = f"{_BEAT_TAG}{run_id}.{uuid.uuid4().hex[:8]}", threading.Event()
 
     def record(state: object) -> None:
         # Each database has errors of its own. None may stop the later beats, or fail the run.
@@ -85,7 +85,7 @@ def started_runs(
         planned = _planned_steps(instance, run)
         if planned and not planned & steps:
             continue
-        if (liveness := _liveness(instance, run)) is not Liveness.DEAD:
+        if (liveness := _liveness(instance, run, steps)) is not Liveness.DEAD:
             found.append((run, liveness))
         elif planned and planned <= steps:
             _fail(instance, run)
@@ -106,45 +106,44 @@ def _planned_steps(instance: dg.DagsterInstance, run: dg.DagsterRun) -> set[str]
     return set(plan.step_keys_to_execute)
 
 
-def _heartbeats(run: dg.DagsterRun) -> tuple[set[str], dict[int, float]]:
+def _heartbeats(run: dg.DagsterRun) -> tuple[set[str], list[float]]:
     """Return the machines of a run's processes, and the last beat of each that has not ended."""
-    prefix, hosts, last_beats = f"{_BEAT_TAG}{run.run_id}.", set(), {}
-    for tag, value in run.tags.items():
-        if tag.startswith(prefix):
-            host, state = value.rsplit(" ", 1)
-            hosts.add(host)
-            if state != _ENDED:
-                last_beats[int(tag.removeprefix(prefix))] = float(state)
-    return hosts, last_beats
+    own = _BEAT_TAG + run.run_id
+    beats = [value.rsplit(" ", 1) for tag, value in run.tags.items() if tag.startswith(own)]
+    return {host for host, _ in beats}, [float(state) for _, state in beats if state != _ENDED]
 
 
-def _last_event_time(
-    instance: dg.DagsterInstance, run: dg.DagsterRun, types: set[dg.DagsterEventType] | None = None
-) -> float:
-    found = instance.get_records_for_run(run.run_id, of_type=types, limit=1, ascending=False)
-    return found.records[0].timestamp if found.records else 0
+def _is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+    events = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
+    signs = [*_heartbeats(run)[1], *(event.timestamp for event in events)]
+    return bool(signs) and time.time() - max(signs) > _SILENCE_SECONDS
 
 
-def _liveness(instance: dg.DagsterInstance, run: dg.DagsterRun) -> Liveness:
+def _liveness(instance: dg.DagsterInstance, run: dg.DagsterRun, steps: Set[str]) -> Liveness:
     """Silence alone proves nothing, since a step may be waiting in a queue or for a pool."""
-    if instance.run_launcher.supports_check_run_worker_health:
+    is_watched_by_dagster = instance.run_launcher.supports_check_run_worker_health
+    if is_watched_by_dagster or not _is_silent(instance, run):
         return Liveness.ALIVE
-    hosts, last_beats = _heartbeats(run)
-    last_beat = max(last_beats.values(), default=0)
-    last_sign = max(last_beat, _last_event_time(instance, run))
-    if not last_sign or time.time() - last_sign <= _SILENCE_SECONDS:
-        return Liveness.ALIVE
-    if process := _process_of(instance, run):
-        pid, started_by = process
-        is_here = this_host() in hosts if hosts else _is_launched_here(run)
-        if is_here:
-            return Liveness.ALIVE if _is_running(pid, started_by) else Liveness.DEAD
-        if pid in last_beats:  # The run's own process has stopped beating.
-            return Liveness.DEAD
-    # A step's process may have died alone, or its end may not have been recorded. In both cases,
-    # a live run reports the end of that step.
-    is_unreported = last_beat > _last_event_time(instance, run, _STEP_ENDS)
-    return Liveness.DEAD if is_unreported else Liveness.UNKNOWN
+    hosts, stopped = _heartbeats(run)
+    is_here = this_host() in hosts if hosts else _is_launched_here(run)
+    if is_here and (process := _process_of(instance, run)):
+        return Liveness.ALIVE if _is_running(*process) else Liveness.DEAD
+    return Liveness.DEAD if stopped and _would_beat(instance, run, steps) else Liveness.UNKNOWN
+
+
+def _would_beat(instance: dg.DagsterInstance, run: dg.DagsterRun, steps: Set[str]) -> bool:
+    """Whether the run would have a heartbeat now, if it were alive.
+
+    If each step has its own process, it has one only during one of our `steps`. A heartbeat that
+    stopped earlier may be of a step that died alone.
+    """
+    types = _WORKER_STARTS | _STEP_STARTS | _STEP_ENDS
+    records = instance.get_records_for_run(run.run_id, of_type=types).records
+    events = [record.event_log_entry for record in records]
+    if not any(event.dagster_event_type in _WORKER_STARTS for event in events):
+        return True
+    last_events = {event.step_key: event.dagster_event_type for event in events}
+    return any(last_events.get(step) in _STEP_STARTS for step in steps)
 
 
 def _is_launched_here(run: dg.DagsterRun) -> bool:

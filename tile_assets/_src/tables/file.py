@@ -49,7 +49,7 @@ SPLIT_IN_SOURCE = WarningCheck(
     "in a split that the source has lost",
     lambda _: {},  # Only those who have listed the source can tell.
 )
-PRUNING_NOTE = "Pruning also removes any feature or curation that you do not name in that build."
+PRUNING_NOTE = "Pruning also removes any feature or curation that no project or flag names."
 LOST_SPLIT = (
     "is built, but the source has no files for it. Its rows stay. Restore the files, or remove "
     f"the rows with `tile-assets build --prune`. {PRUNING_NOTE}"
