@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import dagster as dg
 import pytest
+from playwright.sync_api import TimeoutError as PageTimeout
 from playwright.sync_api import expect
 
 from tests.browser import open_page
@@ -39,6 +40,10 @@ def live(tmp_path_factory):
         found = graphql(live, f"{{scheduleOrError({SCHEDULE}) {{... on Schedule {{id}}}}}}")
         schedule_id = found["scheduleOrError"]["id"]
         graphql(live, f'mutation {{stopRunningSchedule(id: "{schedule_id}") {{__typename}}}}')
+        # Dagster knows of the built tables only once a sensor has reported them.
+        tables = status(out)["collections"]["tile_xla"]["tables"]
+        keys = [dg.AssetKey(["tile_xla", name]) for name in tables]
+        eventually(lambda: all(map(instance.get_latest_materialization_event, keys)))
         yield live
 
 
@@ -80,6 +85,17 @@ def until_shown(live, path, *texts, click=None):
 def leave_page(live):
     """An open page keeps a core busy with its animations and queries."""
     live.page.goto("about:blank")
+
+
+def choose_partition(page, name):
+    """Whether it worked. While the Launchpad is still loading, its list may not stay open."""
+    page.get_by_placeholder("Partition").blur()
+    page.get_by_placeholder("Partition").click()
+    try:
+        page.get_by_text(name, exact=True).filter(visible=True).last.click(timeout=15_000)
+    except PageTimeout:
+        return False
+    return True
 
 
 def check_results_of(check):
@@ -130,8 +146,7 @@ def test_the_launchpad_shows_the_settings_and_the_log_says_what_a_change_did(liv
     page = live.page
     page.goto(f"{live.url}{LOCATION}/jobs/tile_xla_tables/playground")
     expect(page.locator(".CodeMirror")).to_contain_text("max_configs: remembered")
-    page.get_by_placeholder("Partition").click()
-    page.get_by_text("train", exact=True).filter(visible=True).last.click()
+    eventually(lambda: choose_partition(page, "train"))
     page.get_by_text(re.compile("partition: train")).first.wait_for()
     page.evaluate(
         "const editor = document.querySelector('.CodeMirror').CodeMirror;"
