@@ -221,7 +221,7 @@ def test_a_copy_or_an_upload_may_be_silent_for_longer_than_a_read(
 
 @pytest.mark.parametrize("request_", ["COPY", "PUT .*parquet"])
 def test_a_stalled_copy_or_upload_times_out_and_the_build_tries_again(
-    bucket, bucket_server, source, limits, monkeypatch, request_
+    bucket, bucket_server, source, out, limits, monkeypatch, request_
 ):
     # On a busy machine, other requests may time out too.
     monkeypatch.setattr("tile_assets._src.build.builder.RETRY_DELAYS", (0,) * 5)
@@ -233,7 +233,8 @@ def test_a_stalled_copy_or_upload_times_out_and_the_build_tries_again(
     requests, kind = bucket_server.behave(), request_.split()[0]
     assert requests["failed"] == 1
     assert requests[kind] > usual[kind]
-    assert_same_tables(f"{bucket}/stalled", f"{bucket}/clean")
+    build(source, out)
+    assert_same_tables(f"{bucket}/stalled", out)
 
 
 def test_the_users_own_time_limit_is_kept(bucket, bucket_server, impatient, monkeypatch):
