@@ -7,6 +7,7 @@ import sys
 import time
 from functools import lru_cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import polars as pl
 import pytest
@@ -26,6 +27,19 @@ def set_clocks(monkeypatch, seconds):
     monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9 + seconds)
     monkeypatch.setattr("tile_assets._src.storage.keyed.Storage.now", lambda _: time.time())
     monkeypatch.setattr("tile_assets._src.snapshots.lease._LEASE_SECONDS", 999 * DAY)
+
+
+def later(monkeypatch, seconds, *modules):
+    """Stop the clock of these modules alone, so many seconds from now."""
+    clock = Mock(wraps=time, time=Mock(return_value=time.time() + seconds))
+    for module in modules:
+        monkeypatch.setattr(module, "time", clock)
+
+
+def dead_pid():
+    """The id of a process that has ended."""
+    with subprocess.Popen([sys.executable, "-S", "-c", ""]) as process:
+        return process.pid
 
 
 def build(source, out, *, force=False, prune=False, **options):

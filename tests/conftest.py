@@ -1,6 +1,5 @@
 import gc
 import os
-import subprocess
 import sys
 import uuid
 from collections import defaultdict
@@ -73,13 +72,6 @@ def source(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
-
-
-@pytest.fixture
-def dead_pid():
-    """The id of a process that has ended."""
-    with subprocess.Popen([sys.executable, "-c", ""]) as process:
-        return process.pid
 
 
 @pytest.fixture

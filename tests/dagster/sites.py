@@ -1,6 +1,3 @@
-import time
-from unittest.mock import Mock
-
 import dagster as dg
 
 from tile_assets import Project
@@ -117,9 +114,3 @@ def spans(tick):
         (request.job_name, *(value for tag, value in request.tags.items() if "partition" in tag))
         for request in tick.run_requests
     ]
-
-
-def later(monkeypatch, seconds, *modules):
-    clock = Mock(wraps=time, time=Mock(return_value=time.time() + seconds))
-    for module in modules:
-        monkeypatch.setattr(module, "time", clock)

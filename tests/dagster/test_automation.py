@@ -7,8 +7,8 @@ import time
 import pytest
 
 from tests import needs
-from tests.building import build, status, stored_copy
-from tests.dagster.sites import QUIET, Site, key, later, spans
+from tests.building import build, later, status, stored_copy
+from tests.dagster.sites import QUIET, Site, key, spans
 from tests.invoking import invoke
 from tests.npz_files import layout_arrays, layout_path, save, tile_arrays, tile_path, tile_source
 from tile_assets import TileAssetsError, baseline, feature, features, scan, score

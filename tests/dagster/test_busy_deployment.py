@@ -15,9 +15,9 @@ from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteRepo
 from dagster._utils.error import SerializableErrorInfo
 from sqlalchemy import Engine, event
 
-from tests.building import build
+from tests.building import build, dead_pid, later
 from tests.dagster.serving import eventually
-from tests.dagster.sites import Site, key, later
+from tests.dagster.sites import Site, key
 from tests.needs import ROOT
 from tests.npz_files import save, tile_arrays, tile_path, tile_source
 from tile_assets._src.dagster import liveness, shared_listing
@@ -305,12 +305,12 @@ def test_a_run_of_many_files_points_to_their_split(site, source, monkeypatch):
     ids=["socket here", "socket elsewhere", "any localhost", "another machine"],
 )
 def test_a_run_that_died_before_its_first_step_is_failed_if_that_is_known_and_else_named(
-    site, source, on_disk, monkeypatch, dead_pid, launcher, status
+    site, source, on_disk, monkeypatch, launcher, status
 ):
     tile_source(source, 1)
     tags = {liveness._LAUNCHER_TAG: json.dumps(launcher)}
     run = created(site, "STARTING", "tile_xla/node", **tags)
-    started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=dead_pid)
+    started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=dead_pid())
     site.instance.report_dagster_event(started, run.run_id)
     later(monkeypatch, 100, liveness)
     tick = site.tick()
@@ -336,11 +336,11 @@ def test_sensors_back_off_from_a_source_that_has_no_files_yet(
 
 @pytest.mark.parametrize("is_same_container", [True, False])
 def test_a_run_between_step_processes_is_failed_only_where_its_process_id_can_be_looked_up(
-    site, source, on_disk, monkeypatch, dead_pid, is_same_container
+    site, source, on_disk, monkeypatch, is_same_container
 ):
     tile_source(source, 1)
     run = created(site, "STARTING", "tile_xla/node")
-    started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=dead_pid)
+    started = dg.DagsterEvent("PIPELINE_START", run.job_name, pid=dead_pid())
     site.instance.report_dagster_event(started, run.run_id)
     with monkeypatch.context() as patch:
         if not is_same_container:

@@ -2,9 +2,8 @@
 
 import subprocess
 import sys
-import time
+import zipfile
 from contextlib import suppress
-from unittest.mock import Mock
 
 import polars as pl
 import psutil
@@ -14,6 +13,7 @@ from tests import needs
 from tests.building import (
     assert_same_tables,
     build,
+    later,
     run,
     stamps,
     table_files,
@@ -159,7 +159,7 @@ def test_every_task_run_twice_does_no_harm(source, out, tmp_path, small_shards, 
 
 def test_the_packages_archive_has_the_same_bytes_whenever_it_is_made(monkeypatch):
     first = package_archive.__wrapped__()
-    monkeypatch.setattr("zipfile.time", Mock(wraps=time, time=lambda: time.time() + 3600))
+    later(monkeypatch, 3600, zipfile)
     assert package_archive.__wrapped__().read_bytes() == first.read_bytes()
 
 

@@ -2,14 +2,12 @@
 
 import itertools
 import os
-import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 
 import pytest
 
-from tests.building import copy_output
+from tests.building import copy_output, dead_pid
 from tile_assets import TileAssetsError, scan
 from tile_assets._src.kinds import kind_of
 from tile_assets._src.storage import local_files
@@ -62,10 +60,9 @@ def before_every_step(out, act, thinned=False):
 def as_if_killed(out, to):
     """A copy whose leases belong to a process that has ended."""
     copy_output(out, to)
-    with subprocess.Popen([sys.executable, "-S", "-c", ""]) as ended:
-        pass
+    ended = dead_pid()
     for lease in to.glob("_state/leases/*"):
-        lease.write_text(lease.read_text().replace(f':{os.getpid()}"', f':{ended.pid}"'))
+        lease.write_text(lease.read_text().replace(f':{os.getpid()}"', f':{ended}"'))
     return to
 
 

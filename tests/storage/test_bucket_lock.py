@@ -8,6 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from tests.building import dead_pid, later
 from tile_assets import TileAssetsError, tfrecord
 from tile_assets._src.storage import bucket_lock
 from tile_assets._src.storage.bucket_path import BucketPath
@@ -74,9 +75,9 @@ def test_of_writers_that_start_together_only_one_holds_the_lock(bucket):
     [(this_host(), 300), ("elsewhere", 1)],
     ids=["here", "elsewhere"],
 )
-def test_a_killed_writers_claim_is_removed(bucket, monkeypatch, caplog, dead_pid, host, expiry):
+def test_a_killed_writers_claim_is_removed(bucket, monkeypatch, caplog, host, expiry):
     monkeypatch.setattr(bucket_lock, "_EXPIRY_SECONDS", expiry)
-    (claim := resolve_uri(bucket) / ".train.lock/left").write_text(f"{host}:{dead_pid}")
+    (claim := resolve_uri(bucket) / ".train.lock/left").write_text(f"{host}:{dead_pid()}")
     tfrecord.write([{"id": 1}], bucket)
     assert ids(bucket) == [1]
     assert not claim.exists()
@@ -147,7 +148,7 @@ def test_checking_a_turn_renews_the_claim_only_once_the_clock_has_moved(bucket, 
         assert list(folder.files().values()) == [before]
         for seconds in (100, -600):
             before = folder.files()
-            monkeypatch.setattr(bucket_lock, "time", Mock(time=lambda s=seconds: time.time() + s))
+            later(monkeypatch, seconds, bucket_lock)
             assert is_held()
             assert folder.files() != before
 
@@ -158,11 +159,10 @@ def test_checking_a_turn_renews_the_claim_only_once_the_clock_has_moved(bucket, 
     [("os.stat", Mock(st_ino=1)), ("pathlib.Path.read_text", "another boot id")],
     ids=["container", "cloned machine"],
 )
-def test_a_process_elsewhere_with_this_host_name_is_not_taken_for_dead(
-    monkeypatch, dead_pid, reader, other
-):
+def test_a_process_elsewhere_with_this_host_name_is_not_taken_for_dead(monkeypatch, reader, other):
+    pid = dead_pid()
     with monkeypatch.context() as patch:
-        patch.setattr("os.getpid", lambda: dead_pid)
+        patch.setattr("os.getpid", lambda: pid)
         here = this_process()
         patch.setattr(reader, lambda path: other)
         elsewhere = this_process()
